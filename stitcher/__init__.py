@@ -20,6 +20,7 @@ __all__ = [
     "PackingError",
     "RateLimit",
     "Report",
+    "SampleTimeout",
     "Sampler",
     "Segment",
     "Stats",
@@ -40,7 +41,7 @@ _NAMES = {
     "stitcher.advice": ["advise"],
     "stitcher.buffer": ["EpisodeBuffer"],
     "stitcher.episodes": ["Episode", "Episodes", "open"],
-    "stitcher.errors": ["NotReady", "PackingError"],
+    "stitcher.errors": ["NotReady", "PackingError", "SampleTimeout"],
     "stitcher.goal_set": ["GoalSet"],
     "stitcher.hindsight": ["Hindsight", "geometric"],
     "stitcher.rate_limit": ["RateLimit"],
@@ -61,7 +62,7 @@ if TYPE_CHECKING:
     from stitcher.advice import advise
     from stitcher.buffer import EpisodeBuffer
     from stitcher.episodes import Episode, Episodes, open
-    from stitcher.errors import NotReady, PackingError
+    from stitcher.errors import NotReady, PackingError, SampleTimeout
     from stitcher.goal_set import GoalSet
     from stitcher.hindsight import Hindsight, geometric
     from stitcher.rate_limit import RateLimit

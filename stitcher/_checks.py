@@ -1,10 +1,13 @@
 """Checks of arguments, with errors that name the argument and the value."""
 
+import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
+
+_LONGEST_WAIT = 1e9  # Seconds. A lock overflows at ten times that.
 
 
 def check_int(name: str, value: Any, low: int, high: int = 2**62) -> int:
@@ -21,6 +24,15 @@ def check_share(name: str, value: Any) -> float:
     if number.ndim or number.dtype.kind not in "iuf" or not 0 <= number <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}.")
     return float(number)
+
+
+def check_timeout(value: Any) -> float | None:
+    """Gives the seconds to wait, or `None` for no limit, which infinity means too."""
+    if value is None:
+        return None
+    if not isinstance(value, SupportsFloat) or math.isnan(value):
+        raise ValueError(f"timeout must be a number of seconds, or None, not {value!r}.")
+    return None if float(value) > _LONGEST_WAIT else float(value)
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:

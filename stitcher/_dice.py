@@ -12,10 +12,13 @@ class Dice:
     """One of a seed's independent streams, from its `count`-th number on. It is thread-safe."""
 
     def __init__(self, seed: int, stream: int, count: int = 0) -> None:
-        self.seed, self.count = seed, count
+        self.seed, self._stream, self.count = seed, stream, count
         bits = np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(stream,)))
         self._generator = np.random.Generator(bits.advance(count))
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[int, int, int]]:
+        return Dice, (self.seed, self._stream, self.count)
 
     def roll(self, rows: int, columns: int) -> NDArray[np.float64]:
         """Numbers in [0, 1). Two rolls give the same rows as one roll of them all."""

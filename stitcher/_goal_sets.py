@@ -107,6 +107,8 @@ def draw_set_remaps(
     """
     position = int(spans.remap_stop[0] - (spans.stop[0] - first_row[0]))
     dice, counts = Dice(seed, REMAPS, position * relabel.k * 2), _counts(view, relabel)
+    held = first_row < spans.stop  # After a rollback, all rows of a running episode may be gone.
+    spans, first_row = spans.take(held), first_row[held]
     for part, runs in _read_runs(view, relabel, spans, first_row):
         so_far = counts + np.cumsum(runs.reached, axis=0)
         episode, time = expand(first_row[part], spans.stop[part])

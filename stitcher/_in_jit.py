@@ -4,8 +4,6 @@ A callback holds one of JAX's threads, which may be its only one. So nothing her
 that a callback waits for, may ask JAX for any work: both see small arguments or NumPy arrays alone.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
@@ -15,28 +13,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
+from stitcher._bits import fits_device
+from stitcher._callbacks import call_host, for_callback
+from stitcher._checks import check_share, check_timeout
 from stitcher._dice import SAMPLES, Dice
-from stitcher._packed import unpack_tree
+from stitcher._narrowing import is_wide, narrow
+from stitcher._packed import is_packed, unpack_tree
 from stitcher._read.assembling import arrange, assemble
-from stitcher._read.delivery import narrow
 from stitcher._read.feed import Feed, Source
+from stitcher._read.footprint import check_fits
 from stitcher._read.gathering import Gathered
 from stitcher._read.request import Options, Request, Size
 from stitcher._read.sampling import Drawer
+from stitcher._read.scoring import masked
 from stitcher._schema import Leaf, Schema
 from stitcher._settings import TIMEOUT, Settings
-from stitcher._trees import flatten
 from stitcher._write.admit import Admitted
 from stitcher._write.stitching import Stitcher
 from stitcher._write.transfer import Rows, to_stored
-from stitcher.segment import PyTree, Segment
+from stitcher.segment import Segment
 from stitcher_storage import Store
 
 if TYPE_CHECKING:
     from stitcher.buffer import EpisodeBuffer
-
-# On the CPU, JAX leaves the copy of an argument of 100 KiB or more to its own threads.
-_PIECE_BYTES = 96 * 1024
 
 
 class InJit:
@@ -50,21 +49,26 @@ class InJit:
         self._buffer = buffer
 
     def add(self, segment: Segment, *, timeout: float | None = TIMEOUT) -> None:
-        """Packs a segment on the device, and queues it. Shapes are checked while it is traced."""
-        buffer = self._buffer
-        segment = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is np.ndarray else x, segment)
-        schema, steps, leaves, state, finals, flags = buffer._admit(segment, traced=True)
+        """Packs a segment on the device, and queues it. Shapes are checked while it is traced.
+
+        NumPy arrays in it are constants of the program, and keep every bit.
+        """
+        buffer, timeout = self._buffer, check_timeout(timeout)
+        buffer._owner.refuse_fork("in_jit.add")
+        segment = _narrow_if_exact(segment, buffer._schema)
+        schema, steps, leaves, state, finals, flags = buffer._admit(segment)
 
         def stored(leaves: tuple[Leaf, ...], values: list[Any]) -> list[Any]:
             return [to_stored(x, leaf.packing) for leaf, x in zip(leaves, values, strict=True)]
 
         def enqueue(values: list[list[Any]]) -> None:
+            buffer._owner.refuse_fork("in_jit.add")
             buffer._writer.check_refusal()
             buffer._enqueue(Admitted(schema, steps, *values), copy=False, timeout=timeout)
 
         if steps:
             rows = stored(schema.leaves, leaves), stored(schema.state.leaves, state)
-            _call_host(enqueue, [*rows, stored(schema.final_leaves, finals), flags])
+            call_host(enqueue, [*rows, stored(schema.final_leaves, finals), flags])
 
     def sample(
         self,
@@ -79,68 +83,89 @@ class InJit:
         Args:
             wait: Whether to wait for all that was added, so that a seed always gives the same run.
             options: Those of `EpisodeBuffer.sample`, but `sharding` and `window="episode"`.
+                `gamma` and `beta` may be traced.
         """
-        buffer, request = self._buffer, Request.of(batch_size, **options)
-        schema, relabel, window = buffer._schema, buffer._settings.relabel, request.form.window
+        buffer, timeout = self._buffer, check_timeout(timeout)
+        buffer._owner.refuse_fork("in_jit.sample")
+        fixed: dict[str, Any] = dict(options)
+        traced = {
+            name: fixed.pop(name) for name in ("gamma", "beta") if _is_traced(fixed.get(name))
+        }
+        for name, x in traced.items():
+            if x.ndim:
+                raise ValueError(f"{name} must be one number from 0 to 1, not of shape {x.shape}.")
+        request = Request.of(batch_size, **fixed)
+        schema, relabel, length = buffer._schema, buffer._settings.relabel, request.form.length
         if schema is None:
             raise ValueError(
                 "The shapes of a batch are not known yet. Put in_jit.add before in_jit.sample in "
                 "your function, or add one segment before you trace it."
             )
-        if request.placement or (window and not window.length) or (relabel and not relabel.jit):
+        if request.placement or length is None or (relabel and not relabel.jit):
             raise ValueError(
                 "Inside jit, a batch takes no sharding, a window needs a length, and Hindsight "
                 "needs jit=True."
             )
+        check_fits(request, length, schema, relabel)
         blank = narrow(_blank(schema, buffer._settings, request))
 
-        def draw() -> tuple[Gathered, np.bool_]:
+        def draw(numbers: dict[str, Any]) -> tuple[Gathered, np.bool_]:
+            buffer._owner.refuse_fork("in_jit.sample")
+            shares = {name: check_share(name, np.asarray(x).item()) for name, x in numbers.items()}
             if wait:
-                buffer._writer.call(lambda: None, timeout)
-            if not (buffer.can_sample(request.size) and buffer._drawer.can_draw(request.form)):
+                buffer._writer.catch_up(timeout)
+            buffer._writer.check()
+            if not (buffer._has_enough(request.size) and buffer._drawer.can_draw(request.form)):
                 return blank, np.False_
-            buffer._take_turn(request.size, timeout)
-            return narrow(buffer._drawer.gather(buffer._dice, request)[0]), np.True_
+            asked = replace(request, beta=shares.get("beta", request.beta))
+            with buffer._turn(request.size, timeout):
+                return narrow(buffer._drawer.gather(buffer._dice, asked)[0]), np.True_
 
-        found, ready = io_callback(draw, (blank, np.False_), ordered=True)
-        gamma = jnp.asarray(request.gamma, float)
+        numbers = for_callback(jax.lax.stop_gradient(traced))
+        found, ready = io_callback(draw, (blank, np.False_), numbers, ordered=True)
+        gamma = jnp.asarray(traced.get("gamma", request.gamma), float)
         batch = assemble(arrange(found, schema, relabel), gamma, relabel, request.form)
-        batch = jax.tree.map(lambda x: jnp.where(ready, x, jnp.zeros_like(x)), batch)
+        batch = jax.tree.map(partial(masked, ready), batch)
         return (unpack_tree(batch) if request.unpack else batch), ready
 
     def update_priorities(self, index: jax.Array, priorities: jax.Array) -> None:
         """As `EpisodeBuffer.update_priorities`. Leave it out for a batch that is not real."""
-        _call_host(lambda arrays: self._buffer.update_priorities(*arrays), (index, priorities))
+        buffer = self._buffer
+
+        def update(arrays: tuple[Any, Any]) -> None:
+            buffer._owner.refuse_fork("in_jit.update_priorities")
+            buffer._update_priorities(*arrays)
+
+        call_host(update, (index, priorities))
 
 
-def _call_host(function: Callable[[PyTree], None], tree: PyTree) -> None:
-    """Has the program call a function with a tree, as NumPy arrays that are the function's own."""
-    leaves, structure = flatten(tree, None)
-    shapes = [x.shape for x in leaves]
-    pieces: list[list[Any]] = [[] for _ in leaves]
+def _narrow_if_exact(segment: Segment, schema: Schema | None) -> Segment:
+    """Gives 64-bit NumPy leaves the dtypes that they would have as arguments of the program.
 
-    def receive(i: int, numbered: tuple[Any, Any]) -> None:
-        number, piece = numbered
-        pieces[i][int(number) :] = [np.array(piece)]  # It also drops what a failed run left.
+    A leaf stays as it is if that would change a bit, or if the buffer stores it in 64 bits.
+    """
 
-    def finish(*small: Any) -> None:
-        arrays = [
-            np.concatenate(pieces[i])[: math.prod(shape)].reshape(shape)
-            if x is None
-            else np.array(x)
-            for i, (x, shape) in enumerate(zip(small, shapes, strict=True))
-        ]
-        for received in pieces:
-            received.clear()
-        function(structure.unflatten(arrays))
+    def label(path: Any) -> str:
+        return jax.tree_util.keystr(path)[1:].removeprefix("final_")
 
-    for i, x in enumerate(leaves):
-        if jax.default_backend() == "cpu" and x.size > (size := _PIECE_BYTES // x.dtype.itemsize):
-            rows, leaves[i] = jnp.pad(x.ravel(), (0, -x.size % size)).reshape(-1, size), None
-            send = partial(io_callback, partial(receive, i), None, ordered=True)
-            jax.lax.map(send, (jnp.arange(len(rows)), rows))
-    # On a GPU, JAX 0.11's compiler aborts if a callback is given a plain slice of a scan's input.
-    io_callback(finish, None, *jax.lax.optimization_barrier(leaves), ordered=True)
+    stored = (*schema.leaves, *schema.state.leaves) if schema else ()
+    kept = {leaf.label for leaf in stored if not fits_device(leaf.host[1])}
+    narrowed = {}
+    for path, x in jax.tree.leaves_with_path(segment, is_leaf=is_packed):
+        if isinstance(x, np.ndarray) and is_wide(x):
+            with np.errstate(all="ignore"):
+                narrowed[path] = x.astype(jax.dtypes.canonicalize_dtype(x.dtype))
+            if narrowed[path].astype(x.dtype).tobytes() != x.tobytes():
+                kept.add(label(path))
+    return jax.tree.map_with_path(  # type: ignore[no-any-return]
+        lambda path, x: x if label(path) in kept else narrowed.get(path, x),
+        segment,
+        is_leaf=is_packed,
+    )
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
 
 
 def _blank(schema: Schema, settings: Settings, request: Request) -> Gathered:

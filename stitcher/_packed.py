@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from stitcher._bits import Array, DType, from_words, namespace, to_words
+from stitcher._bits import Array, DType, fits_device, from_words, namespace, to_words
 from stitcher.packing import Packing
 from stitcher.segment import PyTree
 
@@ -41,6 +41,11 @@ class Packed:
         return math.prod(self.shape)
 
     def unpack(self) -> Array:
+        if isinstance(self.data, jax.Array) and not fits_device(self.dtype):
+            raise ValueError(
+                f"A packed {self.dtype} leaf cannot be unpacked by JAX with x64 off. Keep it as "
+                'NumPy arrays, or call jax.config.update("jax_enable_x64", True).'
+            )
         words = self.packing.decode(self.data, math.prod(self.row_shape), self.dtype)
         if self.present is not None:
             words = namespace(words).where(self.present[..., None], words, 0)

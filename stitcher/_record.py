@@ -108,7 +108,8 @@ def read_view(
             lanes = Lanes(steps.stop, start, ending)
         table = Table.empty(floor=steps.start, dead_ends=dead_ends, first_id=arrays[EPISODES].start)
         counts = np.array(state["goal_counts"], np.int64) if "goal_counts" in state else None
-        return View(schema, arrays, table, lanes, int(state["evicted_early"]), goal_counts=counts)
+        early, writer = int(state["evicted_early"]), commit.mark.writer
+        return View(schema, arrays, table, lanes, early, goal_counts=counts, writer=writer)
 
 
 def with_episodes(view: View) -> View:

@@ -37,6 +37,7 @@ class View:
         segments: The time of each segment that is held with a state. They are the last rows of
             the `state` arrays.
         goal_counts: For a `GoalSet`: how many episodes have reached each goal.
+        writer: The name of the store's last writer. Under one name, no episode id is reused.
     """
 
     schema: Schema
@@ -46,6 +47,7 @@ class View:
     evicted_early: int = 0
     segments: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     goal_counts: Ints | None = None
+    writer: str = ""
 
     @property
     def steps(self) -> int:

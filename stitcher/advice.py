@@ -20,7 +20,8 @@ from stitcher.segment import PyTree
 from stitcher_storage import Array, Layout
 
 _CHUNK_STEPS = (1, 2, 4, 8, 16, 32, 64)
-_SAMPLE_BYTES, _SAMPLE_ROWS, _PACK_BYTES = 2**28, 2**14, 2**24
+SAMPLE_BYTES, SAMPLE_STEPS = 2**28, _CHUNK_STEPS[-1]  # The most to try, and the least of a lane.
+_SAMPLE_ROWS, _PACK_BYTES = 2**14, 2**24
 _WORTH = 0.8  # A chunk of twice the length, which is twice as slow to read, must shrink to this.
 _READ_BYTES = 2**16  # No chunk larger than this is advised, unless one row is.
 _MAX_PARTS = 32
@@ -51,6 +52,7 @@ class Advice:
     Attributes:
         leaf: The largest array of the observation, which is the one that was tried.
         trials: All that were tried, a lossy packing too if one fits.
+        lanes: How many lanes the frames were taken for. `None` for episodes.
     """
 
     pack: Any
@@ -59,16 +61,18 @@ class Advice:
     raw_bytes: int
     best: Trial
     trials: tuple[Trial, ...]
+    lanes: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         def entry(trial: Trial) -> dict[str, Any]:
             return vars(trial) | {"packing": trial.packing and trial.packing.to_json()}
 
         trials = {"best": entry(self.best), "trials": list(map(entry, self.trials))}
-        return {"leaf": self.leaf, "raw_bytes": self.raw_bytes} | trials
+        return {"leaf": self.leaf, "raw_bytes": self.raw_bytes, "lanes": self.lanes} | trials
 
     def __str__(self) -> str:
-        lines = [f"{self.leaf} takes {self.raw_bytes:,} bytes a step, raw."]
+        lanes = f" in each of {self.lanes:,} lanes (axis 1)" if (self.lanes or 1) > 1 else ""
+        lines = [f"{self.leaf} takes {self.raw_bytes:,} bytes a step{lanes}, raw."]
         for source, trials in groupby(self.trials, lambda trial: trial.source):
             lines += ["", source, "  chunk_steps  bytes a step      ratio  ms to read 256"]
             lines += [
@@ -86,14 +90,17 @@ class Advice:
         return "\n".join(lines)
 
 
-def advise(frames: PyTree | Sequence[Episode], *, progress: bool = True) -> Advice:
+def advise(
+    frames: PyTree | Sequence[Episode], *, lane_axis: bool = True, progress: bool = True
+) -> Advice:
     """Compresses some frames in several ways, and picks the best that is lossless.
 
     Args:
         frames: Observations `[T, B, ...]` from a real policy, with T of 64 or more; or episodes,
             as from `stitcher.open`. At most 256 MiB of them are read.
+        lane_axis: `False` for the observations `[T, ...]` of one environment.
     """
-    keys, label, sample = _sample(frames)
+    keys, label, lanes, sample = _sample(frames, lane_axis)
     trials: list[Trial] = []
     for source, packing in tqdm(list(_packings(sample)), "Trying", disable=not progress):
         leaf = Leaf(label, "", sample.shape[2:], dtype_name(sample.dtype), packing)
@@ -113,25 +120,32 @@ def advise(frames: PyTree | Sequence[Episode], *, progress: bool = True) -> Advi
     tree: Any = best.packing
     for key in reversed(keys if tree else ()):
         tree = {key: tree}
-    return Advice(tree, best.chunk_steps, label, sample[0, 0].nbytes, best, tuple(trials))
+    return Advice(tree, best.chunk_steps, label, sample[0, 0].nbytes, best, tuple(trials), lanes)
 
 
-def _sample(frames: Any) -> tuple[tuple[_trees.Key, ...], str, NDArray[Any]]:
-    """The keys and label of the largest leaf, and runs of it as `[64, runs, ...]`."""
-    steps = _CHUNK_STEPS[-1]
+def _sample(
+    frames: Any, lane_axis: bool
+) -> tuple[tuple[_trees.Key, ...], str, int | None, NDArray[Any]]:
+    """The keys, label and lanes of the largest leaf, and runs of it as `[64, runs, ...]`."""
+    steps = SAMPLE_STEPS
     is_episodes = isinstance(frames, Sequence) and (not frames or isinstance(frames[0], Episode))
     trees = [e.obs for e in frames[:: len(frames) // 256 + 1]] if is_episodes else [frames]
-    lead = 1 if is_episodes else 2
+    lead = 1 if is_episodes or not lane_axis else 2
     leaves = _trees.flatten(trees[0])[0] if trees else []
     if not leaves or any(np.ndim(x) < lead or x.dtype.kind in "OSUMm" for x in leaves):
-        raise ValueError("advise needs finished episodes, or arrays of numbers [T, B, ...].")
+        axes = "[T, B, ...]" if lane_axis else "[T, ...]"
+        raise ValueError(f"advise needs finished episodes, or arrays of numbers {axes}.")
     sizes = [int(np.prod(x.shape[lead:])) * x.dtype.itemsize for x in leaves]
     which = int(np.argmax(sizes))
-    rows = max(min(_SAMPLE_ROWS, _SAMPLE_BYTES // sizes[which]), steps)
-    if is_episodes:
+    shape = leaves[which].shape
+    if 0 in shape:
+        raise ValueError(f"advise needs frames with values in them, not of the shape {shape}.")
+    lanes = None if is_episodes else shape[1] if lane_axis else 1
+    rows = max(min(_SAMPLE_ROWS, SAMPLE_BYTES // sizes[which]), steps)
+    if lead == 1:
         pieces = [_trees.flatten(tree)[0][which] for tree in trees]
     else:
-        pieces = [leaves[which][:rows, lane] for lane in range(min(leaves[which].shape[1], rows))]
+        pieces = [leaves[which][:rows, lane] for lane in range(min(shape[1], rows))]
     taken = []
     for piece in pieces:  # One lane after another, as a lane has one episode after another.
         taken.append(np.asarray(piece[:rows]))
@@ -139,10 +153,13 @@ def _sample(frames: Any) -> tuple[tuple[_trees.Key, ...], str, NDArray[Any]]:
             break
     stream = np.concatenate(taken)
     if len(stream) < steps or (not is_episodes and len(pieces[0]) < steps):
-        raise ValueError(f"advise needs {steps} or more consecutive steps. Record some more.")
+        found = len(stream) if is_episodes else f"the {shape[0]} on axis 0 of {shape}"
+        raise ValueError(
+            f"advise needs {steps} or more consecutive steps, not {found}. Record some more."
+        )
     runs = stream[: len(stream) // steps * steps].reshape(-1, steps, *stream.shape[1:])
     keys, path = _trees.paths(trees[0])[which]
-    return keys, "obs" + path, np.ascontiguousarray(runs.swapaxes(0, 1))
+    return keys, "obs" + path, lanes, np.ascontiguousarray(runs.swapaxes(0, 1))
 
 
 def _packings(sample: NDArray[Any]) -> Iterator[tuple[str, Packing | None]]:

@@ -1,17 +1,18 @@
 """`EpisodeBuffer`: the public face of the writer, the sampler and the store."""
 
+import contextlib
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 
 from stitcher import _record
-from stitcher._checks import check_int
+from stitcher._checks import check_int, check_timeout
 from stitcher._in_jit import InJit
 from stitcher._inspect import html as _html
 from stitcher._read.reading import Reader
@@ -127,6 +128,12 @@ class EpisodeBuffer(Reader):
             PackingError: An earlier segment did not fit its packing.
             TimeoutError: There was no room in time. The segment was not added.
         """
+        timeout = self._check_call("add", timeout)
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(segment)):
+            raise ValueError(
+                "The segment is being traced. Return it from the traced function and call add "
+                "outside, or call buffer.in_jit.add."
+            )
         self._writer.check_open()
         self._writer.check_refusal()
         admitted = self._admit(own_lanes(segment, device_axis=device_axis))
@@ -152,13 +159,15 @@ class EpisodeBuffer(Reader):
             PackingError: Some of it was dropped instead.
             TimeoutError: The writer is still at work, and goes on.
         """
-        if not self._writer.stopped:
-            self._call(lambda: None, timeout)
+        timeout = self._check_call("wait", timeout)
+        self._finish_effects()
+        self._writer.catch_up(timeout)
         self._writer.check_refusal()
         self._warn_of_eviction()
 
     def flush(self, timeout: float | None = TIMEOUT) -> None:
         """`wait`, and on disk also makes it durable, even when it raises `PackingError`."""
+        timeout = self._check_call("flush", timeout)
         if not self._writer.stopped:
             self._call(self._stitcher.commit, timeout)
         self._writer.check_refusal()
@@ -170,6 +179,7 @@ class EpisodeBuffer(Reader):
         Save it with your model and your environments' states. A token from a buffer in RAM is
         good for the stores that `save` writes from then on.
         """
+        timeout = self._check_call("checkpoint", timeout)
 
         def commit() -> tuple[Mark, dict[str, Any]]:
             return self._stitcher.commit(), self._stitcher.attributes()["state"]
@@ -185,6 +195,7 @@ class EpisodeBuffer(Reader):
         a segment that you skip. With `"next_step"`, the next must not begin with a final
         observation, so reset the environments after a gap.
         """
+        timeout = self._check_call("truncate", timeout)
         self._finish_effects()
         if refusal := self._writer.truncate(timeout):
             warnings.warn(f"Segments were dropped. {refusal}", stacklevel=2)
@@ -194,6 +205,7 @@ class EpisodeBuffer(Reader):
 
         The buffer stays in RAM, and stays usable if this fails.
         """
+        timeout = self._check_call("save", timeout)
         if directory := self._stitcher.store.directory:
             raise ValueError(f"This buffer is already on disk, in {directory.path}. Call flush().")
 
@@ -226,6 +238,7 @@ class EpisodeBuffer(Reader):
         Raises:
             PackingError: Segments were dropped, and no call has said so yet.
         """
+        timeout = self._check_call("close", timeout)
         try:
             self._finish_effects()
         finally:
@@ -242,6 +255,12 @@ class EpisodeBuffer(Reader):
     ) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "An EpisodeBuffer cannot be pickled or copied. Another process can draw from its store "
+            "with stitcher.Sampler(path), which pickles, or add to a buffer of its own."
+        )
+
     def __repr__(self) -> str:
         stats, directory = self.stats(), self._stitcher.store.directory
         return (
@@ -255,11 +274,18 @@ class EpisodeBuffer(Reader):
         room = f"{self._settings.capacity:,} steps; {len(self):,} transitions can be drawn"
         return _html.of_summary("EpisodeBuffer", summary, {"capacity": room})
 
+    def _check_call(self, name: str, timeout: float | None) -> float | None:
+        """Checks where a call comes from, and gives its timeout."""
+        self._owner.check(name)
+        return check_timeout(timeout)
+
     def _enqueue(self, admitted: Admitted, *, copy: bool, timeout: float | None) -> None:
         self._writer.wait_for_room(queued_bytes(admitted), timeout)
-        if self._gate:
-            self._gate.add(admitted.steps * admitted.schema.lanes, timeout)
-        self._writer.put(send(admitted, copy=copy, writer_is_idle=not self._writer.queued_bytes))
+        steps = admitted.steps * admitted.schema.lanes
+        with self._gate.add(steps, timeout) if self._gate else contextlib.nullcontext():
+            self._writer.put(
+                send(admitted, copy=copy, writer_is_idle=not self._writer.queued_bytes)
+            )
 
     def _call(self, function: Callable[[], T], timeout: float | None) -> T:
         """Has the writer call a function, after all that was added."""
@@ -272,12 +298,13 @@ class EpisodeBuffer(Reader):
             jax.effects_barrier()
 
     def _has_enough(self, rows: int) -> bool:
-        return self._gate.lets_sample(rows) if self._gate else super()._has_enough(rows)
+        if self._gate and not self._writer.stopped:  # Once closed, there is no actor to wait for.
+            return self._gate.lets_sample(rows)
+        return super()._has_enough(rows)
 
-    def _take_turn(self, rows: int, timeout: float | None) -> None:
+    def _turn(self, rows: int, timeout: float | None) -> contextlib.AbstractContextManager[None]:
         self._warn_of_eviction(stacklevel=5)
-        if self._gate:
-            self._gate.sample(rows, timeout)
+        return self._gate.sample(rows, timeout) if self._gate else contextlib.nullcontext()
 
     def _check_open(self) -> None:
         self._writer.check_open()
@@ -285,12 +312,7 @@ class EpisodeBuffer(Reader):
     def _catch_up(self) -> None:
         self.wait()
 
-    def _admit(self, segment: Segment, *, traced: bool = False) -> Admitted:
-        if not traced and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(segment)):
-            raise ValueError(
-                "The segment is being traced. Return it from the jitted function and call add "
-                "outside, or call buffer.in_jit.add."
-            )
+    def _admit(self, segment: Segment) -> Admitted:
         settings = self._settings
         with self._admitting:
             admitted = admit(segment, self._schema, settings)

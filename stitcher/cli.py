@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from stitcher._frame_files import Frames
     from stitcher.episodes import Episodes
 
 _SORT_KEYS = ("id", "lane", "start", "length", "return")
@@ -76,8 +77,9 @@ def _episodes(args: argparse.Namespace) -> None:
 
 def _show(args: argparse.Namespace) -> None:
     import stitcher
+    from stitcher_storage import local_path
 
-    output = Path(args.output or f"episode-{args.id}.png").expanduser()
+    output = local_path(args.output or f"episode-{args.id}.png")
     kind = output.suffix.lower()
     if kind not in (".png", ".gif"):
         raise ValueError(f"{output} must end in .png, for a filmstrip, or .gif, for an animation.")
@@ -96,14 +98,10 @@ def _show(args: argparse.Namespace) -> None:
 
 def _verify(args: argparse.Namespace) -> int:
     from stitcher.verification import verify
-    from stitcher_storage import locate
 
-    root = locate(args.path)
-    files, episodes = dict[str, str](), list[int | str]()
-    for name in [store.name for store in root.stores()] if root.is_root() else [""]:
-        report = verify(root.path / name, progress=not args.quiet)
-        files |= {str(path): loss for path, loss in report.damaged_files.items()}
-        episodes += [f"{name}/{id}" if name else id for id in report.damaged_episodes]
+    report = verify(args.path, progress=not args.quiet)
+    files = {str(path): loss for path, loss in report.damaged_files.items()}
+    episodes = report.damaged_episodes
     if args.json:
         _print_json({"ok": not files, "damaged_files": files, "damaged_episodes": episodes})
     elif not files:
@@ -138,19 +136,39 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _advise(args: argparse.Namespace) -> None:
-    import numpy as np
-
     import stitcher
+    from stitcher._frame_files import read_frames
+    from stitcher.advice import SAMPLE_BYTES, SAMPLE_STEPS
 
-    if args.path.endswith(".npy"):
-        frames = np.load(Path(args.path).expanduser(), mmap_mode="r")
+    file, reading = Path(args.path).expanduser(), None
+    if file.is_file() or (file.suffix.lower() in (".npy", ".npz") and not file.is_dir()):
+        frames = read_frames(
+            file, key=args.key, lane_axis=args.lane_axis, steps=SAMPLE_STEPS, nbytes=SAMPLE_BYTES
+        )
+        advice = stitcher.advise(frames.array, lane_axis=frames.lane_axis, progress=not args.quiet)
+        reading = _reading(frames)
+    elif args.key is not None or args.lane_axis is not None:
+        raise ValueError("--key and --lane-axis are for a .npy or .npz file, not for a store.")
     else:
-        frames = stitcher.open(args.path)
-    advice = stitcher.advise(frames, progress=not args.quiet)
+        advice = stitcher.advise(stitcher.open(args.path), progress=not args.quiet)
     if args.json:
-        _print_json(advice.to_json())
+        _print_json(advice.to_json() | {"reading": reading})
     else:
-        print("\n".join(map(_printable, str(advice).splitlines())))
+        text = f"{reading}\n{advice}" if reading else str(advice)
+        print("\n".join(map(_printable, text.splitlines())))
+
+
+def _reading(frames: "Frames") -> str:
+    """How a file's frames were read, and how to change that."""
+    steps, *rest = frames.shape
+    count = rest.pop(0) if frames.lane_axis else 1
+    lanes = "one lane" if count == 1 else f"{count:,} lanes"
+    change = "If axis 1 counts environments, pass --lane-axis."
+    if frames.lane_axis:
+        change = "If axis 1 is part of a frame, pass --no-lane-axis."
+    name = "the file" if frames.key is None else repr(frames.key)
+    other = "" if frames.key is None else " For another array, pass --key."
+    return f"Read {name} as {steps:,} steps of {lanes}, in frames of {tuple(rest)}. {change}{other}"
 
 
 def _select(args: argparse.Namespace) -> "tuple[Episodes, NDArray[Any], dict[str, NDArray[Any]]]":
@@ -206,7 +224,13 @@ def _parser() -> argparse.ArgumentParser:
 
     command(_verify, "Read the whole store, and list what is damaged.")
 
-    command(_advise, "Try packings and chunk lengths on a store, or a .npy of [T, B, ...] frames.")
+    advise = command(_advise, "Try packings and chunk lengths on a store, a .npy or a .npz file.")
+    advise.add_argument("--key", help="the array of a .npz file (default: the largest)")
+    advise.add_argument(
+        "--lane-axis",
+        action=argparse.BooleanOptionalAction,
+        help="whether a file's frames are [T, B, ...] and not [T, ...] (default: by their shape)",
+    )
 
     export = command(_export, "Write episodes as plain Zarr, or as a Minari dataset.")
     target = export.add_mutually_exclusive_group(required=True)

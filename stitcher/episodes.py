@@ -105,6 +105,11 @@ class Episodes(Sequence[Episode]):
     def __len__(self) -> int:
         return len(self._ids)
 
+    def __contains__(self, value: object) -> bool:
+        return (
+            isinstance(value, Episode) and value.id in self._ids and self.by_id(value.id) == value
+        )
+
     @overload
     def __getitem__(self, index: int | np.integer[Any]) -> Episode: ...
     @overload
@@ -208,6 +213,9 @@ class Collection(Episodes):
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def __contains__(self, value: object) -> bool:
+        return any(value in store for store in self.stores.values())
 
     def __repr__(self) -> str:
         return f"<{len(self)} episodes in {len(self.stores)} stores in {self._root.path}>"

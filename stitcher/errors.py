@@ -5,6 +5,10 @@ class NotReady(RuntimeError):
     """The buffer has no transition to draw yet."""
 
 
+class SampleTimeout(NotReady, TimeoutError):
+    """An iterator of batches waited for transitions to draw, and none came in time."""
+
+
 class PackingError(ValueError):
     """A value does not fit its packing. The buffer takes no segment until `truncate()`.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -121,12 +122,13 @@ def geometric(gamma: float, *, clip: bool = False) -> IndexFunction:
     """
     if not 0 < check_share("gamma", gamma) < 1:
         raise ValueError(f"geometric needs 0 < gamma < 1, not {gamma}. Use 'next' or 'future'.")
-    log_gamma = float(np.log(gamma))
+    return partial(_geometric, float(np.log(gamma)), clip)  # Unlike a closure, it pickles.
 
-    def strategy(t: Array, first: Array, last: Array, uniform: Array) -> Array:
-        xp, room = namespace(uniform), (last - t).astype(uniform.dtype)
-        mass = 1.0 if clip else -xp.expm1(room * log_gamma)
-        steps = xp.floor(xp.log1p(-uniform * mass) / log_gamma) + 1
-        return t + xp.minimum(steps, room).astype(t.dtype)
 
-    return strategy
+def _geometric(
+    log_gamma: float, clip: bool, t: Array, first: Array, last: Array, uniform: Array
+) -> Array:
+    xp, room = namespace(uniform), (last - t).astype(uniform.dtype)
+    mass = 1.0 if clip else -xp.expm1(room * log_gamma)
+    steps = xp.floor(xp.log1p(-uniform * mass) / log_gamma) + 1
+    return t + xp.minimum(steps, room).astype(t.dtype)

@@ -311,6 +311,20 @@ def from_json(description: dict[str, Any]) -> Packing:
     return _SIMPLE_PARTS[kind](**fields)
 
 
+def check_built_in(packing: Packing) -> None:
+    """Raises a `TypeError` unless `from_json` brings back a packing that acts like this one."""
+    kind = {**_SIMPLE_PARTS, "Concat": Concat, "Repeat": Repeat}.get(packing.to_json()["kind"])
+    methods = ("nbytes", "encode", "decode", "_cells", "_plan", "to_json")
+    if not kind or any(getattr(type(packing), name) is not getattr(kind, name) for name in methods):
+        raise TypeError(
+            f"{type(packing).__name__} is a subclass of a packing. A store holds no code, so "
+            "nobody could open it. Build the packing from Bits, OneHot, Raw, Uint8, Concat and "
+            "Repeat, in a function if it needs a name."
+        )
+    for part in [packing.part] if isinstance(packing, Repeat) else getattr(packing, "parts", ()):
+        check_built_in(part)
+
+
 def _plan(cell: ArrayLike, mask: ArrayLike, match: ArrayLike) -> NDArray[np.int64]:
     return np.array(np.broadcast_arrays(cell, mask, match), np.int64)
 

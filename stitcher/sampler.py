@@ -15,6 +15,10 @@ class Sampler(Reader):
     has the reading methods of `EpisodeBuffer`. A batch's lanes are numbered through the stores, in
     the order in which they were found, and at first by name.
 
+    It pickles, for a spawned worker, if its `relabel` does. The copy keeps the priorities and the
+    random state, so several copies draw the same batches: give each worker a sampler with its own
+    `seed`.
+
     Args:
         path: A store, or a folder of stores, to which more may be added.
         relabel: Any way to draw goals, whatever the stores were written with. Goals are drawn when
@@ -26,7 +30,7 @@ class Sampler(Reader):
             `None`, it looks only when it must wait for data, or finds its rows evicted.
 
     Raises:
-        FileNotFoundError: There is no such folder.
+        FileNotFoundError: There is no such folder, or it holds other Zarr data.
         ValueError: The stores differ in more than their lanes.
     """
 
@@ -51,6 +55,7 @@ class Sampler(Reader):
 
     def refresh(self) -> None:
         """Takes in all that the writers have committed, and any new store."""
+        self._owner.check("refresh")
         self._folders.refresh()
 
     def __repr__(self) -> str:

@@ -1,7 +1,9 @@
 """Relabeling as a pure function, for trajectories that are already in hand."""
 
 import math
+import operator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, get_args
 
 import jax
@@ -9,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from stitcher import _trees
-from stitcher._checks import check_choice
+from stitcher._bits import move
+from stitcher._checks import check_choice, check_share
+from stitcher._narrowing import narrow
 from stitcher._packed import unpack_tree
 from stitcher._read.assembling import Drawn, transitions
 from stitcher._read.scoring import masked, own_goal, select
@@ -48,15 +52,21 @@ def relabel(
             flashbax and TorchRL have them. `terminated` is `[..., T]`.
         hindsight: A `Hindsight` or a `GoalSet`. Its `k` only sets the default `fraction`.
         autoreset: As for `EpisodeBuffer`.
+        gamma: The discount of one step, from 0 to 1. A traced one outside that range cannot raise,
+            and gives discounts of NaN.
 
     Returns:
         Leaves `[..., T, ...]`. `weight` is 1 for the rows that a buffer would draw, and 0 for the
         others, such as a last row with no next state: multiply your loss by it. `index` counts
         time from a trajectory's start, and has the trajectory's flat number as its lane.
+
+    Raises:
+        ValueError: A shape or `gamma` is wrong, or a NumPy integer does not fit JAX's 32 bits.
     """
     check_choice("autoreset", autoreset, get_args(Autoreset))
     if not isinstance(hindsight, Relabel) or not hindsight.jit:
         raise TypeError(f"Expected a GoalSet, or a Hindsight with jit=True, not {hindsight!r}.")
+    gamma = _checked_gamma(gamma)
     shape, data = _flattened(trajectories, autoreset)
     terminated = data.terminated
     ended = terminated | data.truncated
@@ -65,7 +75,7 @@ def relabel(
 
     lane, time = jnp.indices(ended.shape, np.int32)
     has_next = is_row & (time + 1 < shape[-1])
-    next_obs = jax.tree.map(lambda x: jnp.roll(x, -1, axis=1), data.obs)
+    next_obs = jax.tree.map(lambda x: move(partial(jnp.roll, shift=-1, axis=1), (x,)), data.obs)
     if data.final_obs is not None:
         has_next, next_obs = has_next | ended, select(ended, data.final_obs, next_obs)
     elif autoreset == "same_step":
@@ -100,9 +110,18 @@ def relabel(
     weight = (has_next | (terminated & has_own)).astype(np.float32)
     stored = data.obs, data.action, data.reward, data.goal, data.extras
     drawn = Drawn(*stored, next_obs, new_goal, None, jnp.concatenate(marks, axis=-1), None, weight)
-    batch = transitions(drawn, jnp.asarray(gamma, float), hindsight)
+    batch = transitions(drawn, gamma, hindsight)
     result: Batch = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[2:]), batch)
     return result
+
+
+def _checked_gamma(gamma: float | jax.Array) -> jax.Array:
+    if isinstance(gamma, jax.core.Tracer):
+        gamma = gamma.astype(float)
+        return jnp.where((gamma >= 0) & (gamma <= 1), gamma, jnp.nan)
+    for extreme in (np.min, np.max):
+        check_share("gamma", extreme(np.asarray(gamma, float)).item())
+    return jnp.asarray(gamma, float)
 
 
 def _flattened(data: Segment, autoreset: Autoreset) -> tuple[tuple[int, ...], Segment]:
@@ -124,7 +143,9 @@ def _flattened(data: Segment, autoreset: Autoreset) -> tuple[tuple[int, ...], Se
                 "All leaves must begin with the same [..., T]: any batch axes, then time."
             )
     flat = math.prod(shape[:-1]), shape[-1]
-    data = jax.tree.map(lambda x: jnp.asarray(x).reshape(*flat, *x.shape[len(shape) :]), data)
+    data = jax.tree.map(
+        lambda x: jnp.asarray(x).reshape(*flat, *x.shape[len(shape) :]), narrow(data)
+    )
     terminated = data.terminated.reshape(flat).astype(bool)
     truncated = terminated if data.truncated is None else data.truncated.reshape(flat).astype(bool)
     reward = data.reward.reshape(flat)
@@ -189,4 +210,4 @@ def _as_ids(ids: jax.Array, own: Any) -> jax.Array:
 
 
 def _at(tree: PyTree, lane: jax.Array, time: jax.Array) -> PyTree:
-    return jax.tree.map(lambda x: x[lane, time], tree)
+    return jax.tree.map(lambda x: move(operator.getitem, (x,), (lane, time)), tree)

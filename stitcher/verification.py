@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -23,11 +24,12 @@ class Report:
     """What `verify` found.
 
     Attributes:
-        damaged_episodes: The ids of the finished episodes that cannot be read whole.
+        damaged_episodes: The ids of the finished episodes that cannot be read whole. Under a
+            root, each is a string such as "actor-2/17".
         damaged_files: For each file at fault, what is lost with it.
     """
 
-    damaged_episodes: list[int]
+    damaged_episodes: list[Any]
     damaged_files: dict[Path | Url, str]
 
     @property
@@ -38,11 +40,23 @@ class Report:
 def verify(path: Location, *, progress: bool = True) -> Report:
     """Decodes every committed chunk of a store and checks its checksum. It changes nothing.
 
+    A folder of stores gives one report for all of them.
+
     Raises:
         FileNotFoundError: There is no store at `path`.
         DamagedStore: The commit record is damaged, so that nothing else can be judged.
     """
-    directory = locate(path)
+    root = locate(path)
+    if not root.is_root():
+        return _verify_store(root, progress)
+    reports = {store.name: _verify_store(store, progress) for store in root.stores()}
+    return Report(
+        [f"{name}/{id}" for name, report in reports.items() for id in report.damaged_episodes],
+        {file: loss for report in reports.values() for file, loss in report.damaged_files.items()},
+    )
+
+
+def _verify_store(directory: Directory, progress: bool) -> Report:
     view = _record.load(directory)
     if view is None:
         return Report([], {})

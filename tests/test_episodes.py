@@ -190,3 +190,20 @@ def test_a_goal_set_s_remaps_are_a_state_and_an_id(unreached, state, id):
     assert episode.remaps[:].tolist() == [[state] * 3] * 2 + [[-1] * 3] * 2
     assert episode.remap_ids[:].tolist() == [[id] * 3] * 2 + [[-1] * 3] * 2
     assert filled(counting(0, 5), relabel=FUTURE).episodes[0].remap_ids is None
+
+
+def test_an_episode_is_in_its_sequence_and_in_no_other(tmp_path):
+    other = filled(counting(0, 10)).episodes
+    with filled(counting(0, 5), path=tmp_path / "run") as buffer:
+        token, early = buffer.checkpoint(), buffer.episodes
+        buffer.add(counting(5, 10))
+    for episodes in (buffer.episodes, stitcher.open(tmp_path / "run"), stitcher.open(tmp_path)):
+        assert episodes[0] in episodes
+        assert (episodes.index(early[1]), episodes.count(early[1])) == (1, 1)
+        assert len({*episodes, *early}) == 4
+        assert episodes[2] not in early
+        assert other[0] not in episodes
+        assert 0 not in episodes
+    assert other[0] in other
+    with filled(counting(5, 10), path=tmp_path / "run", resume=token) as rolled_back:
+        assert episodes[2] not in rolled_back.episodes

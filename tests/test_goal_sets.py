@@ -170,3 +170,39 @@ def test_data_that_is_no_goal_set_is_refused(change, message):
     segment = dataclasses.replace(episodes([set(), {1}], goals=200), **change)
     with pytest.raises(ValueError, match=message):
         filled(segment, relabel=stitcher.GoalSet("mask"))
+
+
+@pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
+@pytest.mark.filterwarnings("ignore:Episodes outlive the buffer")
+@pytest.mark.parametrize("then", ["truncate", "resume", "continue"])
+def test_a_rollback_to_running_episodes_that_are_all_evicted(tmp_path, autoreset, then):
+    def steps(start, stop):
+        """Lane 0 ends at every tenth step, lane 1 at every twentieth. Goal g holds from step 3g."""
+        time, lane = np.mgrid[start:stop, :2].astype(np.int32)
+        step = time % (10 + 10 * lane)
+        obs, final = ({"mask": s[..., None] >= 3 * np.arange(3)} for s in (step, step + 1))
+        done, final = step == 9 + 10 * lane, final if autoreset == "same_step" else None
+        return stitcher.Segment(obs, time, 0 * time, done, final_obs=final, goal=0 * time)
+
+    def new(**options):
+        relabel = stitcher.GoalSet("mask", fraction=1, rarity=1)
+        return filled(capacity=128, autoreset=autoreset, path=tmp_path, relabel=relabel, **options)
+
+    with new() as buffer:
+        buffer.add(steps(0, 10))
+        token = buffer.checkpoint()
+        buffer.add(steps(10, 300))
+    with new(resume=token) as buffer:
+        assert len(buffer) == 0
+        if then == "truncate":
+            buffer.truncate()
+        elif then == "continue":
+            buffer.add(steps(10, 20))
+    with new(resume=True) as buffer:
+        start = buffer.stats().added_steps // 2
+        buffer.add(steps(start, start + 40))
+    batch = draw(buffer, 2048)
+    batch = jax.tree.map(lambda x: x[batch.relabeled], batch)
+    assert set(batch.goal.tolist()) == {1, 2}
+    assert np.array_equal(batch.goal_index[:, 0] % (10 + 10 * batch.index[:, 1]), 3 * batch.goal)
+    assert stitcher.verify(tmp_path, progress=False).ok

@@ -74,6 +74,42 @@ def test_what_cannot_work_is_refused_while_tracing():
     check_counting_batch(jax.jit(lambda: buffer.in_jit.sample(4)[0])())
 
 
+def test_gamma_and_beta_can_be_annealed_in_a_scan_also_on_a_closed_buffer():
+    inside, outside = (filled(counting(0, 20), relabel=FUTURE, prioritize=1) for _ in range(2))
+    index = np.array([[t, 0, 0] for t in range(20)])
+    for buffer in (inside, outside):
+        buffer.update_priorities(index, np.arange(1.0, 21))
+        buffer.close()
+
+    def draw(share):
+        return inside.in_jit.sample(16, n_step=2, gamma=share, beta=share)[0]
+
+    shares = np.float32([0.25, 0.5, 1])
+    batches = jax.lax.map(draw, shares)
+    for i, share in enumerate(shares):
+        expected = outside.sample(16, n_step=2, gamma=share, beta=share)
+        assert_same_bits(jax.tree.map(lambda x, i=i: x[i], batches), expected)
+    slope = jax.jit(jax.grad(lambda gamma: inside.in_jit.sample(16, gamma=gamma)[0].discount.sum()))
+    assert slope(0.5) == outside.sample(16).discount.sum()
+    with pytest.raises(ValueError, match="gamma must be one number"):
+        jax.jit(draw)(shares)
+
+
+TRACED_TOO_LARGE = """
+from helpers import *
+buffer = filled(counting(0, 5))
+try:
+    jax.block_until_ready(jax.jit(lambda beta: buffer.in_jit.sample(4, beta=beta))(99.0))
+except Exception as error:
+    print(error, flush=True)
+os._exit(0)  # A failed effect would be raised again by every later barrier.
+"""
+
+
+def test_a_traced_share_is_checked_when_the_program_runs():
+    assert "beta must be a number from 0 to 1, not 99.0" in run_python(TRACED_TOO_LARGE)
+
+
 ONE_CORE = """
 import os, sys
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])

@@ -17,6 +17,7 @@ import zarr
 import stitcher
 from helpers import assert_same_bits, check_counting, counting, draw, filled, reward_if_equal
 from stitcher import Hindsight
+from stitcher._write import transfer
 
 replace = dataclasses.replace
 X = np.arange(10, dtype=np.int32).reshape(5, 2)
@@ -306,3 +307,25 @@ def test_episodes_that_outlive_the_buffer_warn_once():
     assert len(caught) == 1
     assert buffer.stats().evicted_unfinished_steps == 3 * 2 * 20
     assert [(e.evicted, e.length) for e in buffer.episodes] == [(20, 10)] * 2
+
+
+def test_one_environment_s_arrays_are_told_to_add_a_lane_axis():
+    flat = jax.tree.map(lambda x: x[:, 0], counting(0, 5))
+    with pytest.raises(ValueError, match=r"one environment, add a lane axis.*x\[:, None\]"):
+        filled(flat)
+    with pytest.raises(ValueError, match=r"obs has shape.*one environment, add a lane axis"):
+        filled(replace(flat, reward=flat.reward[:, None], terminated=flat.terminated[:, None]))
+    assert check_counting(filled(jax.tree.map(lambda x: x[:, None], flat)).episodes) == 5
+
+
+def test_packing_on_the_writer_s_thread_follows_the_caller_s_default_device(monkeypatch):
+    seen, pack = [], transfer.pack_on_device
+
+    def spy(*arguments):
+        seen.append(jax.default_device.value)
+        return pack(*arguments)
+
+    monkeypatch.setattr(transfer, "pack_on_device", spy)
+    with jax.default_device(device := jax.devices("cpu")[-1]):
+        filled(counting(0, 5), pack=stitcher.packing.Raw())
+    assert seen == [device]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stitcher
-from helpers import assert_same_bits, counting, draw, filled
+from helpers import assert_same_bits, check_counting, counting, draw, filled
 from stitcher._packed import pack, pack_on_device
 from stitcher.packing import Bits, Concat, OneHot, Raw, Repeat, Uint8, from_json
 
@@ -210,3 +210,38 @@ def test_uint8_refuses_values_outside_its_range():
 def test_packings_that_cannot_work_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+class Renamed(Raw):
+    pass
+
+
+class InvertedParts(Concat):
+    """A store would call it a plain `Concat`, and give other values."""
+
+    def encode(self, words, dtype):
+        return super().encode(~words, dtype)
+
+    def decode(self, data, width, dtype):
+        return ~super().decode(data, width, dtype)
+
+
+class Halves(Concat):
+    def __init__(self):
+        super().__init__(Raw(20), Raw(20))
+
+
+@pytest.mark.parametrize(
+    "packing", [Renamed(), InvertedParts(Raw(40)), Concat(Repeat(2, Renamed(20)))], ids=repr
+)
+def test_a_subclass_never_reaches_a_store(tmp_path, packing):
+    with pytest.raises(TypeError, match=r"(Renamed|InvertedParts) is a subclass of a packing"):
+        filled(pack=packing, path=tmp_path / "store")
+    with pytest.raises(TypeError, match="is a subclass of a packing"):
+        filled(counting(0, 5), pack=packing).save(tmp_path / "store")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_subclass_that_only_chooses_parts_is_stored_as_those(tmp_path):
+    filled(counting(0, 5), pack=Halves(), path=tmp_path).close()
+    assert check_counting(stitcher.open(tmp_path)) == 10

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import stitcher
-from helpers import check_counting_batch, counting, draw, filled
+from helpers import assert_same_bits, check_counting_batch, counting, draw, filled
 from stitcher._read.priorities import SumTree
 
 
@@ -84,6 +84,29 @@ def test_prefetched_batches_are_weighted_each_by_itself_and_follow_updates():
         assert (cells([next(batches) for _ in range(9)][-1]) == 15).all()
 
 
+@pytest.mark.parametrize("start", ["any", "episode"])
+def test_a_stack_leaves_out_the_oldest_rows_of_its_own_batch_alone(start):
+    buffer, twin = (filled(counting(0, 100), capacity=64, prioritize=1) for _ in range(2))
+    time, lane = np.mgrid[68:100, :2]
+    for each in (buffer, twin):  # Subtracting the oldest rows' weights would lose all the others.
+        each.update_priorities(index_of(time, lane), np.where(time < 83, 1e30, time - 82))
+    window = stitcher.Window(1, start=start)
+    with pytest.raises(stitcher.NotReady):
+        buffer.sample(4, stack=64, window=window)
+    with pytest.raises(stitcher.NotReady):
+        buffer.passes(4, newest=8, stack=64)
+    assert_same_bits(draw(buffer), draw(twin))
+
+    times, counts = np.unique(
+        draw(buffer, 4096, stack=16, window=window).index[:, 0], return_counts=True
+    )
+    assert times.tolist() == (list(range(83, 100)) if start == "any" else [85, 90, 95])
+    assert stats.chisquare(counts, 4096 * (times - 82) / (times - 82).sum()).pvalue > 0.001
+    twin.sample(4096)
+    assert_same_bits(batch := draw(buffer), draw(twin))
+    assert set(batch.index[:, 0].tolist()) == set(range(68, 83))
+
+
 @pytest.mark.parametrize(
     "priorities", [[1.0, np.nan], [1.0, -0.5], [np.inf, 1.0], [1.0], [[1.0, 1.0]]]
 )
@@ -113,3 +136,11 @@ def test_the_sum_tree_agrees_with_a_running_sum(size, seed):
     expected = np.searchsorted(np.cumsum(weights), positions, side="right")
     assert np.array_equal(tree.find(positions.astype(float)), expected)
     assert tree.find(np.array([tree.total * 1.0001])) == expected[-1]
+
+    for first in (rng.integers(size), size - 1, size // 32 * 32, size + 40):
+        total = weights[first:].sum()
+        assert tree.total_from(first) == total
+        if total:
+            positions = np.append(rng.integers(0, total, 50), [0, total - 1])
+            expected = first + np.searchsorted(np.cumsum(weights[first:]), positions, side="right")
+            assert np.array_equal(tree.find(positions.astype(float), first), expected)

@@ -1,11 +1,13 @@
 """An actor and a learner that wait for each other."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import pytest
 
 from helpers import check_counting_batch, counting, filled
-from stitcher import RateLimit
+from stitcher import Hindsight, NotReady, RateLimit
 
 LIMIT = RateLimit(4, tolerance=40, min_size=20)
 
@@ -81,3 +83,60 @@ def test_settings_that_would_deadlock_are_refused():
     buffer.sample(40)
     with pytest.raises(ValueError, match="segments of 12 steps, batches of 40 rows"):
         buffer.add(counting(10, 16))
+
+
+def batches_allowed(buffer):
+    count = 0
+    while buffer.can_sample(8):
+        buffer.sample(8)
+        count += 1
+    return count
+
+
+def test_asking_or_timing_out_does_not_change_what_may_be_added():
+    buffer = filled(counting(0, 5), rate_limit=RateLimit(1, tolerance=40))
+    assert not buffer.can_sample(70)
+    with pytest.raises(TimeoutError):
+        buffer.sample(70, timeout=0)
+    buffer.add(counting(5, 25))  # With batches of 70, these 40 steps could deadlock.
+    assert batches_allowed(buffer) == 10
+
+
+def test_a_batch_that_is_waiting_counts_against_a_deadlock():
+    buffer = filled(counting(0, 5), rate_limit=RateLimit(1, tolerance=40))
+    with ThreadPoolExecutor() as pool, buffer:
+        pool.submit(buffer.sample, 70)
+        while len(buffer._gate._sizes) < 2:
+            time.sleep(0.01)
+        with pytest.raises(ValueError, match="segments of 40 steps, batches of 70 rows"):
+            buffer.add(counting(5, 25))
+
+
+def test_a_call_that_fails_neither_spends_nor_earns():
+    works = False
+
+    def reward(achieved, goal, extras):
+        return achieved[:, 0] if works else 0
+
+    limit, relabel = RateLimit(1, tolerance=40), Hindsight(reward, jit=False)
+    buffer = filled(counting(0, 10), rate_limit=limit, relabel=relabel, capacity=10)
+    with pytest.raises(NotReady):
+        buffer.sample(8, stack=64)
+    with pytest.raises(ValueError, match="reward_fn returned"):
+        buffer.sample(8)
+    with pytest.raises(TimeoutError):
+        next(buffer.batches(8, stack=64, timeout=0))
+    deleted = jax.device_put(counting(10, 18))
+    deleted.obs.delete()
+    with pytest.raises(RuntimeError, match="deleted"):
+        buffer.add(deleted)
+    works = True
+    assert batches_allowed(buffer) == 5
+
+
+def test_a_closed_buffer_has_no_limit():
+    buffer = filled(counting(0, 5), rate_limit=RateLimit(1, tolerance=40))
+    assert batches_allowed(buffer) == 5
+    buffer.close()
+    assert buffer.can_sample(8)
+    assert jax.jit(lambda: buffer.in_jit.sample(8)[1])()

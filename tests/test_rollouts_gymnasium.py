@@ -201,3 +201,29 @@ def test_the_wrong_kind_of_environment_is_refused():
     env.metadata = {}
     with pytest.raises(ValueError, match=r'metadata\["autoreset_mode"\] is None'):
         GymnasiumCollector(None, env, chance, key=KEY)
+
+
+@pytest.mark.parametrize("steps", [1, 64])
+def test_an_info_whose_keys_come_and_go_names_extras_fn(steps):
+    wrappers = [gym.wrappers.RecordEpisodeStatistics]
+    collector = GymnasiumCollector(
+        stitcher.EpisodeBuffer(1000, autoreset="next_step"),
+        gym.make_vec("CartPole-v1", 2, vectorization_mode="sync", wrappers=wrappers),
+        lambda *_: np.zeros(2, int),
+        key=KEY,
+        steps=steps,
+        extras_fn=lambda step: step.info,
+    )
+    with pytest.raises(ValueError, match=r"extras_fn must give the same keys.*episode'\] is new"):
+        [collector.collect() for _ in range(64)]
+
+
+def test_a_policy_whose_goal_changes_shape_is_named():
+    widths = iter(range(1, 99))
+
+    def policy(*_):
+        return Act(np.zeros(2, int), goal=np.zeros((2, next(widths))))
+
+    collector = GymnasiumCollector(None, gym.make_vec("CartPole-v1", 2), policy, key=KEY)
+    with pytest.raises(ValueError, match=r"The policy .* goal went from the shape \(2, 1\) to"):
+        collector.collect()

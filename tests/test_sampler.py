@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -113,8 +114,45 @@ def test_a_learner_beside_actors_that_write_and_evict(tmp_path):
             time, lane, _ = np.asarray(batch.index).T
             if time.min() > 500 and lane.min() < 2 <= lane.max():
                 break
-    sampler.refresh()  # A draw that was overtaken leaves the oldest rows out until then.
+    sampler.refresh()
     assert 300 < len(sampler) < 500
+
+
+@pytest.mark.parametrize("prioritize", [None, 1])
+def test_a_draw_that_is_overtaken_takes_no_rows_from_later_ones(tmp_path, prioritize):
+    with filled(counting(0, 200), capacity=400, path=tmp_path) as writer:
+        writer.flush()
+        sampler = stitcher.Sampler(tmp_path, prioritize=prioritize, refresh_seconds=None)
+        writer.add(counting(200, 280))
+    check_counting_batch(first := draw(sampler))
+    assert first.index[:, 0].min() >= 180  # It kept clear of a writer that might have gone on.
+    assert len(sampler) == 400
+    assert set(draw(sampler, 8192).index[:, 0].tolist()) == set(range(80, 280))
+
+
+def test_priorities_never_meet_an_older_view_after_a_newer_one(tmp_path, monkeypatch):
+    writer = filled(counting(0, 200), capacity=400, path=tmp_path)
+    writer.flush()
+    sampler = stitcher.Sampler(tmp_path, prioritize=1, refresh_seconds=None)
+    index, overtaken = draw(sampler).index, sampler._folders.overtaken
+    writer.add(counting(200, 264))
+    writer.flush()
+
+    def move_on():
+        writer.add(counting(264, 300))
+        writer.close()
+        sampler.refresh()
+        sampler.update_priorities(index, np.ones(len(index)))
+
+    @contextlib.contextmanager
+    def another_thread_comes_between():
+        with overtaken() as floors, ThreadPoolExecutor() as pool:
+            pool.submit(move_on).result()
+            yield floors
+
+    monkeypatch.setattr(sampler._folders, "overtaken", another_thread_comes_between)
+    check_counting_batch(draw(sampler))
+    assert set(draw(sampler, 8192).index[:, 0].tolist()) == set(range(96, 300))
 
 
 def test_what_is_not_one_collection_is_refused(tmp_path):

@@ -4,6 +4,7 @@ import gc
 import pickle
 import re
 import threading
+import warnings
 import weakref
 from collections import Counter
 
@@ -129,6 +130,7 @@ def assert_same_draws(ours, theirs):
         {"goal_selection_strategy": "FINAL", "n_sampled_goal": 1},
         {"goal_selection_strategy": "episode", "copy_info_dict": True},
         {"handle_timeout_termination": False, "n_sampled_goal": 9},
+        {"n_sampled_goal": 0.5},
     ],
     ids=str,
 )
@@ -276,6 +278,7 @@ def test_bad_arguments_are_named():
     for options, message in [
         ({"goal_selection_strategy": "best"}, "goal_selection_strategy must be one of"),
         ({"n_sampled_goal": -1}, "n_sampled_goal must be"),
+        ({"n_sampled_goal": np.nan}, "n_sampled_goal must be"),
         ({"n_steps": 3}, "n_steps needs gamma"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -284,6 +287,73 @@ def test_bad_arguments_are_named():
         sb3.DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=HindsightReplayBuffer)
     with pytest.raises(ValueError, match="optimize_memory_usage"):
         model_of(HindsightReplayBuffer, counters(), train={"optimize_memory_usage": True})
+
+
+def test_with_endless_sampled_goals_everything_is_relabeled():
+    model = collector(HindsightReplayBuffer, n_sampled_goal=np.inf).learn(45)
+    assert (model.replay_buffer.sample(500).observations["desired_goal"] > 0).all()
+
+
+def test_a_later_ratio_and_strategy_are_followed_also_after_loading():
+    models = both()
+    for model in models:
+        model.replay_buffer.sample(5)
+        model.replay_buffer.her_ratio = 0.3
+        model.replay_buffer.goal_selection_strategy = sb3.her.GoalSelectionStrategy.FINAL
+    loaded = pickle.loads(pickle.dumps(models[0].replay_buffer))
+    loaded.set_env(models[0].env)
+    assert_same_draws(*models)
+    models[0].replay_buffer = loaded
+    assert_same_draws(*models)
+    loaded.her_ratio = 2
+    with pytest.raises(ValueError, match="her_ratio must be"):
+        loaded.sample(5)
+
+
+@pytest.mark.parametrize("name", ["_sample_goals", "_get_virtual_samples", "_get_real_samples"])
+def test_an_override_that_would_never_be_called_is_refused(name):
+    with pytest.raises(TypeError, match=f"Mine overrides {name}"):
+        collector(type("Mine", (HindsightReplayBuffer,), {name: lambda *_: None}))
+    buffer = collector(type("Mine", (HindsightReplayBuffer,), {})).learn(45).replay_buffer
+    assert len(buffer.sample(5).rewards) == 5
+    setattr(buffer, name, lambda *_: None)
+    with pytest.raises(TypeError, match=f"overrides {name}"):
+        buffer.sample(5)
+
+
+def test_one_reward_for_a_whole_batch_is_refused():
+    model = collector(HindsightReplayBuffer).learn(45)
+    model.env.envs[0].compute_reward = lambda achieved, goal, infos: np.linalg.norm(achieved - goal)
+    with pytest.raises(ValueError, match=r"compute_reward returned shape \(\) for a batch of 5"):
+        model.replay_buffer.sample(5)
+
+
+@pytest.mark.parametrize(
+    ("jumps", "warns"),
+    [({}, False), ({2: 9}, False), ({2: 9, 12: 9}, False), ({2: 1e-3}, True), ({2: 9, 7: 9}, True)],
+    ids=str,
+)
+def test_a_jump_that_does_not_look_like_a_reset_gets_a_warning(jumps, warns):
+    def obs(x):
+        return {"observation": np.zeros(1, int), "achieved_goal": [[x]], "desired_goal": [[0]]}
+
+    buffer = collector(HindsightReplayBuffer, counters(1)).replay_buffer
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always", UserWarning)
+        for t in range(15):
+            buffer.add(obs(t + jumps.get(t, 0)), obs(t + 1), np.zeros(2), [0], [t % 5 == 4], [{}])
+    assert ["obs['achieved_goal'] is not the last next_obs" in str(w.message) for w in said] == [
+        True
+    ] * warns
+
+
+def test_another_number_of_environments_is_named_and_the_steps_can_still_be_drawn(tmp_path):
+    collector(HindsightReplayBuffer, counters(1)).learn(45).save_replay_buffer(tmp_path / "buffer")
+    model = collector(HindsightReplayBuffer, counters(4))
+    model.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
+    with pytest.raises(ValueError, match="made for n_envs=1, but got a step of 4 environments"):
+        model.learn(4)
+    assert len(model.replay_buffer.sample(5).rewards) == 5
 
 
 def test_a_dropped_buffer_frees_its_memory_and_its_thread():

@@ -23,6 +23,9 @@ from stitcher.segment import PyTree, Segment
 class Episode:
     """A finished episode. Its trees have `LazyArray` leaves of `length` rows, unpacked.
 
+    Two are equal if they have the same `id` in the same store, and it was not resumed between the
+    times at which they were taken: a rollback gives old ids to new episodes.
+
     Attributes:
         id: Its number, in the order in which episodes ended. It never changes.
         lane: The environment that it ran in.
@@ -44,6 +47,14 @@ class Episode:
     _view: View = field(repr=False)
     _span: Any = field(repr=False)  # A `Spans` of plain integers.
     store: str | None = field(default=None, repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Episode):
+            return NotImplemented
+        return (self._view.writer, self.id) == (other._view.writer, other.id)
+
+    def __hash__(self) -> int:
+        return hash((self._view.writer, self.id))
 
     def __len__(self) -> int:
         return self.length

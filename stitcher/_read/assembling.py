@@ -3,13 +3,14 @@
 These functions are pure. They are traced for the device, or with `jit=False` run on NumPy arrays.
 """
 
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from stitcher._bits import Array, namespace
+from stitcher._bits import Array, move, namespace
 from stitcher._read import choosing as mark
 from stitcher._read import strips as slot
 from stitcher._read.request import Form
@@ -205,19 +206,21 @@ class _Strips:
 
     def take(self, tree: PyTree, at: Any) -> PyTree:
         """Indexes the time axis: by a number, a slice, or an array with an entry for each strip."""
-        index: tuple[Any, ...] = (slice(None),) * len(self.shape)
-        if not isinstance(at, int | slice):
-            index = np.indices((*self.shape, *[1] * (at.ndim - len(self.shape))), sparse=True)
-        return jax.tree.map(lambda x: x[*index[: len(self.shape)], at], tree)
+        axis = len(self.shape)
+        if isinstance(at, int | slice):
+            index = (*[slice(None)] * axis, at)
+            return jax.tree.map(lambda x: move(lambda x: x[index], (x,)), tree)
+        strips = np.indices((*self.shape, *[1] * (at.ndim - axis)), sparse=True)[:axis]
+        return jax.tree.map(lambda x: move(operator.getitem, (x,), (*strips, at)), tree)
 
     def _repeat(self, tree: PyTree, times: int) -> PyTree:
         axis = len(self.shape)
-        return jax.tree.map(
-            lambda x: namespace(x).broadcast_to(
-                x[*[slice(None)] * axis, None], (*self.shape, times, *x.shape[axis:])
-            ),
-            tree,
-        )
+
+        def repeat(x: Array) -> Array:
+            shape = (*self.shape, times, *x.shape[axis:])
+            return namespace(x).broadcast_to(x[*[slice(None)] * axis, None], shape)
+
+        return jax.tree.map(lambda x: move(repeat, (x,)), tree)
 
     def _differs_from_first(self, tree: PyTree) -> Array:
         differs = namespace(self.slots).zeros((*self.shape, self.length), bool)

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from stitcher._bits import Array, fits_device
+from stitcher._bits import Array
 from stitcher._bundle import Bundle
+from stitcher._narrowing import narrow
 from stitcher._packed import is_packed, unpack_tree
 from stitcher._placement import no_mesh
 from stitcher._read.assembling import AnyBatch, Drawn, assemble
@@ -74,27 +75,6 @@ def _finish_shards(
 
     specs: Any = {"in_specs": (sharding.spec, PartitionSpec()), "out_specs": sharding.spec}
     return jax.shard_map(finish, mesh=sharding.mesh, check_vma=False, **specs)(rows, gamma)
-
-
-def narrow(rows: PyTree) -> PyTree:
-    """With x64 off, `device_put` would wrap a 64-bit integer without a word. This refuses to."""
-
-    def narrow_leaf(path: Any, x: Any) -> Any:
-        if x.dtype.itemsize < 8 or not isinstance(x.dtype, np.dtype) or fits_device(x.dtype):
-            return x
-        x = np.asarray(x.unpack() if is_packed(x) else x)
-        narrowed = x.astype(jax.dtypes.canonicalize_dtype(x.dtype))
-        if x.dtype.kind in "iu" and (wrapped := x[narrowed != x]).size:
-            raise ValueError(
-                f"{jax.tree_util.keystr(path)[1:]} holds {wrapped[0]}, which does not fit the "
-                f"{narrowed.dtype} that JAX would make of this {x.dtype}. It is stored exactly. To "
-                'sample it, call jax.config.update("jax_enable_x64", True).'
-            )
-        return narrowed
-
-    if all(x.dtype.itemsize < 8 for x in jax.tree.leaves(rows, is_leaf=is_packed)):
-        return rows
-    return jax.tree_util.tree_map_with_path(narrow_leaf, rows, is_leaf=is_packed)
 
 
 @jax.tree_util.register_static

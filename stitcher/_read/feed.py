@@ -1,7 +1,7 @@
 """Where a sampler's stores come from."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from stitcher._view import View
@@ -40,6 +40,13 @@ class Feed:
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
         """Returns when the condition holds or the feed has stopped, or raises `TimeoutError`."""
 
-    def overtaken(self) -> contextlib.AbstractContextManager[object]:
-        """The context in which to draw again, after a writer has deleted a file under a draw."""
-        return contextlib.nullcontext()
+    def overtaken(self) -> contextlib.AbstractContextManager[Mapping[object, int]]:
+        """The context in which to draw again, after a writer has deleted a file under a draw.
+
+        It gives, by the names of some stores, a time before which that draw should read nothing.
+        """
+        return contextlib.nullcontext({})
+
+    def why_empty(self) -> str:
+        """What to tell a user while there is no source."""
+        return "No step has been stored yet."

@@ -3,8 +3,10 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -19,21 +21,33 @@ from stitcher.goal_set import GoalSet
 from stitcher_storage import Commit, Directory, Evicted, Mark, open_arrays
 
 _POLL_SECONDS = 0.05
+_ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
 _COUNTED_EPISODES = 1024  # The rarity of goals is judged on so many, spread over a store.
 
 
 @dataclass
 class _Followed:
+    """One store.
+
+    Attributes:
+        name: See `Source`.
+        lanes: The numbers that batches give its lanes.
+        counted: The episodes that had ended when its goals were last counted.
+    """
+
     directory: Directory
     mark: Mark | None = None
-    source: Source | None = None
-    counted: int = 0  # The episodes that had ended when its goals were last counted.
+    view: View | None = None
+    name: object = None
+    lanes: range = range(0)
+    counted: int = 0
 
 
 class Folders(Feed):
     """A store, or the stores under a root, as of their last commits when they were last looked at.
 
-    A store keeps its lanes' numbers when others appear beside it.
+    A store keeps its lanes' numbers when others appear beside it. No call ever gives an older view
+    than an earlier call did.
     """
 
     def __init__(self, root: Directory, settings: Settings, every: float | None) -> None:
@@ -43,22 +57,46 @@ class Folders(Feed):
         self._lanes = 0
         self._kind: object = None
         self._lock = threading.Lock()
+        self._refreshed: float | None = None
         self.refresh()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy reads the stores when it is first used: an error in `pickle` would hang a pool."""
+        with self._lock:
+            followed = {path: replace(store, view=None) for path, store in self._followed.items()}
+            unread = {"_followed": followed, "_sources": (), "_refreshed": None, "_lock": None}
+            return vars(self) | unread
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def sources(self) -> Sequence[Source]:
+        if self._refreshed is None:
+            self.refresh()
+        return self._sources
 
     def refresh(self) -> None:
         """Moves to each store's last commit."""
         with self._lock:
-            known = self._followed
-            self._followed = {
-                d.path: known.get(d.path) or _Followed(d) for d in self._root.stores()
-            }
+            known, directories = self._followed, self._root.stores()
+            if not directories and any(map(self._root.exists, _ZARR_METADATA)):
+                raise FileNotFoundError(
+                    f"{self._root.path} is not an episode store, but other Zarr data, such as an "
+                    "export. Give the `path` of an EpisodeBuffer, or a folder of them."
+                )
+            self._followed = {d.path: known.get(d.path) or _Followed(d) for d in directories}
             for store in self._followed.values():
                 self._follow(store)
-            self._sources = [store.source for store in self._followed.values() if store.source]
+            self._sources = [
+                Source(store.view, store.name, store.lanes.start)
+                for store in self._followed.values()
+                if store.view
+            ]
             self._refreshed = time.monotonic()
 
     def check(self) -> None:
-        if self._every is not None and time.monotonic() - self._refreshed >= self._every:
+        last, every = self._refreshed, self._every
+        if last is None or (every is not None and time.monotonic() - last >= every):
             self.refresh()
 
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
@@ -70,35 +108,39 @@ class Folders(Feed):
             self.refresh()
 
     @contextlib.contextmanager
-    def overtaken(self) -> Iterator[None]:
-        """Until the next refresh, leaves out the rows that a fast writer will evict next."""
-        sources = [store.source for store in self._followed.values() if store.source]
-        floors = {source.name: source.view.table.floor for source in sources}
+    def overtaken(self) -> Iterator[dict[object, int]]:
+        """Has the draw leave out the rows that a fast writer will evict next."""
+        before = {source.name: source.view.table.floor for source in self._sources}
         self.refresh()
-        sources = []
-        for source in self._sources:
-            view, floor = source.view, source.view.table.floor
-            pace = floor - floors.get(source.name, floor)
-            if pace:
-                floor += min(2 * pace, (view.lanes.time - floor) // 2)
-                source = source._replace(view=replace(view, table=view.table.evict(floor)))
-            sources.append(source)
-        self._sources = sources
-        yield
+        floors = {}
+        for view, name, _ in self._sources:
+            floor = view.table.floor
+            if pace := floor - before.get(name, floor):
+                floors[name] = floor + min(2 * pace, (view.lanes.time - floor) // 2)
+        yield floors
+
+    def why_empty(self) -> str:
+        if self._followed:
+            return super().why_empty()
+        return (
+            f"No step has been stored in {self._root.path}: it is not an episode store, and holds "
+            "none. Give the `path` of an EpisodeBuffer or a folder of them, or start its actors."
+        )
 
     def _follow(self, store: _Followed) -> None:
-        while (commit := store.directory.commit()) and commit.arrays and commit.mark != store.mark:
-            earlier = store.source if store.mark and commit.descends_from(store.mark) else None
+        while (commit := store.directory.commit()) and commit.arrays:
+            if store.view and commit.mark == store.mark:
+                return
+            continues = store.mark and commit.descends_from(store.mark)
             try:
-                view = self._load(store, commit, earlier.view if earlier else None)
+                view = self._load(store, commit, store.view if continues else None)
             except Evicted:
                 continue  # Its writer was faster, so there is a newer commit.
-            if store.source and store.source.view.schema.lanes == view.schema.lanes:
-                first_lane = store.source.first_lane
-            else:
-                first_lane, self._lanes = self._lanes, self._lanes + view.schema.lanes
-            name = earlier.name if earlier else object()
-            store.mark, store.source = commit.mark, Source(view, name, first_lane)
+            if len(store.lanes) != view.schema.lanes:
+                store.lanes = range(self._lanes, self._lanes + view.schema.lanes)
+                self._lanes = store.lanes.stop
+            store.name = store.name if continues else uuid.uuid4()
+            store.mark, store.view = commit.mark, view
             return
 
     def _load(self, store: _Followed, commit: Commit, earlier: View | None) -> View:

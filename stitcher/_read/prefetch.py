@@ -4,13 +4,15 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
 
+from stitcher._caller import Owner
 from stitcher._dice import Dice
 from stitcher._packed import is_packed
 from stitcher._placement import on_all_hosts
@@ -19,17 +21,13 @@ from stitcher._read.delivery import deliver
 from stitcher._read.request import Request
 from stitcher._read.sampling import Drawer
 from stitcher._settings import HEAD_START
-from stitcher.errors import NotReady
+from stitcher.errors import NotReady, SampleTimeout
 from stitcher_storage import floor_pow2
 
 _PASS_BYTES = 2**28  # The most that one pass holds on the host.
 _GROUP_BYTES = 2**27  # The most that is sent to the device ahead of need.
 _GROUP_BATCHES = 8
 _POLL_SECONDS = 0.05
-
-
-class _Starved(NotReady, TimeoutError):
-    """No data came in time."""
 
 
 def _new_pool() -> ThreadPoolExecutor:
@@ -44,7 +42,7 @@ class Batches(Iterator[Any]):
     consumer gets fresh batches, and a fast one gets cheap ones.
 
     Attributes:
-        take_turn: Called for each batch that is handed out. It is a method of the buffer, and so
+        turn: The context in which each batch is handed out. It is a method of the buffer, and so
             keeps that from being dropped and closed.
     """
 
@@ -53,7 +51,8 @@ class Batches(Iterator[Any]):
     request: Request
     prefetch: int
     timeout: float | None
-    take_turn: Callable[[int, float | None], None]
+    turn: Callable[[int, float | None], AbstractContextManager[None]]
+    _owner: Owner = field(default_factory=Owner)
     _pool: ThreadPoolExecutor = field(default_factory=_new_pool)
     _next_pass: "Future[tuple[int, list[Drawn]]] | None" = None
     _wanted: threading.Event = field(default_factory=threading.Event)
@@ -65,11 +64,27 @@ class Batches(Iterator[Any]):
     _closed: bool = False
 
     def __next__(self) -> Any:
+        self._owner.check("next(batches)")
         self.drawer.feed.check()
         self._stop_if_over()
         if self.request.is_global and not self._agreed:
             self._wait_for_all_hosts()
-        self.take_turn(self.request.size, self.timeout)
+        with self.turn(self.request.size, self.timeout):
+            return self._hand_out()
+
+    def close(self) -> None:
+        """Ends the iterator and its thread. Dropping it does the same."""
+        self._closed = True
+        self._wanted.set()
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _hand_out(self) -> Any:
         self._stop_if_over()
         if self._is_stale(self._drawn_at):
             self._on_host.clear()
@@ -84,18 +99,6 @@ class Batches(Iterator[Any]):
             drawn = [self._on_host.popleft() for _ in range(size)]
             self._on_device += deliver(drawn, self.request, self.drawer.settings.relabel)
         return self._on_device.popleft()
-
-    def close(self) -> None:
-        """Ends the iterator and its thread. Dropping it does the same."""
-        self._closed = True
-        self._wanted.set()
-        self._pool.shutdown(wait=False, cancel_futures=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _collect(self) -> None:
         """Waits for the next pass, and orders the one after it."""
@@ -135,7 +138,7 @@ class Batches(Iterator[Any]):
         except TimeoutError:
             drawer.feed.check()
             reason = drawer.not_ready(form)
-            raise _Starved(f"Waited {self.timeout} s for a batch. {reason}") from None
+            raise SampleTimeout(f"Waited {self.timeout} s for a batch. {reason}") from None
         self._stop_if_over()
 
     def _wait_for_all_hosts(self) -> None:
@@ -146,7 +149,7 @@ class Batches(Iterator[Any]):
             ready = self.drawer.can_draw(self.request.form)
             self._agreed, patient = on_all_hosts(ready, time.monotonic() < deadline)
             if not (self._agreed or patient):
-                raise _Starved(f"Waited {self.timeout} s for every host to have rows to draw.")
+                raise SampleTimeout(f"Waited {self.timeout} s for every host to have rows to draw.")
             time.sleep(0 if self._agreed else _POLL_SECONDS)
 
     def _stop_if_over(self) -> None:
@@ -161,7 +164,24 @@ class Batches(Iterator[Any]):
         return 8 * (_added(self.drawer) - drawn_at) > held
 
 
-def one_ahead(jobs: Iterator[Callable[[], Drawn]], finish: Callable[[Drawn], Any]) -> Iterator[Any]:
+class Passes(Iterator[Any]):
+    """The batches of `passes`. A call that is refused takes none of them."""
+
+    def __init__(self, jobs: Iterator[Callable[[], Drawn]], finish: Callable[[Drawn], Any]) -> None:
+        self._owner, self._batches = Owner(), _one_ahead(jobs, finish)
+
+    def __next__(self) -> Any:
+        self._owner.check("next(passes)")
+        return next(self._batches)
+
+    def close(self) -> None:
+        """Ends the iterator and its thread. Dropping it does the same."""
+        self._batches.close()
+
+
+def _one_ahead(
+    jobs: Iterator[Callable[[], Drawn]], finish: Callable[[Drawn], Any]
+) -> Generator[Any, None, None]:
     """Each job's finished result, while a thread runs the next."""
     with _new_pool() as pool:
         ahead = pool.submit(next(jobs))

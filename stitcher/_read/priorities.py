@@ -16,7 +16,6 @@ from stitcher._read.populations import (
     Population,
     drawn_spans,
     episode_at,
-    first_time,
     may_start,
 )
 from stitcher._table import expand, slices
@@ -52,16 +51,41 @@ class SumTree:
             at = at[np.diff(at, prepend=-1) != 0]
             level[at] = below.reshape(-1, _FAN)[at].sum(axis=1, dtype=np.float64)
 
-    def find(self, positions: Floats) -> Ints:
-        """The weight at each position from 0 to `total`. It is never one of 0."""
+    def total_from(self, first: int) -> float:
+        """The sum of the weights from `first` on."""
+        if first >= len(self.weights):
+            return 0.0
+        return float(self._edge(first)[-1][1].sum()) if first else self.total
+
+    def find(self, positions: Floats, first: int = 0) -> Ints:
+        """The weight at each position from 0 to `total_from(first)`. It is never one of 0."""
         node, each = np.zeros(len(positions), np.int64), np.arange(len(positions))
-        sums = np.zeros((len(positions), _FAN + 1))
+        sums, edge = np.zeros((len(positions), _FAN + 1)), self._edge(first) if first else []
         for level in self._levels[-2::-1]:
-            np.cumsum(level.reshape(-1, _FAN)[node], axis=1, dtype=np.float64, out=sums[:, 1:])
+            children = level.reshape(-1, _FAN)[node]
+            if edge:
+                cut, kept = edge.pop()
+                children[node == cut] = kept
+            np.cumsum(children, axis=1, dtype=np.float64, out=sums[:, 1:])
             positions = np.minimum(positions, np.nextafter(sums[:, -1], 0))
             child = (sums > positions[:, None]).argmax(axis=1) - 1
             node, positions = node * _FAN + child, positions - sums[each, child]
         return node
+
+    def _edge(self, first: int) -> list[tuple[int, Floats]]:
+        """From the bottom up, each node above `first`, and its children less all before `first`.
+
+        To subtract the earlier weights from the total instead would lose small ones beside them.
+        """
+        edge: list[tuple[int, Floats]] = []
+        for level in self._levels[:-1]:
+            first, child = divmod(first, _FAN)
+            children = level.reshape(-1, _FAN)[first].astype(np.float64)
+            children[:child] = 0
+            if edge:
+                children[child] = edge[-1][1].sum()
+            edge.append((first, children))
+        return edge
 
 
 class _Rows:
@@ -73,6 +97,10 @@ class _Rows:
         self._next_id, self._taken = 0, np.zeros(lanes, np.int64)  # How far it has caught up.
         self._seen: object = None
 
+    def first_cell(self, time: int) -> int:
+        """Where the rows from `time` on begin, or 0 if no weight lies before them."""
+        return (time - self._base) * self._lanes if time > self._floor else 0
+
     def cells(self, time: Ints, lane: Ints) -> Ints:
         return (time - self._base) * self._lanes + lane
 
@@ -80,9 +108,9 @@ class _Rows:
         time, lane = np.divmod(cells, self._lanes)
         return time + self._base, lane
 
-    def catch_up(self, view: View, floor: int, unfinished: bool, new: "float | _Rows") -> None:
-        """Drops the rows before `floor`. New ones get a weight, or copy that of other `_Rows`."""
-        self._move(min(max(floor, self._floor), view.lanes.time), view.lanes.time)
+    def catch_up(self, view: View, unfinished: bool, new: "float | _Rows") -> None:
+        """Drops the evicted rows. New ones get a weight, or copy that of other `_Rows`."""
+        self._move(view.table.floor, view.lanes.time)
         if self._seen is view.lanes:
             return
         spans = drawn_spans(view, unfinished=unfinished, first_id=self._next_id)
@@ -120,13 +148,14 @@ class _Rows:
 class _ByPriority(NamedTuple):
     view: View
     rows: _Rows
+    first_cell: int
 
     @property
     def total(self) -> float:
-        return self.rows.tree.total
+        return self.rows.tree.total_from(self.first_cell)
 
     def at(self, positions: Floats) -> Picks:
-        cells = self.rows.tree.find(positions)
+        cells = self.rows.tree.find(positions, self.first_cell)
         time, lane = self.rows.rows(cells)
         weights = self.rows.tree.weights[cells].astype(np.float64)
         return Picks(episode_at(self.view, time, lane), time, weights)
@@ -140,17 +169,14 @@ class _StorePriorities:
         self._rows: dict[Start, _Rows] = {}
 
     def population(self, view: View, start: Start, floor: int, highest: float) -> Population:
-        """Rows that are new since the last call get the weight `highest`.
-
-        Rows before `floor` are given up for good, though a stack may have raised it by a few steps.
-        """
+        """The rows from time `floor` on. Those that are new since the last call get `highest`."""
         for kind in ("any", start):
             if kind not in self._rows:
                 self._rows[kind] = _Rows(view.schema.lanes, kind, view.table.floor)
         for kind, rows in self._rows.items():
             new = highest if kind == "any" else self._rows["any"]
-            rows.catch_up(view, floor, self._unfinished, new)
-        return _ByPriority(view, self._rows[start])
+            rows.catch_up(view, self._unfinished, new)
+        return _ByPriority(view, self._rows[start], self._rows[start].first_cell(floor))
 
     def update(self, view: View, time: Ints, lane: Ints, weights: Floats, highest: float) -> float:
         """Sets the weights of the rows that can be drawn, and gives the highest of those."""
@@ -166,10 +192,13 @@ class Priorities:
         self._stores: dict[object, _StorePriorities] = {}
         self._highest = 1.0
 
-    def populations(self, sources: Sequence[Source], start: Start, stack: int) -> list[Population]:
+    def populations(
+        self, sources: Sequence[Source], start: Start, floors: Sequence[int]
+    ) -> list[Population]:
+        """Each store's rows from its floor on. The earlier ones keep their weights."""
         return [
-            store.population(view, start, first_time(view, stack), self._highest)
-            for (view, _, _), store in zip(sources, self._of(sources), strict=True)
+            store.population(source.view, start, floor, self._highest)
+            for source, store, floor in zip(sources, self._of(sources), floors, strict=True)
         ]
 
     def update(self, sources: Sequence[Source], time: Ints, lane: Ints, values: Floats) -> None:

@@ -1,5 +1,7 @@
 """The methods that read batches, which `EpisodeBuffer` and `Sampler` share."""
 
+import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar, Unpack, overload
 
@@ -7,12 +9,13 @@ import numpy as np
 from jax.sharding import Sharding
 
 from stitcher import _heap
-from stitcher._checks import check_int
+from stitcher._caller import Owner
+from stitcher._checks import check_int, check_timeout
 from stitcher._dice import Dice
 from stitcher._placement import on_all_hosts, own_rows
 from stitcher._read.delivery import deliver, unpack_on_device
 from stitcher._read.feed import Feed
-from stitcher._read.prefetch import Batches, one_ahead
+from stitcher._read.prefetch import Batches, Passes
 from stitcher._read.request import Form, Options, Pad, Request, Size
 from stitcher._read.sampling import Drawer
 from stitcher._settings import TIMEOUT, Settings
@@ -26,10 +29,14 @@ _HIGHEST_PRIORITY = 1e30  # A sum tree holds float32.
 
 
 class Reader:
-    """Draws batches from whatever stores its feed offers."""
+    """Draws batches from whatever stores its feed offers.
+
+    A call that draws or has an effect raises a `ValueError` while JAX traces it, and a
+    `RuntimeError` in a forked process.
+    """
 
     def __init__(self, feed: Feed, settings: Settings, dice: Dice) -> None:
-        self._settings, self._dice = settings, dice
+        self._settings, self._dice, self._owner = settings, dice, Owner()
         self._drawer = Drawer(feed, settings)
         self._agreed: set[Form] = set()
         _heap.reuse_large_blocks()
@@ -75,7 +82,10 @@ class Reader:
 
         Raises:
             NotReady: There is nothing to draw.
+            ValueError: The batch cannot fit in memory, or this call is under `jit`: see `in_jit`.
         """
+        self._owner.check("sample")
+        timeout = check_timeout(timeout)
         form = {
             "n_step": n_step,
             "window": window,
@@ -87,8 +97,9 @@ class Reader:
         self._drawer.feed.check()
         if request.is_global and request.form not in self._agreed:
             self._agree(request.form)
-        self._take_turn(request.size, timeout)
-        return deliver(self._drawer.draw(self._dice, request), request, self._settings.relabel)[0]
+        with self._turn(request.size, timeout):
+            drawn = self._drawer.draw(self._dice, request)
+            return deliver(drawn, request, self._settings.relabel)[0]
 
     def batches(
         self,
@@ -105,13 +116,15 @@ class Reader:
 
         Args:
             prefetch: The most batches to draw ahead. A slow consumer gets far fewer.
-            timeout: How long `next` waits for data. Its error is both a `TimeoutError` and a
-                `NotReady`, and the iterator stays usable.
+            timeout: How long `next` waits for data. It then raises `SampleTimeout`, and the
+                iterator stays usable.
         """
+        self._owner.check("batches")
+        timeout = check_timeout(timeout)
         request, prefetch = Request.of(batch_size, **options), check_int("prefetch", prefetch, 1)
         self._check_open()
-        dice = self._dice.split()
-        return Batches(self._drawer, dice, request, prefetch, timeout, self._take_turn)
+        self._drawer.check_fits(request)
+        return Batches(self._drawer, self._dice.split(), request, prefetch, timeout, self._turn)
 
     def passes(
         self, batch_size: int, *, newest: int, count: int = 1, **options: Unpack[Options]
@@ -130,13 +143,14 @@ class Reader:
             NotReady: There are no rows.
             Evicted: On disk, steps that were added meanwhile pushed some of the rows out.
         """
+        self._owner.check("passes")
         request = Request.of(check_int("batch_size", batch_size, 1), **options)
         newest, count = check_int("newest", newest, 1), check_int("count", count, 1)
         if request.form.window or request.is_global:
             raise ValueError("A pass is over single rows of one host. Use sample or batches.")
         self._catch_up()
-        jobs = self._drawer.passes(self._dice.split(), request, newest, count)
-        return one_ahead(jobs, lambda drawn: deliver([drawn], request, self._settings.relabel)[0])
+        jobs = self._drawer.passes(self._dice, request, newest, count)
+        return Passes(jobs, lambda drawn: deliver([drawn], request, self._settings.relabel)[0])
 
     def update_priorities(self, index: Any, priorities: Any) -> None:
         """Sets the priorities of rows, such as their absolute TD errors. It waits for both arrays.
@@ -147,6 +161,36 @@ class Reader:
             index: `[..., 3]`: the `index` of a batch, which names the same rows for ever.
             priorities: `[...]`, none negative. One under 1e-8 counts as that.
         """
+        self._owner.check("update_priorities")
+        self._update_priorities(index, priorities)
+
+    def unpack(self, batch: B) -> B:
+        """The batch that `sample(..., unpack=False)` stands for. Pure, for any leading axes."""
+        unpacked: B = unpack_on_device(batch)
+        return unpacked
+
+    def can_sample(self, batch_size: Size = 1, *, sharding: Sharding | None = None) -> bool:
+        """Whether there are at least as many transitions to draw as such a batch has rows.
+
+        Under a `RateLimit`, whether `sample` would not have to wait.
+
+        Args:
+            sharding: If it spans hosts, all must make this call. They get the same answer: whether
+                each has enough for its share.
+        """
+        self._owner.check("can_sample")
+        self._drawer.feed.check()
+        if sharding is None:
+            return self._has_enough(int(math.prod(np.ravel(batch_size).tolist())))
+        request = Request.of(batch_size, sharding=sharding)
+        enough = self._has_enough(request.size)
+        return on_all_hosts(enough)[0] if request.is_global else enough
+
+    def __len__(self) -> int:
+        """The transitions that can be drawn."""
+        return self._drawer.drawable
+
+    def _update_priorities(self, index: Any, priorities: Any) -> None:
         if self._settings.prioritize is None:
             raise ValueError("There are no priorities. Pass prioritize=0.6, or another exponent.")
         index, priorities = own_rows(index, priorities)
@@ -167,31 +211,6 @@ class Reader:
         time, lane, _ = index.reshape(-1, 3).astype(np.int64).T
         self._drawer.update(time, lane, priorities.ravel().astype(np.float64))
 
-    def unpack(self, batch: B) -> B:
-        """The batch that `sample(..., unpack=False)` stands for. Pure, for any leading axes."""
-        unpacked: B = unpack_on_device(batch)
-        return unpacked
-
-    def can_sample(self, batch_size: Size = 1, *, sharding: Sharding | None = None) -> bool:
-        """Whether there are at least as many transitions to draw as such a batch has rows.
-
-        Under a `RateLimit`, whether `sample` would not have to wait.
-
-        Args:
-            sharding: If it spans hosts, all must make this call. They get the same answer: whether
-                each has enough for its share.
-        """
-        self._drawer.feed.check()
-        if sharding is None:
-            return self._has_enough(int(np.prod(batch_size)))
-        request = Request.of(batch_size, sharding=sharding)
-        enough = self._has_enough(request.size)
-        return on_all_hosts(enough)[0] if request.is_global else enough
-
-    def __len__(self) -> int:
-        """The transitions that can be drawn."""
-        return self._drawer.drawable
-
     def _has_enough(self, rows: int) -> bool:
         return len(self) >= rows
 
@@ -205,8 +224,9 @@ class Reader:
             raise elsewhere if ready else self._drawer.not_ready(form)
         self._agreed.add(form)
 
-    def _take_turn(self, rows: int, timeout: float | None) -> None:
-        """Called before a batch is handed out."""
+    def _turn(self, rows: int, timeout: float | None) -> contextlib.AbstractContextManager[None]:
+        """The context in which a batch is drawn and handed out."""
+        return contextlib.nullcontext()
 
     def _check_open(self) -> None:
         """Called before an endless iterator is made."""

@@ -44,6 +44,11 @@ class Form:
         return self.n_step == self.stack == 1 and self.window is None
 
     @property
+    def length(self) -> int | None:
+        """The steps that a row of the batch spans, or `None` for those of the longest episode."""
+        return self.window.length if self.window else self.n_step
+
+    @property
     def start(self) -> Start:
         return self.window.start if self.window else "any"
 

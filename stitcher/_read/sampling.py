@@ -1,8 +1,10 @@
 """The host's share of sampling: picks rows from one store or several, and reads them."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -15,6 +17,7 @@ from stitcher._placement import Placement, no_mesh
 from stitcher._read.assembling import Drawn, arrange
 from stitcher._read.choosing import LANES, ROLLS, ROW
 from stitcher._read.feed import Feed, Source
+from stitcher._read.footprint import check_fits
 from stitcher._read.gathering import Gathered, gather
 from stitcher._read.populations import (
     Picks,
@@ -42,6 +45,13 @@ class Drawer:
         self._lock = threading.Lock()
         self._priorities = Priorities(settings.prioritize or 0, unfinished=settings.unfinished)
 
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:  # The priorities are copied before an update can change them.
+            return vars(self) | {"_lock": None, "_priorities": copy.deepcopy(self._priorities)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
     @property
     def drawable(self) -> int:
         unfinished = self.settings.unfinished
@@ -49,7 +59,13 @@ class Drawer:
 
     def can_draw(self, form: Form) -> bool:
         with self._lock:
-            return any(rows.total for rows in self._populations(self.feed.sources(), form))
+            sources = self.feed.sources()
+            return any(rows.total for rows in self._populations(sources, sources, form))
+
+    def check_fits(self, request: Request) -> None:
+        """Raises a `ValueError` if such a batch of the rows held now would not fit in memory."""
+        if sources := self.feed.sources():
+            self._checked_length(sources, request)
 
     def draw(self, dice: Dice, request: Request, count: int = 1) -> list[Drawn]:
         """The rows of `count` batches, in one pass.
@@ -62,15 +78,19 @@ class Drawer:
     def gather(self, dice: Dice, request: Request, count: int = 1) -> list[Gathered]:
         """`draw`, before the arrays are arranged as trees."""
         for tried in range(_TRIES):
-            guard = self.feed.overtaken() if tried else contextlib.nullcontext()
-            with contextlib.suppress(Evicted), guard:
-                return self._gather(dice, request, count)
-        return self._gather(dice, request, count)
+            guard = self.feed.overtaken() if tried else contextlib.nullcontext({})
+            with contextlib.suppress(Evicted), guard as floors:
+                return self._gather(dice, request, count, floors)
+        with self.feed.overtaken() as floors:
+            return self._gather(dice, request, count, floors)
 
     def passes(
         self, dice: Dice, request: Request, steps: int, count: int
     ) -> Iterator[Callable[[], Drawn]]:
-        """A job for each batch of `count` shuffled passes over the steps that are newest now."""
+        """A job for each batch of `count` shuffled passes over the steps that are newest now.
+
+        They draw from a stream that is split from `dice`, unless this call fails.
+        """
         sources, form = self.feed.sources(), request.form
         lanes = sum(source.view.schema.lanes for source in sources)
         rows = [np.zeros((3, 0), np.int64)]
@@ -83,6 +103,10 @@ class Drawer:
             raise self.not_ready(form)
         if request.placement:  # Refuses a last batch that the devices cannot share.
             Placement.of(request.placement.sharding, (len(time) % request.size,))
+        length = self._checked_length(
+            sources, replace(request, shape=(min(request.size, len(time)),))
+        )
+        dice = dice.split()
 
         def job(at: Ints, uniform: Floats) -> Drawn:
             def pick(i: int, mine: Ints) -> Picks:
@@ -90,7 +114,7 @@ class Drawer:
                 return Picks(episode_at(sources[i].view, times, lane[at[mine]]), times)
 
             picks = {i: (mine, pick(i, mine)) for i, mine in _groups(store[at])}
-            return self._arrange(self._read(sources, picks, uniform, form))
+            return self._arrange(self._read(sources, picks, uniform, form, length))
 
         def jobs() -> Iterator[Callable[[], Drawn]]:
             for _ in range(count):
@@ -114,31 +138,36 @@ class Drawer:
             need = f"begins its {form.start}" if form.start != "any" else "has its whole stack"
             message += f" Of the {rows} rows that could be drawn, none {need}."
         elif not views:
-            message += " No step has been stored yet."
+            message += f" {self.feed.why_empty()}"
         elif finished := sum(view.table.count for view in views):
             message += (
-                f" The {finished} finished episodes have no row with a known next state; "
-                "final_obs would mend that."
+                f" The {finished} finished episodes have no row with a known next state. "
+                "Pass Segment(final_obs=...)."
             )
-        if not self.settings.unfinished:
+        if steps and not self.settings.unfinished:
             message += " Pass unfinished=True to draw from running episodes too."
         return NotReady(
-            f"{message} Check can_sample() first; wait() takes in what is still queued."
+            f"{message} Check can_sample() first; a buffer's wait() takes in what is still queued."
         )
 
-    def _gather(self, dice: Dice, request: Request, count: int) -> list[Gathered]:
+    def _gather(
+        self, dice: Dice, request: Request, count: int, floors: Mapping[object, int]
+    ) -> list[Gathered]:
+        """One attempt, which reads nothing of a store before its time in `floors`."""
         form = request.form
         with self._lock:
-            sources = self.feed.sources()
-            populations = self._populations(sources, form)
+            held = self.feed.sources()
+            sources = [_from_time(source, floors.get(source.name, 0)) for source in held]
+            populations = self._populations(held, sources, form)
             stops = list(accumulate((population.total for population in populations), initial=0))
             if not stops[-1]:
                 raise self.not_ready(form)
+            length = self._checked_length(sources, request)
             uniform = dice.roll(count * request.size, ROLLS)
             at = uniform[:, ROW] * stops[-1]
             groups = _groups(np.searchsorted(stops, at, "right") - 1) if stops[2:] else [(0, ...)]
             picks = {i: (mine, populations[i].at(at[mine] - stops[i])) for i, mine in groups}
-        found = self._read(sources, picks, uniform, form)
+        found = self._read(sources, picks, uniform, form, length)
         if "priority" in found or request.is_global:
             # Each row's chance of a place in the batch. Hosts share out the places beforehand.
             chance = found.pop("priority", np.ones(len(at))) * request.size / stops[-1]
@@ -148,20 +177,22 @@ class Drawer:
         found = {key: x.reshape(count, *request.shape, *x.shape[1:]) for key, x in found.items()}
         return [{key: x[i] for key, x in found.items()} for i in range(count)]
 
-    def _populations(self, sources: Sequence[Source], form: Form) -> list[Population]:
+    def _populations(
+        self, held: Sequence[Source], sources: Sequence[Source], form: Form
+    ) -> list[Population]:
+        """The rows of `sources`, which are the stores that are `held`, or their newer parts."""
         views, unfinished = [source.view for source in sources], self.settings.unfinished
         if form.start == "segment" and not all(view.schema.state.leaves for view in views):
             raise ValueError(
                 'Window(start="segment") needs segments with a state. Pass Segment(state=...), or '
                 'use start="any".'
             )
+        floors = [first_time(view, form.stack) for view in views]
         if self.settings.prioritize is not None:
-            return self._priorities.populations(sources, form.start, form.stack)
+            return self._priorities.populations(held, form.start, floors)
         return [
-            uniform_population(
-                view, form.start, first_time(view, form.stack), unfinished=unfinished
-            )
-            for view in views
+            uniform_population(view, form.start, floor, unfinished=unfinished)
+            for view, floor in zip(views, floors, strict=True)
         ]
 
     def _read(
@@ -170,9 +201,9 @@ class Drawer:
         picks: Mapping[int, tuple[Any, Picks]],
         uniform: Floats,
         form: Form,
+        length: int,
     ) -> Gathered:
         """Reads from each store the rows that were picked there, into their places in a batch."""
-        length = (form.window.length or self._longest(sources)) if form.window else form.n_step
         batch: Gathered = {}
         for i, (mine, rows) in picks.items():
             view, _, first_lane = sources[i]
@@ -188,6 +219,12 @@ class Drawer:
                 batch[key][mine] = x
         return batch
 
+    def _checked_length(self, sources: Sequence[Source], request: Request) -> int:
+        """The rows of each strip of a batch, if the batch fits in memory."""
+        length = request.form.length or self._longest(sources)
+        check_fits(request, length, sources[0].view.schema, self.settings.relabel)
+        return length
+
     def _longest(self, sources: Sequence[Source]) -> int:
         """The rows of the longest whole episode, rounded up to a power of two."""
         unfinished = self.settings.unfinished
@@ -197,6 +234,14 @@ class Drawer:
     @no_mesh()
     def _arrange(self, found: Gathered) -> Drawn:
         return arrange(found, self.feed.sources()[0].view.schema, self.settings.relabel)
+
+
+def _from_time(source: Source, floor: int) -> Source:
+    """The store as if its rows before `floor` were evicted."""
+    view = source.view
+    if floor <= view.table.floor:
+        return source
+    return source._replace(view=replace(view, table=view.table.evict(floor)))
 
 
 def _groups(store: Ints) -> list[tuple[int, Any]]:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from stitcher import _trees
-from stitcher._bits import Array, namespace
+from stitcher._bits import Array, move, namespace
 from stitcher._packed import is_packed, unpack_tree
 from stitcher._settings import Relabel
 from stitcher.hindsight import GoalFunction
@@ -92,8 +92,7 @@ def masked(mask: Array, tree: PyTree) -> PyTree:
     def mask_leaf(x: Any) -> Any:
         if is_packed(x):
             return replace(x, present=mask if x.present is None else mask & x.present)
-        xp = jnp if isinstance(x, jax.Array) else namespace(mask)
-        return xp.where(_spread(mask, x), x, xp.zeros_like(x))
+        return move(_or_zeros, (x,), mask)
 
     return jax.tree.map(mask_leaf, tree, is_leaf=is_packed)
 
@@ -116,7 +115,16 @@ def where(mask: Array, a: Array, b: Array) -> Array:
             dtype = jnp.promote_types(a.dtype, b.dtype)
         dtype = jax.dtypes.canonicalize_dtype(dtype) if xp is jnp else dtype
         a, b = xp.asarray(a).astype(dtype), xp.asarray(b).astype(dtype)
-    return xp.where(_spread(mask, a), a, b)
+    return move(_either, (a, b), mask)
+
+
+def _either(a: Array, b: Array, mask: Array) -> Array:
+    return namespace(mask).where(_spread(mask, a), a, b)
+
+
+def _or_zeros(x: Array, mask: Array) -> Array:
+    xp = jnp if isinstance(x, jax.Array) else namespace(mask)
+    return xp.where(_spread(mask, x), x, xp.zeros_like(x))
 
 
 def _spread(mask: Array, x: Array) -> Array:

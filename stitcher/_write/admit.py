@@ -20,6 +20,10 @@ from stitcher.segment import PyTree, Segment
 from stitcher_storage.layout import MAX_LANES, MAX_ROW_AXES, MAX_ROW_BYTES
 
 _SKIPPED = "Nothing was added. If you skip this segment, call truncate() before the next."
+_MISSING_AXIS = (
+    "For the steps [T] of one environment, add a lane axis to every leaf: x[:, None]. For one step "
+    "of the environments [B], add a time axis: x[None]."
+)
 _FURTHER_AXES = "Put further values in extras. For the output of pmap, pass device_axis=True."
 
 
@@ -191,6 +195,8 @@ def _match(
         if x.shape != expected:
             swapped = x.shape[: len(lead)] == lead[::-1] != lead
             hint = " It looks like [B, T]: swap the first two axes." if swapped else ""
+            if lead[1:] == (1,) and x.shape[:1] == lead[:1] and x.shape[1:2] != (1,):
+                hint = " For one environment, add a lane axis to every leaf: x[:, None]."
             axes = "[B, ...]" if name == "state" else "[T, B, ...]"
             raise ValueError(f"{label} has shape {x.shape}; expected {axes} {expected}.{hint}")
         if dtype_name(x.dtype) != leaf.dtype:
@@ -229,7 +235,7 @@ def _per_row(label: str, x: Any) -> Any:
     """A flag or the reward, as `[T, B]`."""
     _check_array(label, x)
     if x.ndim < 2 or x.shape[2:] not in ((), (1,)):
-        hint = "For one step, add a time axis." if x.ndim < 2 else _FURTHER_AXES
+        hint = _MISSING_AXIS if x.ndim < 2 else _FURTHER_AXES
         raise ValueError(f"{label} has shape {x.shape}; expected [T, B] or [T, B, 1]. {hint}")
     if x.dtype.kind not in "biuf" and not jnp.issubdtype(x.dtype, jnp.floating):
         raise ValueError(f"{label} has dtype {x.dtype}; expected bool, an integer or a float.")

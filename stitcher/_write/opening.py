@@ -10,6 +10,7 @@ from stitcher._schema import Schema
 from stitcher._settings import Settings
 from stitcher._write.admit import check_goals
 from stitcher._write.stitching import Stitcher
+from stitcher.packing import check_built_in
 from stitcher_storage import Commit, Directory, Location, Store, locate, open_arrays
 
 
@@ -28,8 +29,7 @@ def start(
         if resume is not False:
             raise ValueError("resume needs the path of a store. A buffer in RAM starts empty.")
         return Stitcher(Store(), settings, Dice(seed, SAMPLES), None)
-    directory = locate(path)
-    commit = directory.claim()
+    directory, commit = _claim(path, settings)
     try:
         if isinstance(resume, Mapping):
             commit = _record.roll_back(commit, resume, directory)
@@ -48,8 +48,7 @@ def start(
 
 def save(stitcher: Stitcher, path: Location) -> None:
     """Writes the state of a buffer in RAM to a new folder."""
-    directory = locate(path)
-    commit = directory.claim()
+    directory, commit = _claim(path, stitcher.settings)
     try:
         refuse_existing(commit, directory, "Delete it first, or choose")
         stitcher.commit()
@@ -72,6 +71,13 @@ def check_capacity(schema: Schema, settings: Settings) -> None:
         )
 
 
+def _claim(path: Location, settings: Settings) -> tuple[Directory, Commit | None]:
+    for packing in settings.packings.values():
+        check_built_in(packing)
+    directory = locate(path)
+    return directory, directory.claim()
+
+
 def _continue(directory: Directory, commit: Commit, settings: Settings, seed: int) -> Stitcher:
     draws = commit.attributes["state"]["draws"] if commit.attributes else 0
     dice = Dice(seed, SAMPLES, draws)
@@ -89,4 +95,4 @@ def _continue(directory: Directory, commit: Commit, settings: Settings, seed: in
     view = _record.read_view(commit, directory, schema, arrays, dead_ends=dead_ends)
     view = _record.with_episodes(view)
     store = Store.on_disk(directory, commit)
-    return Stitcher(store, settings, dice, replace(view, arrays=store.arrays))
+    return Stitcher(store, settings, dice, replace(view, arrays=store.arrays, writer=store.writer))

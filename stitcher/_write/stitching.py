@@ -87,7 +87,7 @@ class Stitcher:
 
     def _create(self, schema: Schema) -> View:
         table = Table.empty(dead_ends=_record.draws_dead_ends(schema, self.settings))
-        view = View(schema, {}, table, Lanes.fresh(schema.lanes))
+        view = View(schema, {}, table, Lanes.fresh(schema.lanes), writer=self.store.writer)
         attributes = _record.attributes(self.settings, self.dice, view)
         self.store.create(choose_layouts(schema, self.settings), attributes)
         return view

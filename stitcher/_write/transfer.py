@@ -33,6 +33,7 @@ class Parcel(NamedTuple):
             in `bundle`.
         bundle: The values that were packed or copied on the device, by their position.
         selected: Whether the final observations are already just those that end an episode.
+        device: The caller's `jax.default_device`, which holds for one thread alone.
     """
 
     schema: Schema
@@ -40,6 +41,7 @@ class Parcel(NamedTuple):
     bundle: Bundle | None
     selected: bool
     nbytes: int
+    device: Any
 
 
 class Rows(NamedTuple):
@@ -101,7 +103,7 @@ def send(segment: Admitted, *, copy: bool, writer_is_idle: bool) -> Parcel:
     for x in jax.tree.leaves([early, bundle]):
         if isinstance(x, jax.Array):
             x.copy_to_host_async()
-    return Parcel(schema, values, bundle, selected, nbytes)
+    return Parcel(schema, values, bundle, selected, nbytes, jax.default_device.value)
 
 
 def receive(parcel: Parcel, number: int) -> Rows:
@@ -123,7 +125,8 @@ def receive(parcel: Parcel, number: int) -> Rows:
             # The number of final rows varies, and each new number would compile again.
             on_device = fits_device(leaf.host[1]) and not final
             x = np.asarray(x, leaf.host[1])
-            x = (pack_on_device if on_device else pack)(x, leaf.packing, 1 if final else 2)
+            with jax.default_device(parcel.device):
+                x = (pack_on_device if on_device else pack)(x, leaf.packing, 1 if final else 2)
         if not is_packed(x):
             return np.ascontiguousarray(x, leaf.host[1]).view(leaf.stored[1])
         if np.count_nonzero(np.asarray(x.misfit_column)):

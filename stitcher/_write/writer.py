@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -74,9 +74,11 @@ class Writer(Feed):
         view = self.stitcher.view
         return [Source(view)] if view else []
 
-    def overtaken(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def overtaken(self) -> Iterator[dict[object, int]]:
         """Keeps the writer from deleting files. That is seldom needed, so only now does it wait."""
-        return self.stitcher.store.deleting
+        with self.stitcher.store.deleting:
+            yield {}
 
     def check(self) -> None:
         """Raises the error that ended the thread, if one did."""
@@ -133,6 +135,14 @@ class Writer(Feed):
         self.wait_for(lambda: call.done, timeout, "the writer")
         result: T = call.result
         return result
+
+    def catch_up(self, timeout: float | None) -> None:
+        """Waits until all that is queued is stitched. It works while and after it closes, too."""
+        call = _Call(lambda: None)
+        with self._changed:
+            if not self._closing:
+                self.put(call)
+        self.wait_for(lambda: call.done, timeout, "the writer")
 
     def truncate(self, timeout: float | None) -> PackingError | None:
         """Finishes the running episodes and lifts the refusal. Gives it, if no caller saw it."""

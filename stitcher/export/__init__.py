@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from stitcher.episodes import Episode
-from stitcher.export._exporting import count_steps, local_path, progress_bar, staged
+from stitcher.export._exporting import count_steps, progress_bar, staged
+from stitcher_storage import local_path
 
 __all__ = ["to_minari", "to_zarr"]
 

@@ -76,12 +76,6 @@ def rows_per_piece(row_bytes: int) -> int:
     return max(1, min(PIECE_ROWS, PIECE_BYTES // row_bytes))
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(path):
-        raise ValueError(f"{path} is a URL. Export to a local folder, and copy that.")
-    return Path(path).expanduser()
-
-
 @contextmanager
 def progress_bar(steps: int, shown: bool) -> Iterator[Advance]:
     with tqdm(desc="Exporting", total=steps, unit="step", disable=not shown) as bar:

@@ -8,7 +8,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -19,6 +18,7 @@ from tqdm import tqdm
 from stitcher.episodes import Episode
 from stitcher.plots._frames import Frames, Key, Render, Steps, ending
 from stitcher.plots._style import BLUE, GREY, INK, ORANGE, Figure, Pixels, font, new_figure
+from stitcher_storage import local_path
 
 Names: TypeAlias = Sequence[str] | None
 
@@ -34,7 +34,7 @@ class Animation:
     gif: bytes = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        file = Path(path).expanduser()
+        file = local_path(path)
         if file.suffix.lower() != ".gif":
             raise ValueError(f"An animation is a GIF, so {file} must end in .gif.")
         file.write_bytes(self.gif)

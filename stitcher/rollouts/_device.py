@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from stitcher._checks import check_int
+from stitcher._caller import refuse_tracing
+from stitcher._checks import check_int, check_timeout
+from stitcher._narrowing import narrow
 from stitcher._settings import TIMEOUT
 from stitcher.buffer import EpisodeBuffer
 from stitcher.rollouts._feed import Feed
@@ -89,13 +91,14 @@ class Collector:
         self._feed = Feed(buffer, "same_step", "a Collector resets a lane in the step that ends it")
         self._lanes, self._steps = check_int("lanes", lanes, 1), check_int("steps", steps, 1)
         self._resets = None if resets is None else check_int("resets", resets, 1)
+        policy_state = narrow(policy_state, "policy_state")
         self._agent = Agent(self._lanes, policy, policy_state, record_state, reward_fn, extras_fn)
         self._env, self._env_params = env, () if env_params is None else (env_params,)
         # A reset can take as long to compile as a step, so `reset` and `collect` share this one.
         self._new_pool = jax.jit(self._make_pool)
         self._scan = jax.jit(self._run, donate_argnums=0)
         self._start = jax.jit(self._first_carry)
-        self.reset(key)
+        self._reset(key)
 
     def collect(self, params: PyTree = None, *, timeout: float | None = TIMEOUT) -> Segment:
         """Dispatches one segment, adds it to the buffer, and returns it without waiting for it.
@@ -111,6 +114,7 @@ class Collector:
             RuntimeError: The segment would not continue the buffer's episodes. Call `reset`.
         """
         segment: Segment
+        params, timeout = narrow(params, "params"), check_timeout(timeout)
         with self._feed.segment():
             pool = self._new_pool(self._carry.key)[0] if self._resets else None
             self._carry, segment = self._scan(self._carry, params, pool)
@@ -120,15 +124,13 @@ class Collector:
 
     def rollout(self, carry: Carry, params: PyTree = None) -> tuple[Carry, Segment]:
         """The next carry and segment, as a pure function for your own `jit`. It adds nothing."""
+        carry, params = narrow(carry, "carry"), narrow(params, "params")
         return self._run(carry, params, self._new_pool(carry.key)[0] if self._resets else None)
 
     def reset(self, key: jax.Array) -> None:
         """Starts new episodes in all lanes. The next `collect` truncates the buffer's old ones."""
-        carry, size = self._start(*self._new_pool(key)), self._resets or self._lanes
-        for first in range(size, self._lanes, size):
-            carry = _fill(carry, first, *self._new_pool(carry.key))
-        self._carry = carry
-        self._feed.restart(continues=False)
+        refuse_tracing("reset")
+        self._reset(key)
 
     @property
     def carry(self) -> Carry:
@@ -141,20 +143,28 @@ class Collector:
 
     @carry.setter
     def carry(self, carry: Carry) -> None:
+        refuse_tracing("the setter of carry")
         given, expected = (jax.tree.map(jnp.shape, x) for x in (carry, self._carry))
         if given != expected:
             raise ValueError(
                 f"The carry has the shapes {given}; expected {expected}. Restore it into the tree "
                 "that `collector.carry` gives, with the same environment, lanes and policy_state."
             )
-        self._carry = Carry(*_copy(carry))
+        self._carry = Carry(*_copy(narrow(carry, "carry")))
         self._feed.restart(continues=True)
+
+    def _reset(self, key: jax.Array) -> None:
+        carry, size = self._start(*self._new_pool(key)), self._resets or self._lanes
+        for first in range(size, self._lanes, size):
+            carry = _fill(carry, first, *self._new_pool(carry.key))
+        self._carry = carry
+        self._feed.restart(continues=False)
 
     def _in_lanes(self, method: Any, key: jax.Array, lanes: int, *arguments: PyTree) -> PyTree:
         """Calls the environment's `reset` or `step` with a key for each lane."""
 
         def call(*arguments: PyTree) -> PyTree:
-            return tuple(method(*arguments, *self._env_params))
+            return narrow(tuple(method(*arguments, *self._env_params)), "The environment's result")
 
         return jax.vmap(call)(jax.random.split(key, lanes), *arguments)
 
@@ -183,7 +193,7 @@ class Collector:
         """One row. `used` counts the episodes that the pool has handed out."""
         obs, env_state, policy_state = lanes
         policy_key, step_key, reset_key = jax.random.split(key, 3)
-        act = self._agent.act(params, obs, policy_state, policy_key)
+        act = narrow(self._agent.act(params, obs, policy_state, policy_key), "The policy's Act")
         result = self._in_lanes(self._env.step, step_key, self._lanes, env_state, act.action)
         if len(result) != 6:
             raise ValueError(
@@ -203,7 +213,7 @@ class Collector:
             after = by_lane(done, jax.tree.map(lambda x: x[picks], pool), after)
         else:
             after = by_lane(done, self._in_lanes(self._env.reset, reset_key, self._lanes), after)
-        row = self._agent.row(obs, act, next_obs, reward, terminated, truncated, info)
+        row = narrow(self._agent.row(obs, act, next_obs, reward, terminated, truncated, info))
         if self._feed.buffer is not None:
             row = self._feed.buffer.pack(row)
         return ((*after, by_lane(done, self._agent.policy_state, act.state)), used), row

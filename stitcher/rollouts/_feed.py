@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 
+from stitcher._caller import refuse_tracing
 from stitcher._settings import Autoreset
 from stitcher.buffer import EpisodeBuffer
 
@@ -32,6 +33,9 @@ class Feed:
     @contextlib.contextmanager
     def segment(self) -> Iterator[None]:
         """Surrounds the making and the adding of one segment."""
+        refuse_tracing("collect")
+        if self.buffer is not None:
+            self.buffer._owner.refuse_fork("collect")
         if self._broken:
             raise RuntimeError(
                 "The last collect() failed, so steps may be missing from the running episodes. "

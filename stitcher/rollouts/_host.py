@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from stitcher._checks import check_int
+from stitcher._caller import refuse_tracing
+from stitcher._checks import check_int, check_timeout
 from stitcher._settings import TIMEOUT
 from stitcher.buffer import EpisodeBuffer
 from stitcher.rollouts._feed import Feed
@@ -54,6 +55,7 @@ class GymnasiumCollector:
         )
         self._steps = check_int("steps", steps, 1)
         self._agent = Agent(env.num_envs, policy, policy_state, record_state, reward_fn, extras_fn)
+        self._shapes: dict[str, tuple[int, ...]] | None = None
         self.reset(key)
 
     def collect(self, params: PyTree = None, *, timeout: float | None = TIMEOUT) -> Segment:
@@ -65,11 +67,14 @@ class GymnasiumCollector:
 
         Raises:
             RuntimeError: The segment would not continue the buffer's episodes. Call `reset`.
+            ValueError: The keys or shapes that `extras_fn` or the policy gives have changed.
         """
+        timeout = check_timeout(timeout)
         with self._feed.segment():
             state = _copy(self._policy_state) if self._agent.record_state else None
             self._key, *keys = jax.random.split(self._key, self._steps + 1)
             rows = [self._step(params, key) for key in keys]
+            self._check_alike(rows)
             segment: Segment = jax.tree.map(lambda *x: np.stack(x), *rows)
             if state is not None:
                 segment = replace(segment, state=state)
@@ -79,11 +84,36 @@ class GymnasiumCollector:
 
     def reset(self, key: jax.Array) -> None:
         """Starts new episodes in all lanes. The next `collect` truncates the buffer's old ones."""
+        refuse_tracing("reset")
         self._key, seed_key = jax.random.split(key)
         self._obs = _copy(self._env.reset(seed=int(jax.random.randint(seed_key, (), 0, 2**30)))[0])
         self._policy_state = jax.tree.map(lambda x: x.copy(), self._agent.policy_state)
         self._ended, self._info = np.zeros(self._agent.lanes, bool), dict[str, Any]()
         self._feed.restart(continues=False)
+
+    def _check_alike(self, rows: list[Segment]) -> None:
+        """Raises unless all rows have the keys and shapes of the first that went to the buffer."""
+        first = self._shapes or _shapes(rows[0])
+        for now in map(_shapes, rows):
+            if changed := sorted(x for x in first | now if first.get(x) != now.get(x)):
+                raise ValueError(self._describe_change(changed[0], first, now))
+        if self._feed.buffer is not None:
+            self._shapes = first
+
+    def _describe_change(self, leaf: str, first: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+        source = (
+            "The environment" if leaf.startswith(("obs", "final_obs", "reward")) else "The policy"
+        )
+        if leaf.startswith("extras") and self._agent.extras_fn:
+            source = "extras_fn"
+        what = "is new" if leaf not in first else "is missing"
+        if leaf in first and leaf in now:
+            what = f"went from the shape {first[leaf]} to {now[leaf]}"
+        return (
+            f"{source} must give the same keys and shapes at every step, but {leaf} {what}. An "
+            "info often has some keys only when an episode ends: pick the keys, with defaults, as "
+            'in {"cost": step.info.get("cost", np.zeros(lanes))}.'
+        )
 
     def _step(self, params: PyTree, key: jax.Array) -> Segment:
         obs = self._obs
@@ -130,6 +160,10 @@ def _reset_mode(env: Any) -> str:
             "gymnasium.vector.AutoresetMode that the environment follows (Gymnasium 1.1 or newer)."
         )
     return name
+
+
+def _shapes(row: Segment) -> dict[str, tuple[int, ...]]:
+    return {jax.tree_util.keystr(path)[1:]: x.shape for path, x in jax.tree.leaves_with_path(row)}
 
 
 def _copy(tree: PyTree) -> PyTree:

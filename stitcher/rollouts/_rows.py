@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from stitcher._narrowing import narrow
 from stitcher.segment import PyTree, Segment
 
 
@@ -122,6 +123,8 @@ def by_lane(chosen: Any, new: PyTree, old: PyTree) -> PyTree:
 
     def pick(a: Any, b: Any) -> Any:
         on_host = not any(isinstance(x, jax.Array) for x in (chosen, a, b))
+        if not on_host:
+            a, b = narrow(a, "The state"), narrow(b, "The state")
         return (np if on_host else jnp).where(chosen.reshape(-1, *[1] * (np.ndim(b) - 1)), a, b)
 
     return jax.tree.map(pick, new, old)

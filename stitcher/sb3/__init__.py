@@ -1,6 +1,8 @@
 """A compressed replay buffer for Stable-Baselines3, in the place of its `HerReplayBuffer`."""
 
 import copy
+import math
+import numbers
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -14,7 +16,7 @@ from stitcher._checks import check_choice, check_int, check_share
 from stitcher.buffer import EpisodeBuffer
 from stitcher.errors import NotReady
 from stitcher.hindsight import Hindsight
-from stitcher.sb3._host import Rewards, continues, on_the_host
+from stitcher.sb3._host import Rewards, jumps, on_the_host
 from stitcher.segment import Segment
 
 try:
@@ -33,6 +35,14 @@ except ImportError as error:
 __all__ = ["HindsightReplayBuffer"]
 
 _SEGMENT_STEPS, _SEGMENT_BYTES = 64, 2**24  # The most that is gathered for one `add`.
+_SLIGHT = 0.05  # A jump of an observation by less than this looks like noise, not like a reset.
+# SB3 samples through these, on arrays that this buffer does not have.
+_UNUSED_HOOKS = (
+    "_sample_goals",
+    "_get_real_samples",
+    "_get_virtual_samples",
+    "_compute_episode_length",
+)
 
 
 class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignore]
@@ -46,7 +56,14 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         pack: As for `EpisodeBuffer`: a dict of packings by key of the observation.
         unfinished: As for `EpisodeBuffer`: whether to draw from running episodes too.
         max_bytes: As for `EpisodeBuffer`.
+
+    As in SB3, `her_ratio` and `goal_selection_strategy` may be set at any time.
+
+    Raises:
+        TypeError: A subclass overrides one of SB3's private methods, which are never called.
     """
+
+    _ends_since_cut = math.inf  # The steps that have ended an episode since the last `_cut`.
 
     def __init__(
         self,
@@ -58,7 +75,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
-        n_sampled_goal: int = 4,
+        n_sampled_goal: float = 4,
         goal_selection_strategy: GoalSelectionStrategy | str = "future",
         copy_info_dict: bool = False,
         *,
@@ -68,6 +85,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         unfinished: bool = False,
         max_bytes: int | None = None,
     ) -> None:
+        self._check_hooks()
         keys = observation_space.keys() if isinstance(observation_space, spaces.Dict) else ()
         if not {"achieved_goal", "desired_goal"} <= set(keys):
             raise ValueError(
@@ -80,8 +98,9 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         if gamma is None and self.n_steps > 1:
             raise ValueError("n_steps needs gamma beside it in replay_buffer_kwargs: the model's.")
         self.gamma = 1.0 if gamma is None else check_share("gamma", gamma)
-        strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
-        check_choice("goal_selection_strategy", strategy, ("future", "final", "episode"))
+        strategy = _strategy_name(goal_selection_strategy)
+        if not isinstance(n_sampled_goal, numbers.Real) or not float(n_sampled_goal) >= 0:
+            raise ValueError(f"n_sampled_goal must be 0 or more, not {n_sampled_goal!r}.")
 
         # The classes between would allocate the arrays that this one does without.
         steps = max(check_int("buffer_size", buffer_size, 1) // n_envs, 1)
@@ -90,12 +109,12 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         self.handle_timeout_termination = handle_timeout_termination
         self.copy_info_dict = copy_info_dict
         self.goal_selection_strategy = GoalSelectionStrategy[strategy.upper()]
-        self.n_sampled_goal = check_int("n_sampled_goal", n_sampled_goal, 0)
+        self.n_sampled_goal = n_sampled_goal
         self.her_ratio = 1 - 1 / (self.n_sampled_goal + 1)
         seed = int(np.random.randint(2**31))  # SB3 seeds NumPy with the model's seed.
         self._options: dict[str, Any] = {"pack": pack, "max_bytes": max_bytes, "seed": seed}
-        self.unfinished = unfinished
-        self._rewards = Rewards(env, n_envs)
+        self.unfinished: bool = unfinished
+        self._rewards: Rewards = Rewards(env, n_envs)
         self.reset()
 
     @property
@@ -111,6 +130,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
     @property
     def buffer(self) -> EpisodeBuffer:
         """The buffer inside, with every step so far, for its `episodes`, `stats` and `save`."""
+        self._follow_settings()
         self._hand_over()
         self._buffer.wait()
         return self._buffer
@@ -122,6 +142,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         self._buffer = self._make_buffer()
         self._rows: list[Segment] = []  # Steps `[B, ...]` that the buffer has yet to get.
         self._last: Segment | None = None  # The newest step, while any episode is running.
+        self._ends_since_cut = math.inf
         self._stale = False  # Whether steps that can be drawn may not be stitched yet.
 
     def add(  # type: ignore[override, unused-ignore]
@@ -134,6 +155,13 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         infos: list[dict[str, Any]],
     ) -> None:
         """Stores one step of every environment."""
+        self._buffer._owner.check("add")
+        if np.size(done) != self.n_envs:
+            raise ValueError(
+                f"The buffer was made for n_envs={self.n_envs}, but got a step of {np.size(done)} "
+                "environments. Their number cannot change: give the model as many as the buffer "
+                "has, or start a new buffer."
+            )
         done = np.array(done, bool).reshape(self.n_envs)
         timeout = np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
         timeout &= done & self.handle_timeout_termination
@@ -148,8 +176,9 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
             final_obs=self._copy_obs(next_obs),
             goal=obs["desired_goal"],
         )
-        if self._last is not None and not continues(self._last, row):
-            self._truncate()  # As when `learn` is called again: it resets, and does not tell us.
+        if self._last is not None and (jumped := jumps(self._last, row)):
+            self._cut(jumped)
+        self._ends_since_cut += bool(done.any())
         self._gather(row, infos)
         self._last = None if done.all() else row
         self._stale |= bool(done.any() or self.unfinished)
@@ -164,6 +193,8 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         Raises:
             NotReady: No episode has ended yet. It is a `RuntimeError`, as SB3's is.
         """
+        self._check_hooks()
+        self._follow_settings()
         buffer, self._stale = self.buffer if self._stale else self._buffer, False
         try:
             with on_the_host():
@@ -220,19 +251,34 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         self._rewards.infos = state["_rewards"]
         self._buffer = _pickling.thaw(state["_buffer"], self._make_buffer)
 
-    def _make_buffer(self, **store: Any) -> EpisodeBuffer:
-        relabel = Hindsight(
+    def _check_hooks(self) -> None:
+        for name in _UNUSED_HOOKS:
+            if getattr(getattr(self, name), "__func__", None) is not getattr(HerReplayBuffer, name):
+                raise TypeError(
+                    f"{type(self).__name__} overrides {name}, but HindsightReplayBuffer never "
+                    "calls it, so it would have no effect. Override sample, use HerReplayBuffer, "
+                    "or give an EpisodeBuffer a stitcher.Hindsight(strategy=your_function)."
+                )
+
+    def _hindsight(self) -> Hindsight:
+        return Hindsight(
             self._rewards,
             achieved="achieved_goal",
-            strategy=self.goal_selection_strategy.name.lower(),  # type: ignore[arg-type, unused-ignore]
+            strategy=_strategy_name(self.goal_selection_strategy),
             remaps=False,  # Like SB3, draw a new goal each time.
-            fraction=self.her_ratio,
+            fraction=check_share("her_ratio", self.her_ratio),
             jit=False,
         )
+
+    def _follow_settings(self) -> None:
+        """No goal is stored, so the buffer inside can take a new ratio or strategy at any time."""
+        self._buffer._settings.relabel = self._hindsight()
+
+    def _make_buffer(self, **store: Any) -> EpisodeBuffer:
         return EpisodeBuffer(
             self.buffer_size * self.n_envs,
             autoreset="same_step",
-            relabel=relabel,
+            relabel=self._hindsight(),
             unfinished=self.unfinished,
             **self._options,
             **store,
@@ -270,6 +316,24 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
             while infos.pop(time, None) is not None:
                 time -= 1
 
+    def _cut(self, jumped: dict[str, float]) -> None:
+        """Ends the running episodes, since `obs` is not the last `next_obs`.
+
+        A second `learn` does that: it resets, and does not tell us. A slight jump, or one in the
+        same or the next episode as the last, is probably something else, and gets a warning.
+        """
+        key = max(jumped, key=jumped.__getitem__)
+        if self._ends_since_cut <= 1 or jumped[key] < _SLIGHT:
+            warnings.warn(
+                f"obs[{key!r}] is not the last next_obs, though no episode was done. Unlike "
+                "HerReplayBuffer, this buffer takes that for a reset and cuts the episodes there, "
+                "so goals come from the short pieces alone. If it was no reset, pass each step's "
+                "next_obs as the next step's obs, bit for bit.",
+                stacklevel=3,
+            )
+        self._truncate()
+        self._ends_since_cut = 0
+
     def _truncate(self) -> None:
         """Ends the running episodes with a row that holds their last state, and is never drawn."""
         last = self._last
@@ -280,3 +344,9 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         self._hand_over()
         self._buffer.truncate()
         self._last = None
+
+
+def _strategy_name(strategy: GoalSelectionStrategy | str) -> Any:
+    name = str(getattr(strategy, "name", strategy)).lower()
+    check_choice("goal_selection_strategy", name, ("future", "final", "episode"))
+    return name

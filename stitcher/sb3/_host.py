@@ -38,17 +38,27 @@ class Rewards:
             places = (divmod(number - 1, self.lanes) for number in extras["number"][real].tolist())
             infos = np.array([copy.deepcopy(self.infos[time][lane]) for time, lane in places])
         arguments = achieved[real], goal[real], infos
+        result = np.asarray(self.env.env_method("compute_reward", *arguments, indices=[0])[0])
+        if result.size != len(infos):
+            raise ValueError(
+                f"compute_reward returned shape {result.shape} for a batch of {len(infos)} goals; "
+                f"expected ({len(infos)},). It gets whole batches: reduce over the goal's axes "
+                "only, as with axis=-1."
+            )
         rewards = np.zeros(len(real), np.float32)
-        rewards[real] = np.ravel(self.env.env_method("compute_reward", *arguments, indices=[0]))
+        rewards[real] = result.ravel()
         return rewards
 
 
-def continues(last: Segment, row: Segment) -> bool:
-    """Whether every running episode goes on from the state that it was in."""
-    running = ~(last.terminated | last.truncated)
-    return all(
-        x[running].tobytes() == last.final_obs[key][running].tobytes() for key, x in row.obs.items()
-    )
+def jumps(last: Segment, row: Segment) -> dict[str, float]:
+    """The keys of `obs` in which a running episode is not where it was left, and by how much."""
+    running, found = ~(last.terminated | last.truncated), {}
+    for key, x in row.obs.items():
+        now, before = x[running], last.final_obs[key][running]
+        if now.tobytes() != before.tobytes():
+            with np.errstate(all="ignore"):
+                found[key] = float(np.nan_to_num(np.abs(now.astype(float) - before)).max())
+    return found
 
 
 @contextlib.contextmanager

@@ -5,11 +5,11 @@ This package knows rows, lanes and bytes. It knows nothing of JAX or of episodes
 """
 
 from stitcher_storage.array import Array
-from stitcher_storage.bucket import Location, locate
 from stitcher_storage.commit import FORMAT_VERSION, Commit, Mark
 from stitcher_storage.directory import Directory
 from stitcher_storage.errors import DamagedStore, Evicted, StoreLocked
 from stitcher_storage.layout import Layout, floor_pow2
+from stitcher_storage.locations import Location, local_path, locate
 from stitcher_storage.parallel import set_threads
 from stitcher_storage.store import Store, as_zarr, open_arrays
 
@@ -27,6 +27,7 @@ __all__ = [
     "StoreLocked",
     "as_zarr",
     "floor_pow2",
+    "local_path",
     "locate",
     "open_arrays",
     "set_threads",

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self
 
 from stitcher_storage.commit import Commit
 from stitcher_storage.directory import CACHE, METADATA, Directory, Url, finish
@@ -19,29 +17,9 @@ if TYPE_CHECKING:
 else:
     from stitcher_storage import lazy_tensorstore as ts
 
-Location: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
-
 # TensorStore's own default is to keep trying for a quarter of an hour.
 _RETRIES = {"max_retries": 7, "initial_delay": "0.5s", "max_delay": "16s"}
 _READS = 256  # At once.
-
-
-def locate(location: Location) -> Directory:
-    """A folder on disk, or a bucket for a URL or the JSON spec of a key-value store."""
-    if isinstance(location, Mapping):
-        location = dict(location)
-    elif not (isinstance(location, str) and re.match(r"[a-z][a-z0-9]+://", location)):
-        return Directory(location)
-    try:
-        spec = ts.KvStore.Spec(location).to_json()
-    except ValueError as error:
-        raise ValueError(
-            'Expected a URL such as "s3://bucket/run", or the spec of a TensorStore key-value '
-            f"store: {str(error).partition(' [source')[0]}"
-        ) from None
-    if spec["driver"] == "memory":
-        raise ValueError("Nobody could open that store again. For a buffer in RAM, use path=None.")
-    return Directory(spec["path"]) if spec["driver"] == "file" else Bucket(spec)
 
 
 class Bucket(Directory):
@@ -61,7 +39,7 @@ class Bucket(Directory):
         )
 
     @cached_property
-    def kvstore(self) -> ts.KvStore:
+    def _kvstore(self) -> ts.KvStore:
         kvstore: ts.KvStore = finish(ts.KvStore.open(self._spec, context=self.context), self.path)
         return kvstore
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stitcher_storage.commit import Commit, NewerFormat
 from stitcher_storage.errors import DamagedStore, StoreLocked
+from stitcher_storage.forking import check_fork
 
 if TYPE_CHECKING:
     import tensorstore as ts
@@ -26,6 +27,7 @@ CACHE = {"cache_pool": {"total_bytes_limit": 2**26}}
 
 _UNFINISHED = ".__lock"  # TensorStore writes a file under this suffix, then renames it.
 _MAX_METADATA_BYTES = 2**27
+_LOST_AND_FOUND = "lost+found"  # At the top of a volume, for root alone to read.
 _locked: weakref.WeakSet[Directory] = weakref.WeakSet()
 
 
@@ -48,13 +50,23 @@ class Directory:
         self.path = self._folder = Path(path).expanduser().resolve()
         self._lock: int | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds no lock, and opens the folder anew when it is first read."""
+        state = {k: v for k, v in vars(self).items() if k not in ("context", "_kvstore")}
+        return state | {"_lock": None}
+
     @cached_property
     def context(self) -> ts.Context:
         """Holds the bounded cache that all of the store's arrays share."""
         return ts.Context(CACHE)
 
-    @cached_property
+    @property
     def kvstore(self) -> ts.KvStore:
+        check_fork()
+        return self._kvstore
+
+    @cached_property
+    def _kvstore(self) -> ts.KvStore:
         spec = {"driver": "file", "path": f"{self.path}/"}
         return ts.KvStore.open(spec, context=self.context).result()
 
@@ -110,6 +122,7 @@ class Directory:
             FileExistsError: The folder holds something else. It is left untouched.
             StoreLocked: A living process holds the lock.
         """
+        check_fork()
         if self._folder.exists() and not self._folder.is_dir():
             raise FileExistsError(f"{self.path} is a file. A store needs a new or empty folder.")
         self.make_folders([""])
@@ -178,11 +191,21 @@ class Directory:
                 f"{self.path} is not an episode store, or a folder of them. Give the `path` of an "
                 "EpisodeBuffer."
             )
-        return [type(self)(child) for child in self._folder.iterdir() if child.is_dir()]
+        children = []
+        for child in filter(Path.is_dir, self._folder.iterdir()):
+            if os.access(child, os.X_OK):
+                children.append(type(self)(child))
+            elif child.name != _LOST_AND_FOUND:
+                warnings.warn(
+                    f"{child} is left out, since you have no permission to enter it. If it is a "
+                    "store, change its permissions.",
+                    stacklevel=1,
+                )
+        return children
 
     def _commit_or_empty(self) -> Commit | None:
         commit = self.commit()
-        if commit is None and set(self.names("")) - {METADATA + _UNFINISHED}:
+        if commit is None and set(self.names("")) - {METADATA + _UNFINISHED, _LOST_AND_FOUND}:
             raise FileExistsError(
                 f"{self.path} is not empty and is not an episode store, so it was left "
                 "untouched. Choose a new or empty folder."

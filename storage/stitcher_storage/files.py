@@ -15,6 +15,7 @@ from stitcher_storage import parallel
 from stitcher_storage.commit import Mark
 from stitcher_storage.directory import Directory, Url, os_error
 from stitcher_storage.errors import DamagedStore, Evicted
+from stitcher_storage.forking import check_fork
 from stitcher_storage.layout import MAX_ROWS, Layout
 
 if TYPE_CHECKING:
@@ -54,6 +55,10 @@ class ShardFiles:
         self._mark = mark
         self._cached = cached
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy opens the files anew when it is first read."""
+        return {name: value for name, value in vars(self).items() if name != "_opened"}
+
     def sizes(self, blocks: range) -> list[int]:
         """The bytes of each shard of these blocks."""
         keys = (f"{self._name}/{key}" for key in self.layout.keys(blocks))
@@ -83,8 +88,13 @@ class ShardFiles:
         self._held_from()
         return np.asarray(values)
 
-    @cached_property
+    @property
     def _array(self) -> ts.TensorStore:
+        check_fork()
+        return self._opened
+
+    @cached_property
+    def _opened(self) -> ts.TensorStore:
         kvstore = self._directory.kvstore / f"{self._name}/"
         return _open_shards(self.layout, kvstore, self._directory.context if self._cached else None)
 

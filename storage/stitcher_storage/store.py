@@ -37,6 +37,7 @@ class Store:
 
     Attributes:
         arrays: The current arrays. Each change makes a new mapping of new values.
+        writer: The random name that this object signs its commits with.
         deleting: Held while files are deleted. A reader that holds it is never overtaken.
     """
 
@@ -45,7 +46,7 @@ class Store:
         self.directory: Directory | None = None
         self.arrays: Mapping[str, Array] = {}
         self.deleting = threading.Lock()
-        self._writer = uuid.uuid4().hex
+        self.writer = uuid.uuid4().hex
         self._last = Commit()
 
     @classmethod
@@ -57,7 +58,7 @@ class Store:
         """
         store = cls()
         store.directory = directory
-        store._last = commit.followed_by(store._writer, commit.arrays, commit.attributes)
+        store._last = commit.followed_by(store.writer, commit.arrays, commit.attributes)
         arrays, litter = {}, []
         for name, array in open_arrays(directory, commit).items():
             layout, files = array.layout, store._files(name, array.layout)
@@ -111,7 +112,7 @@ class Store:
         jobs = [array.settled for array in self.arrays.values()]
         size = sum(array.tail.nbytes for array in self.arrays.values())
         self.arrays = dict(zip(self.arrays, run_all(jobs, nbytes=size), strict=True))
-        commit = self._last.followed_by(self._writer, _extents(self.arrays), attributes)
+        commit = self._last.followed_by(self.writer, _extents(self.arrays), attributes)
         if self.directory:
             stops = self._last.mark.stops
             grown = {n: array for n, array in self.arrays.items() if array.stop != stops.get(n)}

@@ -1,0 +1,51 @@
+"""Refuses a host call from a place where it would go wrong in silence: a trace, or a fork."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.extend.core
+
+from stitcher_storage.forking import USE_SPAWN
+
+# Under these traces alone, as in a bare `jax.grad`, Python runs once for each result.
+_EAGER_TRACES = frozenset({"EvalTrace", "JVPTrace", "LinearizeTrace"})
+_core: Any = jax.extend.core if hasattr(jax.extend.core, "find_top_trace") else jax.core  # JAX 0.7
+
+
+def refuse_tracing(call: str) -> None:
+    """Raises a `ValueError` under `jit`, `scan`, `vmap` and the like, whatever the arguments."""
+    trace = _core.find_top_trace(())
+    while type(trace).__name__ in _EAGER_TRACES:
+        trace = getattr(trace, "parent_trace", None)
+    if trace is not None:
+        raise ValueError(
+            f"{call} is being traced by jit, scan, vmap or the like. It runs on the host, so it "
+            f"would run once, now, and never when the program does. Either call {call} outside, "
+            "or use an EpisodeBuffer's in_jit.add, in_jit.update_priorities and in_jit.sample, "
+            "which also says whether a batch is ready."
+        )
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The process that made an object. A pickled copy belongs to the process that loads it."""
+
+    pid: int = field(default_factory=os.getpid)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Owner, ()
+
+    def check(self, call: str) -> None:
+        """Raises unless this process may make a call that draws or has an effect."""
+        self.refuse_fork(call)
+        refuse_tracing(call)
+
+    def refuse_fork(self, call: str) -> None:
+        if os.getpid() != self.pid:
+            raise RuntimeError(
+                f"{call} was called in a process that was forked from the one that made this "
+                f"buffer or sampler, and its threads did not come along. {USE_SPAWN} Give each "
+                "actor its own EpisodeBuffer, and each reader a Sampler."
+            )
