@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import pickle
 import socket
 import socketserver
 import threading
@@ -120,6 +121,8 @@ def test_save_then_open_sample_and_resume(bucket, tmp_path):
     on_disk = {str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*") if p.is_file()}
     assert {key.decode() for key in files(bucket("runs/a b/")).list().result()} == on_disk
     assert stitcher.verify(run, progress=False).ok
+    assert stitcher.verify(bucket("runs"), progress=False).ok
+    check_counting_batch(draw(pickle.loads(pickle.dumps(samplers[2]))))
 
 
 @pytest.mark.parametrize("victim", [b"steps/obs/c.1", b"run/zarr.json"])

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -22,6 +22,7 @@ from helpers import (
     same_first_column,
 )
 from stitcher import cli
+from stitcher._table import Table
 from test_goal_sets import episodes as with_masks
 
 
@@ -134,7 +135,7 @@ def test_priorities_never_meet_an_older_view_after_a_newer_one(tmp_path, monkeyp
     writer = filled(counting(0, 200), capacity=400, path=tmp_path)
     writer.flush()
     sampler = stitcher.Sampler(tmp_path, prioritize=1, refresh_seconds=None)
-    index, overtaken = draw(sampler).index, sampler._folders.overtaken
+    index = draw(sampler).index
     writer.add(counting(200, 264))
     writer.flush()
 
@@ -144,14 +145,18 @@ def test_priorities_never_meet_an_older_view_after_a_newer_one(tmp_path, monkeyp
         sampler.refresh()
         sampler.update_priorities(index, np.ones(len(index)))
 
-    @contextlib.contextmanager
-    def another_thread_comes_between():
-        with overtaken() as floors, ThreadPoolExecutor() as pool:
-            pool.submit(move_on).result()
-            yield floors
+    def evict_slowly(table, floor):
+        """Lets another thread go first, while a draw that was overtaken trims its view."""
+        if floor > 100 and not moves:
+            moves.append(pool.submit(move_on))
+            wait(moves, timeout=0.5)  # It may have to wait for this draw.
+        return evict(table, floor)
 
-    monkeypatch.setattr(sampler._folders, "overtaken", another_thread_comes_between)
-    check_counting_batch(draw(sampler))
+    evict, moves = Table.evict, []
+    monkeypatch.setattr(Table, "evict", evict_slowly)
+    with ThreadPoolExecutor() as pool:
+        check_counting_batch(draw(sampler))
+        moves[0].result()
     assert set(draw(sampler, 8192).index[:, 0].tolist()) == set(range(96, 300))
 
 
