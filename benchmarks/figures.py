@@ -10,12 +10,17 @@ import jax
 
 
 class Measured(float):
-    """The median of some rounds. Arithmetic goes round by round, so a ratio keeps its spread."""
+    """The median of some rounds, or what `pick` takes.
+
+    Arithmetic goes round by round, so a ratio keeps its spread, and gives the median.
+    """
 
     rounds: list[float]
 
-    def __new__(cls, rounds: Sequence[float]) -> Self:
-        self = super().__new__(cls, statistics.median(rounds))
+    def __new__(
+        cls, rounds: Sequence[float], pick: Callable[..., float] = statistics.median
+    ) -> Self:
+        self = super().__new__(cls, pick(rounds))
         self.rounds = list(rounds)
         return self
 

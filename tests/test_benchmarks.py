@@ -16,6 +16,11 @@ def test_a_ratio_is_taken_round_by_round():
     assert (figure.value, figure.spread, figure.met) == (4, (2, 6), False)
 
 
+def test_a_best_round_keeps_the_spread_of_all():
+    figure = Figure("", Measured([16, 3, 12], min), "ms")
+    assert (figure.value, figure.spread) == (3, (3, 16))
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(2400)
 def test_benchmarks_run(tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from benchmarks.recording import CLASSIC_PIXELS, ENV, SEGMENT, recording
 
 PEERS = ("flashbax", "cpprb", "SB3 HER", "TorchRL", "TorchRL compressed", "Reverb")
 RAW_LANES = 64  # Of raw frames. All the buffers are in memory at once, and some hold 66 kB a step.
+LAPS = 20  # Of the recording, in a second buffer that spreads our working set thin.
 _NAMESPACE = ["unshare", "--user", "--map-root-user", "--net"]
 
 
@@ -45,7 +46,7 @@ class Process:
 def interpreter(name: str) -> list[str] | None:
     """The command that starts Python for a library, or `None` if it is not installed."""
     if name != "Reverb":
-        return [sys.executable] if importlib.util.find_spec(LIBRARIES[name][1]) else None
+        return [sys.executable] if importlib.util.find_spec(LIBRARIES[name].module) else None
     # It brings TensorFlow, so it may have an environment of its own. It listens on every interface.
     python = os.environ.get("REVERB_PYTHON") or (
         importlib.util.find_spec("reverb") and sys.executable
@@ -70,7 +71,7 @@ def write_frames(work: Workload, env: str, folder: Path, *, packed: bool) -> Non
 
 
 def measure(work: Workload, env: str) -> dict[str, dict[str, Any]]:
-    """Each library's measures. Timed ones keep their rounds."""
+    """Each library's measures. A timed one is that of its best round."""
     names = [name for name in LIBRARIES if "Symbolic" in env or "packed" not in name]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         workers, results = {}, {}
@@ -78,15 +79,19 @@ def measure(work: Workload, env: str) -> dict[str, dict[str, Any]]:
             if not (python := interpreter(name)):
                 print(f"{name} is not installed, and is left out.", file=sys.stderr)
                 continue
-            frames = Path(folder, "packed" if "packed" in name else "raw")
+            packed = LIBRARIES[name].packed_input
+            frames = Path(folder, "packed" if packed else "raw")
             if not frames.exists():
-                write_frames(work, env, frames, packed="packed" in name)
+                write_frames(work, env, frames, packed=packed)
             command = [*python, "-m", "benchmarks.peers.worker", name, env, str(frames)]
             workers[name] = Process(command, stack)
             results[name] = workers[name]("fill")
+            if (env, name) == (ENV, "stitcher, packed"):
+                with contextlib.ExitStack() as once:
+                    results[name]["larger"] = Process(command, once)("fill", LAPS)["resident"]
         rounds: dict[str, list[Any]] = {name: [] for name in workers}
         segments = work.sizes[env][1] // SEGMENT
-        for _ in range(work.rounds):
+        for _ in range(2 * work.rounds - 1):
             for name, worker in workers.items():
                 batches = worker("sample", 100, 0.7)
                 # A buffer that queues is timed over a whole lap, so its last pass counts little.
@@ -94,9 +99,9 @@ def measure(work: Workload, env: str) -> dict[str, dict[str, Any]]:
                 rounds[name].append((batches, rate, statistics.median(worker("block", 4))))
     for name, result in results.items():
         batches, rates, blocks = zip(*rounds[name], strict=True)
-        result["sample"] = Measured(list(map(statistics.median, batches)))
-        result["p99"] = float(np.percentile(np.concatenate(batches), 99))
-        result |= {"adds": Measured(rates), "block": Measured(blocks)}
+        result["sample"] = Measured([1e3 * statistics.median(times) for times in batches], min)
+        result["p99"] = 1e3 * float(np.percentile(np.concatenate(batches), 99))
+        result |= {"adds": Measured(rates, max), "block": Measured([1e3 * x for x in blocks], min)}
     return results
 
 
@@ -104,17 +109,20 @@ def side_by_side(work: Workload) -> Iterator[Figure]:
     for env in work.sizes:
         results = measure(work, env)
         for name, result in results.items():
-            for measure_name, (key, scale, unit) in {
-                "resident": ("resident", 1, "B/step"),
-                "peak": ("peak", 1, "B/step"),
-                "on disk": ("disk", 1, "B/step"),
-                "adding": ("adds", 1, "steps/s"),
-                "time in add": ("block", 1e3, "ms"),
-                "sample 256": ("sample", 1e3, "ms"),
-                "sample 256, 99th percentile": ("p99", 1e3, "ms"),
+            for measure_name, (key, unit) in {
+                "resident": ("resident", "B/step"),
+                f"resident at {LAPS} laps": ("larger", "B/step"),
+                "stored": ("stored", "B/step"),
+                "resident beyond stored": ("working set", "MB"),
+                "peak": ("peak", "B/step"),
+                "on disk": ("disk", "B/step"),
+                "adding": ("adds", "steps/s"),
+                "time in add": ("block", "ms"),
+                "sample 256": ("sample", "ms"),
+                "sample 256, 99th percentile": ("p99", "ms"),
             }.items():
-                if result[key] is not None:
-                    yield Figure(f"{env}: {name}: {measure_name}", scale * result[key], unit)
+                if result.get(key) is not None:
+                    yield Figure(f"{env}: {name}: {measure_name}", result[key], unit)
         yield from _ratios(env, results)
 
 
@@ -124,33 +132,33 @@ def _ratios(env: str, results: dict[str, dict[str, Any]]) -> Iterator[Figure]:
     ours = results["stitcher"]
 
     def against(
-        name: str, key: str, own: float, others: list[Any], target: float | None
+        name: str, key: str, own: dict[str, Any], others: list[Any], target: float | None
     ) -> Iterator[Figure]:
-        """How many times better we are than the best of the others."""
+        """How many times better our best round is than the best of any of the others."""
         if others:
-            values = [other[key] for other in others]
-            ratio = own / max(values) if key == "adds" else min(values) / own
+            mine, values = float(own[key]), [float(other[key]) for other in others]
+            ratio = mine / max(values) if key == "adds" else min(values) / mine
             yield Figure(f"{env}: {name}", ratio, "x", target and (">=", target))
 
     is_main, codec = env == ENV, [results["bare codec"]]
-    yield from against(
-        "adding without packing, over the bare codec", "adds", ours["adds"], codec, 0.7
-    )
+    yield from against("adding raw frames, over the bare codec", "adds", ours, codec, 0.7)
+    yield from against("adding raw frames, over the fastest peer", "adds", ours, peers, None)
     if "Symbolic" not in env:
-        yield from against(
-            "smaller than the best compressing peer", "resident", ours["resident"], squeezed, 2
-        )
+        yield from against("smaller than the best compressing peer", "resident", ours, squeezed, 2)
         target = 2 if env == CLASSIC_PIXELS else None
         yield from against(
-            "pairs, faster than any compressing peer", "sample", ours["sample"], squeezed, target
+            "pairs, faster than any compressing peer", "sample", ours, squeezed, target
         )
         return
     packed, left = results["stitcher, packed"], results["stitcher, left packed"]
     flashbax = [results["flashbax"]] if "flashbax" in results else []
+    alike = [x for name, x in results.items() if "left packed" in name and x is not left]
     for name, key, own, others, target in (
-        ("adding packed, over the fastest peer", "adds", packed, peers, 3),
-        ("pairs left packed, faster than any uncompressed peer", "sample", left, plain, 2),
+        ("adding packed rows, over the fastest peer's raw frames", "adds", packed, peers, 3),
+        ("adding packed rows, over the fastest peer's packed rows", "adds", packed, alike, None),
+        ("pairs left packed, faster than any peer's raw frames", "sample", left, plain, 2),
+        ("pairs left packed, faster than any peer's packed rows", "sample", left, alike, None),
         ("pairs unpacked, faster than flashbax", "sample", packed, flashbax, 1),
         ("pairs unpacked, faster than any compressing peer", "sample", packed, squeezed, 3),
     ):
-        yield from against(name, key, own[key], others, target if is_main else None)
+        yield from against(name, key, own, others, target if is_main else None)

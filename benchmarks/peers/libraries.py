@@ -3,9 +3,9 @@
 A class imports its library when it is made, so that a process holds one library alone.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,10 @@ class Library:
         raise NotImplementedError
 
     def disk_bytes(self) -> int | None:
+        return None
+
+    def stored_bytes(self) -> int | None:
+        """What the library itself says that it holds."""
         return None
 
 
@@ -114,7 +118,7 @@ class Stitcher(Library):
             pack={"frame": self.packing},
             queue_bytes=2**26,
         )
-        if self.packing:  # Its frames come packed, as from an accelerator.
+        if packed and self.shape != (self.packing.width,):  # They come packed, as from a GPU.
             zeros = np.zeros(example["done"].shape, np.float32)
             frame = np.zeros((*zeros.shape, self.packing.width), np.float32)
             blank = stitcher.Segment({"frame": frame, "position": zeros}, zeros, zeros, zeros)
@@ -154,6 +158,9 @@ class Stitcher(Library):
             self.buffer.save(folder)
             files = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
         return files * self.size // self.buffer.stats().steps
+
+    def stored_bytes(self) -> int:
+        return self.buffer.stats().stored_bytes
 
 
 class Flashbax(Library):
@@ -323,17 +330,33 @@ class Reverb(Library):
         return [np.stack(column) for column in zip(*items, strict=True)]
 
 
-# By name: the class, and the module that must be installed for it.
-LIBRARIES: dict[str, tuple[Any, str]] = {
-    "stitcher, left packed": (partial(Stitcher, packed=True, unpack=False), "stitcher"),
-    "stitcher, packed": (partial(Stitcher, packed=True), "stitcher"),
-    "stitcher": (Stitcher, "stitcher"),
-    "flashbax": (Flashbax, "flashbax"),
-    "cpprb": (Cpprb, "cpprb"),
-    "SB3 HER": (Sb3, "stable_baselines3"),
-    "TorchRL": (TorchRl, "torchrl"),
-    "TorchRL compressed": (TorchRlCompressed, "torchrl"),
-    "Reverb": (Reverb, "reverb"),
-    "memory copy": (Copy, "numpy"),
-    "bare codec": (Codec, "numcodecs"),
+class Entry(NamedTuple):
+    """One way to run a library.
+
+    Attributes:
+        module: What must be installed for it.
+        packed_input: Whether it is given Craftax's frames already packed, and not raw.
+    """
+
+    make: Callable[[Rows, int, str], Library]
+    module: str
+    packed_input: bool = False
+
+
+# Those with "packed" in their names run on the symbolic recordings alone.
+LIBRARIES = {
+    "stitcher": Entry(Stitcher, "stitcher"),
+    "stitcher, packed by the CPU": Entry(partial(Stitcher, packed=True), "stitcher"),
+    "flashbax": Entry(Flashbax, "flashbax"),
+    "cpprb": Entry(Cpprb, "cpprb"),
+    "SB3 HER": Entry(Sb3, "stable_baselines3"),
+    "TorchRL": Entry(TorchRl, "torchrl"),
+    "TorchRL compressed": Entry(TorchRlCompressed, "torchrl"),
+    "Reverb": Entry(Reverb, "reverb"),
+    "memory copy": Entry(Copy, "numpy"),
+    "bare codec": Entry(Codec, "numcodecs"),
+    "stitcher, packed": Entry(partial(Stitcher, packed=True), "stitcher", True),
+    "stitcher, left packed": Entry(partial(Stitcher, packed=True, unpack=False), "stitcher", True),
+    "flashbax, left packed": Entry(Flashbax, "flashbax", True),
+    "cpprb, left packed": Entry(Cpprb, "cpprb", True),
 }

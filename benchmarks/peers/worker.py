@@ -22,6 +22,7 @@ import psutil
 from benchmarks.peers.libraries import LIBRARIES, Rows
 
 SEGMENT = 8
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 class Worker:
@@ -31,10 +32,13 @@ class Worker:
             p.stem: np.asarray(np.load(p, mmap_mode="c")) for p in Path(folder).glob("*.npy")
         }
         self.steps, self.lanes = self.data["done"].shape
-        self.make, self.env, self.time = LIBRARIES[name][0], env, 0
+        self.make, self.env, self.time = LIBRARIES[name].make, env, 0
 
-    def fill(self) -> dict[str, Any]:
-        """Fills the buffer once. A small one goes first, to leave out what a library loads."""
+    def fill(self, laps: int = 1) -> dict[str, Any]:
+        """Fills a buffer that holds so many laps of the recording, and measures its memory.
+
+        A small one goes first, to leave out what a library loads.
+        """
         small = self.make(self._rows(0), 2 * SEGMENT, self.env)
         small.add(self._rows(0))
         small.settle()
@@ -49,17 +53,20 @@ class Worker:
 
         (watcher := threading.Thread(target=watch)).start()
         try:
-            self.library = self.make(self._rows(0), self.steps, self.env)
-            self.add(self.steps // SEGMENT)
+            self.library = self.make(self._rows(0), laps * self.steps, self.env)
+            self.add(laps * self.steps // SEGMENT)
         finally:
             filling = False
         watcher.join()
-        resident, size = _held(), self.steps * self.lanes
-        disk = self.library.disk_bytes()
+        resident, size = _held(), laps * self.steps * self.lanes
+        disk, stored = self.library.disk_bytes(), self.library.stored_bytes()
+        _reuse_freed_memory()
         return {
             "resident": (resident - start) / size,
             "peak": (max(peak, resident) - start) / size,
             "disk": disk and disk / size,
+            "stored": stored and stored / size,
+            "working set": stored and (resident - start - stored) / 1e6,
             "compresses": self.library.compresses,
         }
 
@@ -99,6 +106,18 @@ class Worker:
         rows = {name: x[start : start + SEGMENT] for name, x in self.data.items()}
         after = slice(start + 1, start + 1 + SEGMENT)  # These two have one more step.
         return rows | {f"next_{name}": self.data[name][after] for name in ("obs", "position")}
+
+
+def _reuse_freed_memory() -> None:
+    """Has glibc keep the pages of a freed batch for the next, in every library's process alike.
+
+    stitcher gives such a hint itself. Without one, a peer spends most of a batch's time in page
+    faults, and looks up to ten times as slow as it can be.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_TOP_PAD, 2**26)  # A thread's heap, which is otherwise unmapped when it is empty.
+        mallopt(_M_MMAP_MAX, 0)
 
 
 def _held() -> int:
