@@ -33,10 +33,10 @@ def draw(figures: Sequence[dict[str, Any]], folder: Path) -> None:
             places = [i + 0.7 * (not LIBRARIES[name].packed_input) for i, name in enumerate(names)]
             bars = axes.barh(places, values, color=list(map(_colour, names)), log=True)
             axes.set_yticks(places, list(map(_label, names)))
-            labels = [f"{float(f'{v:.3g}'):,.0f}" if v >= 10 else f"{v:.2g}" for v in values]
+            labels = [f"{float(f'{v:.3g}'):,.0f}" if v >= 10 else f"{v:#.2g}" for v in values]
             axes.bar_label(bars, labels, padding=3, fontsize=9)
             axes.set_title(title, fontsize=10)
-            axes.set_xlim(min(values) / 3, max(values) * 8)
+            axes.set_xlim(min(values) / 3, max(values) * 12)
             axes.spines[["top", "right"]].set_visible(False)
         picture.savefig(folder / f"{env.replace('/', '-')}.png", dpi=100)
 

@@ -17,12 +17,13 @@ import numpy as np
 
 from benchmarks.common import Workload
 from benchmarks.figures import Figure, Measured
-from benchmarks.peers.libraries import LIBRARIES
+from benchmarks.peers.libraries import BATCH, LIBRARIES
 from benchmarks.recording import CLASSIC_PIXELS, ENV, SEGMENT, recording
 
 PEERS = ("flashbax", "cpprb", "SB3 HER", "TorchRL", "TorchRL compressed", "Reverb")
 RAW_LANES = 64  # Of raw frames. All the buffers are in memory at once, and some hold 66 kB a step.
 LAPS = 20  # Of the recording, in a second buffer that spreads our working set thin.
+_THREAD_HEAP_BYTES = 2**26  # The most that glibc can reuse for a thread other than the first.
 _NAMESPACE = ["unshare", "--user", "--map-root-user", "--net"]
 
 
@@ -83,6 +84,8 @@ def measure(work: Workload, env: str) -> dict[str, dict[str, Any]]:
             frames = Path(folder, "packed" if packed else "raw")
             if not frames.exists():
                 write_frames(work, env, frames, packed=packed)
+            if name == "flashbax" and _batch_bytes(frames) > _THREAD_HEAP_BYTES:
+                python = ["env", "MALLOC_ARENA_MAX=1", *python]  # Or XLA's threads map each anew.
             command = [*python, "-m", "benchmarks.peers.worker", name, env, str(frames)]
             workers[name] = Process(command, stack)
             results[name] = workers[name]("fill")
@@ -124,6 +127,10 @@ def side_by_side(work: Workload) -> Iterator[Figure]:
                 if result.get(key) is not None:
                     yield Figure(f"{env}: {name}: {measure_name}", result[key], unit)
         yield from _ratios(env, results)
+
+
+def _batch_bytes(frames: Path) -> int:
+    return 2 * BATCH * int(np.load(frames / "obs.npy", mmap_mode="r")[0, 0].nbytes)
 
 
 def _ratios(env: str, results: dict[str, dict[str, Any]]) -> Iterator[Figure]:
