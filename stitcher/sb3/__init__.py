@@ -2,10 +2,9 @@
 
 import copy
 import math
-import numbers
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, SupportsFloat
 
 import jax
 import numpy as np
@@ -99,7 +98,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
             raise ValueError("n_steps needs gamma beside it in replay_buffer_kwargs: the model's.")
         self.gamma = 1.0 if gamma is None else check_share("gamma", gamma)
         strategy = _strategy_name(goal_selection_strategy)
-        if not isinstance(n_sampled_goal, numbers.Real) or not float(n_sampled_goal) >= 0:
+        if not isinstance(n_sampled_goal, SupportsFloat) or not n_sampled_goal >= 0:
             raise ValueError(f"n_sampled_goal must be 0 or more, not {n_sampled_goal!r}.")
 
         # The classes between would allocate the arrays that this one does without.
@@ -113,8 +112,8 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         self.her_ratio = 1 - 1 / (self.n_sampled_goal + 1)
         seed = int(np.random.randint(2**31))  # SB3 seeds NumPy with the model's seed.
         self._options: dict[str, Any] = {"pack": pack, "max_bytes": max_bytes, "seed": seed}
-        self.unfinished: bool = unfinished
-        self._rewards: Rewards = Rewards(env, n_envs)
+        self.unfinished = unfinished
+        self._rewards = Rewards(env, n_envs)
         self.reset()
 
     @property
