@@ -50,8 +50,9 @@ x, obs = np.ones((64, 4), np.float32), np.ones((64, 4, 8192), np.float32)
 buffer = filled(stitcher.Segment(obs, x, x, x), pack=Bits())
 buffer.sample(4)
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**31, -1))
-peak, errors = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, []
-before = peak()
+def peak():  # `ru_maxrss` would start at the peak of the process that runs the tests.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+before, errors = peak(), []
 for call in (
     lambda: buffer.sample(50_000),
     lambda: buffer.sample(16, window=10_000),

@@ -108,7 +108,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         self.handle_timeout_termination = handle_timeout_termination
         self.copy_info_dict = copy_info_dict
         self.goal_selection_strategy = GoalSelectionStrategy[strategy.upper()]
-        self.n_sampled_goal = n_sampled_goal
+        self.n_sampled_goal: Any = n_sampled_goal  # SB3 declares an int, and takes any number.
         self.her_ratio = 1 - 1 / (self.n_sampled_goal + 1)
         seed = int(np.random.randint(2**31))  # SB3 seeds NumPy with the model's seed.
         self._options: dict[str, Any] = {"pack": pack, "max_bytes": max_bytes, "seed": seed}
