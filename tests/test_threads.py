@@ -145,6 +145,17 @@ def test_a_closed_buffer_can_be_read_but_not_added_to(path):
         buffer.add(counting(5, 10))
 
 
+def test_a_forgotten_buffer_is_closed_before_python_calls_all_finalizers(tmp_path):
+    """JAX's would break a trace that the writer is in the middle of."""
+    code = """
+import sys, weakref
+from helpers import *
+buffer = filled(counting(0, 5), path=sys.argv[1])
+weakref.finalize(buffer, lambda: print(len(stitcher.open(sys.argv[1]))))
+"""
+    assert run_python(code, tmp_path) == "2\n"
+
+
 @pytest.mark.parametrize("ending", ["pass", "raise SystemExit(0)"])
 def test_a_program_that_forgets_close_exits_with_its_data_flushed(tmp_path, ending):
     code = f"""

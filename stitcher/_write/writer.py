@@ -272,6 +272,12 @@ class Writer(Feed):
             raise failure
 
 
+# At exit, `weakref` calls every live finalizer, also JAX's for a function that a writer is still
+# tracing, which then fails. Its handler is registered with the first finalizer. So this one puts it
+# ahead of ours in the list, which runs backwards.
+weakref.finalize(_unclosed, lambda: None).detach()
+
+
 @atexit.register
 def _close_forgotten() -> None:
     """Registered after JAX's own exit handler, so it runs while devices can still be read."""
