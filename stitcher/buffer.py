@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self, TypeVar
 import jax
 
 from stitcher import _record
-from stitcher._checks import check_int, check_timeout
+from stitcher._checks import check_int
 from stitcher._in_jit import InJit
 from stitcher._inspect import html as _html
 from stitcher._read.reading import Reader
@@ -273,11 +273,6 @@ class EpisodeBuffer(Reader):
         summary = summarize_view(view, directory, self._settings.to_json())
         room = f"{self._settings.capacity:,} steps; {len(self):,} transitions can be drawn"
         return _html.of_summary("EpisodeBuffer", summary, {"capacity": room})
-
-    def _check_call(self, name: str, timeout: float | None) -> float | None:
-        """Checks where a call comes from, and gives its timeout."""
-        self._owner.check(name)
-        return check_timeout(timeout)
 
     def _enqueue(self, admitted: Admitted, *, copy: bool, timeout: float | None) -> None:
         self._writer.wait_for_room(queued_bytes(admitted), timeout)

@@ -84,8 +84,7 @@ class Reader:
             NotReady: There is nothing to draw.
             ValueError: The batch cannot fit in memory, or this call is under `jit`: see `in_jit`.
         """
-        self._owner.check("sample")
-        timeout = check_timeout(timeout)
+        timeout = self._check_call("sample", timeout)
         form = {
             "n_step": n_step,
             "window": window,
@@ -119,8 +118,7 @@ class Reader:
             timeout: How long `next` waits for data. It then raises `SampleTimeout`, and the
                 iterator stays usable.
         """
-        self._owner.check("batches")
-        timeout = check_timeout(timeout)
+        timeout = self._check_call("batches", timeout)
         request, prefetch = Request.of(batch_size, **options), check_int("prefetch", prefetch, 1)
         self._check_open()
         self._drawer.check_fits(request)
@@ -210,6 +208,11 @@ class Reader:
             )
         time, lane, _ = index.reshape(-1, 3).astype(np.int64).T
         self._drawer.update(time, lane, priorities.ravel().astype(np.float64))
+
+    def _check_call(self, name: str, timeout: float | None) -> float | None:
+        """Checks where a call comes from, and gives its timeout."""
+        self._owner.check(name)
+        return check_timeout(timeout)
 
     def _has_enough(self, rows: int) -> bool:
         return len(self) >= rows
