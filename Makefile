@@ -19,6 +19,7 @@ lint: $(VENV)/.dev
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 bench: $(VENV)/.bench
 	$(RUN) -m benchmarks

@@ -5,15 +5,14 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from stitcher._frame_files import Frames
-    from stitcher.episodes import Episodes
+    from stitcher._src.base.arrays import HostArray
+    from stitcher._src.inspect.frame_files import Frames
+    from stitcher.episodes import Collection, Episodes
 
 _SORT_KEYS = ("id", "lane", "start", "length", "return")
 
@@ -41,17 +40,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _info(args: argparse.Namespace) -> None:
-    from stitcher._inspect import summary as _summary
+    from stitcher._src.inspect.summary import COLUMNS, TEXT_COLUMNS, read_summary
     from stitcher_storage import locate
 
-    summary = _summary.read(locate(args.path))
+    summary = read_summary(locate(args.path))
     if args.json:
         _print_json(summary.to_json())
         return
     _print_table([("store", str(summary.path)), *summary.facts().items()], 2)
     if rows := summary.rows():
         print()
-        _print_table([_summary.COLUMNS, *rows], _summary.TEXT_COLUMNS)
+        _print_table([COLUMNS, *rows], TEXT_COLUMNS)
 
 
 def _episodes(args: argparse.Namespace) -> None:
@@ -137,8 +136,8 @@ def _export(args: argparse.Namespace) -> None:
 
 def _advise(args: argparse.Namespace) -> None:
     import stitcher
-    from stitcher._frame_files import read_frames
-    from stitcher.advice import SAMPLE_BYTES, SAMPLE_STEPS
+    from stitcher._src.inspect.advice import SAMPLE_BYTES, SAMPLE_STEPS
+    from stitcher._src.inspect.frame_files import read_frames
 
     file, reading = Path(args.path).expanduser(), None
     if file.is_file() or (file.suffix.lower() in (".npy", ".npz") and not file.is_dir()):
@@ -171,7 +170,9 @@ def _reading(frames: "Frames") -> str:
     return f"Read {name} as {steps:,} steps of {lanes}, in frames of {tuple(rest)}. {change}{other}"
 
 
-def _select(args: argparse.Namespace) -> "tuple[Episodes, NDArray[Any], dict[str, NDArray[Any]]]":
+def _select(
+    args: argparse.Namespace,
+) -> "tuple[Episodes | Collection, HostArray, dict[str, HostArray]]":
     """The store, the positions that the options choose, and their rows of its table."""
     import numpy as np
 
@@ -201,7 +202,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="stitcher", description="See what an episode store holds.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(run: Any, help: str, *, data: bool = True, slow: bool = True) -> Any:
+    def command(
+        run: Callable[[argparse.Namespace], int | None],
+        help: str,
+        *,
+        data: bool = True,
+        slow: bool = True,
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(run.__name__.lstrip("_"), help=help, description=help)
         sub.set_defaults(run=run)
         sub.add_argument("path", help="the folder or URL of a store, or of several")
@@ -259,7 +266,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _print_json(value: Any) -> None:
+def _print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 

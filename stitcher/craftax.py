@@ -1,43 +1,21 @@
 """Craftax for a `Collector`, and lossless packings for it. Only `Env` needs Craftax installed."""
 
 import importlib
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from jax.typing import ArrayLike
 
-from stitcher._checks import check_choice
-from stitcher.packing import Bits, Concat, OneHot, Packing, Raw, Repeat
+from stitcher._src.base.arrays import PyTree
+from stitcher._src.base.checks import check_choice
+from stitcher._src.packing.craftax import packing, plain_name
 
 __all__ = ["Env", "packing"]
 
 _NAMES = [
     f"Craftax-{game}{view}-v1" for game in ("", "Classic-") for view in ("Symbolic", "Pixels")
 ]
-
-_PACKINGS = {
-    # 9 x 11 tiles of block, item, 40 kinds of mob and light; then the inventory and the player.
-    "Craftax-Symbolic": Concat(Repeat(99, Concat(OneHot(37), OneHot(5), Bits(41))), Raw(51)),
-    # 7 x 9 tiles of block and 4 kinds of mob; then the same.
-    "Craftax-Classic-Symbolic": Concat(Repeat(63, Concat(OneHot(17), Bits(4))), Raw(22)),
-}
-
-
-def packing(env_name: str) -> Packing:
-    """The packing for `"Craftax-Symbolic-v1"` or `"Craftax-Classic-Symbolic-v1"`.
-
-    Raises:
-        ValueError: No other environment has a lossless packing.
-    """
-    name = _stem(env_name)
-    if name not in _PACKINGS:
-        known = " and ".join(f"'{name}-v1'" for name in _PACKINGS)
-        raise ValueError(
-            f"There is no lossless packing for {env_name!r}, only for {known}. Pixels can be "
-            "stored unpacked, or rounded to 256 levels with pack=stitcher.packing.Uint8()."
-        )
-    return _PACKINGS[name]
 
 
 class Env:
@@ -62,10 +40,10 @@ class Env:
         self,
         env_name: str,
         *,
-        observe: Callable[[Any], Mapping[str, Any]] | None = None,
+        observe: Callable[[PyTree], Mapping[str, PyTree]] | None = None,
         **params: Any,
     ) -> None:
-        name = _stem(env_name) + "-v1"
+        name = plain_name(env_name)
         check_choice("env_name", name if name in _NAMES else env_name, _NAMES)
         try:
             factory = importlib.import_module("craftax.craftax_env")
@@ -81,22 +59,32 @@ class Env:
         self.num_actions: int = self._env.num_actions
         self.params = self._env.default_params.replace(**params)
 
-    def reset(self, key: jax.Array, params: Any = None) -> tuple[dict[str, Any], Any]:
-        """Gives `(obs, state)` in a new world."""
+    def reset(self, key: jax.Array, params: PyTree = None) -> tuple[dict[str, PyTree], PyTree]:
+        """Gives `(obs, state)` in a new world.
+
+        Args:
+            key: Decides the world.
+            params: Craftax's `EnvParams`, in place of `self.params`.
+        """
         view, state = self._env.reset(key, params or self.params)
         return self._obs(view, state), state
 
-    def step(self, key: jax.Array, state: Any, action: Any, params: Any = None) -> tuple[Any, ...]:
-        """Gives `(obs, state, reward, terminated, truncated, info)`."""
+    def step(
+        self, key: jax.Array, state: PyTree, action: ArrayLike, params: PyTree = None
+    ) -> tuple[Any, ...]:
+        """Gives `(obs, state, reward, terminated, truncated, info)` after one step of one lane.
+
+        Args:
+            key: For the step's randomness.
+            state: Craftax's state at s_t.
+            action: a_t, from 0 to `num_actions - 1`.
+            params: Craftax's `EnvParams`, in place of `self.params`.
+        """
         params = params or self.params
         view, state, reward, done, info = self._env.step(key, state, action, params)
         terminated = self._env.is_terminal(state.replace(timestep=0), params)  # But for the clock.
         return self._obs(view, state), state, reward, terminated, done & ~terminated, info
 
-    def _obs(self, view: jax.Array, state: Any) -> dict[str, Any]:
+    def _obs(self, view: jax.Array, state: PyTree) -> dict[str, PyTree]:
         more = self._observe(state) if self._observe else {}
         return {self._view: view, "achievements": state.achievements, **more}
-
-
-def _stem(env_name: str) -> str:
-    return re.sub(r"(-(No)?AutoReset)?(-v1)?$", "", env_name)

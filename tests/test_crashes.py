@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
+from stitcher._write import writer as _writer
 
 import stitcher
 from helpers import (
@@ -24,7 +25,6 @@ from helpers import (
     python,
     run_python,
 )
-from stitcher._write import writer as _writer
 from stitcher_storage import Directory
 
 OPTIONS = {"capacity": 64, "relabel": FUTURE}

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from stitcher._write import transfer as _transfer
 
 import stitcher
 from helpers import FUTURE, ROOT, assert_same_bits, counting, draw, filled, run_python
-from stitcher._write import transfer as _transfer
 from stitcher.packing import Bits
 
 OPTIONS = {"relabel": stitcher.Hindsight(FUTURE.reward_fn, achieved="id"), "pack": {"bits": Bits()}}

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from stitcher._inspect.summary import size
 
 import stitcher
 from helpers import FUTURE, counting, filled
-from stitcher._inspect.summary import size
 from stitcher.packing import Bits
 
 

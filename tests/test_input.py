@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import zarr
+from stitcher._write import transfer
 
 import stitcher
 from helpers import assert_same_bits, check_counting, counting, draw, filled, reward_if_equal
 from stitcher import Hindsight
-from stitcher._write import transfer
 
 replace = dataclasses.replace
 X = np.arange(10, dtype=np.int32).reshape(5, 2)

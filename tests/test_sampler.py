@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import pytest
 from scipy import stats
+from stitcher._table import Table
 
 import stitcher
 from helpers import (
@@ -22,7 +23,6 @@ from helpers import (
     same_first_column,
 )
 from stitcher import cli
-from stitcher._table import Table
 from test_goal_sets import episodes as with_masks
 
 

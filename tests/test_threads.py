@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from stitcher._write.stitching import Stitcher
 
 import stitcher
 from helpers import (
@@ -23,7 +24,6 @@ from helpers import (
     filled,
     run_python,
 )
-from stitcher._write.stitching import Stitcher
 from stitcher.packing import Raw
 from stitcher_storage import encoding
 

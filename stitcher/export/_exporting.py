@@ -6,21 +6,21 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from stitcher import _trees
-from stitcher._bits import DType
-from stitcher.episodes import Episode
+from stitcher._src.base import trees
+from stitcher._src.base.arrays import DType
+from stitcher._src.index.schema import FIELDS
+from stitcher.episodes import Episode, LazyArray
 from stitcher.segment import PyTree
 
-Advance: TypeAlias = Callable[[int], Any]
+Advance: TypeAlias = Callable[[int], object]
 
-FIELDS = ("obs", "action", "reward", "goal", "extras")
 PIECE_BYTES = 2**22
 PIECE_ROWS = 2**16
 
@@ -50,13 +50,13 @@ def count_steps(episodes: Sequence[Episode]) -> int:
     return steps
 
 
-def leaves_of(episode: Episode) -> dict[str, Any]:
+def leaves_of(episode: Episode) -> dict[str, LazyArray]:
     """Each lazy leaf by its label, such as `obs['map']`."""
     return {
         field + path: leaf
         for field in FIELDS
         for tree in [getattr(episode, field)]
-        for (_, path), leaf in zip(_trees.paths(tree), jax.tree.leaves(tree), strict=True)
+        for (_, path), leaf in zip(trees.paths(tree), jax.tree.leaves(tree), strict=True)
     }
 
 

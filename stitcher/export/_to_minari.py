@@ -18,7 +18,7 @@ from minari.namespace import NAMESPACE_METADATA_FILENAME
 from minari.storage.datasets_root_dir import get_dataset_path
 from numpy.typing import NDArray
 
-from stitcher import _trees
+from stitcher._src.base import trees
 from stitcher.episodes import Episode
 from stitcher.export._exporting import Advance, final_obs_of, leaves_of, plain_dtype, rows_per_piece
 from stitcher.segment import PyTree
@@ -160,7 +160,7 @@ def _plain(tree: PyTree) -> PyTree:
     """The tree as tuples and dicts, with keys that HDF5 can hold, and `{}` for `None`."""
     if hasattr(tree, "dtype") and jax.tree_util.all_leaves([tree]):
         return tree
-    children = {key: _plain(_trees.child(tree, key)) for key in _trees.keys(tree)}
+    children = {key: _plain(trees.child(tree, key)) for key in trees.keys(tree)}
     if type(tree) in (tuple, list):
         return tuple(children.values())
     result = {}

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,11 +11,12 @@ import zarr
 from zarr.codecs import ZstdCodec
 from zarr.storage import LocalStore
 
-from stitcher import _trees
-from stitcher._schema import array_name
-from stitcher.episodes import Episode
+from stitcher._src.base import trees
+from stitcher._src.base.arrays import HostArray
+from stitcher._src.index.names import new_leaf_name
+from stitcher._src.index.schema import FIELDS
+from stitcher.episodes import Episode, LazyArray
 from stitcher.export._exporting import (
-    FIELDS,
     PIECE_ROWS,
     Advance,
     final_obs_of,
@@ -37,7 +37,7 @@ class Column:
         name: str,
         dimensions: Sequence[str],
         rows: int,
-        like: Any,
+        like: HostArray | LazyArray,
         label: str | None = None,
     ) -> None:
         shape, dtype = like.shape[1:], plain_dtype(like.dtype)
@@ -56,7 +56,7 @@ class Column:
         self._chunk = np.empty((chunk, *shape), dtype)
         self._written = self._held = 0
 
-    def append(self, rows: Any) -> None:
+    def append(self, rows: HostArray | LazyArray) -> None:
         """Takes an array or a lazy one, of which it reads at most a chunk at a time."""
         done = 0
         while count := min(len(rows) - done, len(self._chunk) - self._held):
@@ -73,7 +73,9 @@ def write(episodes: Sequence[Episode], steps: int, folder: Path, advance: Advanc
     columns: dict[str, Column] = {}
     sizes, names = {"step": steps, "episode": len(episodes)}, dict(_names(episodes[0]))
 
-    def append(name: str, along: str, rows: Any, label: str | None = None) -> None:
+    def append(
+        name: str, along: str, rows: HostArray | LazyArray, label: str | None = None
+    ) -> None:
         if name not in columns:
             # No array's name has a colon, and a final observation shares the axes of `obs`.
             axes = [f"{name.removeprefix('final_')}:{i}" for i in range(rows.ndim - 1)]
@@ -93,7 +95,7 @@ def write(episodes: Sequence[Episode], steps: int, folder: Path, advance: Advanc
         record = {name: getattr(episode, name) for name in (*_TABLE, "terminated", "truncated")}
         for name, value in (record | {"offset": offset, "has_final": final is not None}).items():
             append(name, "episode", np.array([value]))
-        labels = [f"obs{path}" for _, path in _trees.paths(episode.obs)]
+        labels = [f"obs{path}" for _, path in trees.paths(episode.obs)]
         finals = jax.tree.leaves(final) or [
             np.zeros(leaves[label].shape[1:], leaves[label].dtype) for label in labels
         ]
@@ -112,5 +114,5 @@ def _names(episode: Episode) -> Iterator[tuple[str, str]]:
     """Each leaf's label, and the name of its array."""
     taken: set[str] = set()
     for field in FIELDS:
-        for keys, path in _trees.paths(getattr(episode, field)):
-            yield field + path, array_name(field, keys, taken)
+        for keys, path in trees.paths(getattr(episode, field)):
+            yield field + path, new_leaf_name(field, keys, taken)

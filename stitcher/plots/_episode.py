@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from PIL import Image, ImageDraw
 from tqdm import tqdm
 
-from stitcher.episodes import Episode
+from stitcher._src.inspect.episode import Episode, total_reward
 from stitcher.plots._frames import Frames, Key, Render, Steps, ending
 from stitcher.plots._style import BLUE, GREY, INK, ORANGE, Figure, Pixels, font, new_figure
 from stitcher_storage import local_path
@@ -34,6 +34,11 @@ class Animation:
     gif: bytes = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the GIF.
+
+        Args:
+            path: A local file that ends in `.gif`.
+        """
         file = local_path(path)
         if file.suffix.lower() != ".gif":
             raise ValueError(f"An animation is a GIF, so {file} must end in .gif.")
@@ -50,6 +55,7 @@ def filmstrip(
     """Frames of an episode, each with the action taken there and its reward.
 
     Args:
+        episode: A finished episode, such as `buffer.episodes[0]`.
         steps: A number of evenly spaced frames, or a slice or list of steps. The step
             `episode.length` is the final observation.
         key: The leaf of `obs` to draw, with dots between nested keys. By default it is a Craftax
@@ -77,9 +83,13 @@ def animation(
     fps: float = 10,
     progress: bool = True,
 ) -> Animation:
-    """An episode as a GIF. A longer one than `steps` is thinned evenly. See `filmstrip`.
+    """An episode as a GIF.
 
     Args:
+        episode: A finished episode.
+        steps: The most frames to show, evenly spaced, or a slice or list of steps.
+        key: As for `filmstrip`.
+        render: As for `filmstrip`.
         fps: Frames a second, at most 50.
         progress: Whether to show a bar, if it takes more than a second.
     """
@@ -110,8 +120,11 @@ def goals(
     A goal of a `GoalSet` is shown with its id, at the first state that holds it.
 
     Args:
+        episode: A finished episode.
+        step: The row whose goals to show, counted within the episode.
         names: For a goal set, the name of each id.
-        key: As for `filmstrip`, like `render`.
+        key: As for `filmstrip`.
+        render: As for `filmstrip`.
 
     Raises:
         ValueError: The buffer stores no goals.
@@ -168,7 +181,7 @@ def headline(episode: Episode) -> str:
     return (
         f"Episode {episode.id}, lane {episode.lane}: {episode.length:,} steps"
         + (f" after {episode.evicted:,} evicted" if episode.evicted else "")
-        + f", return {episode._return:.4g}, {ending(episode)}"
+        + f", return {total_reward(episode):.4g}, {ending(episode)}"
     )
 
 

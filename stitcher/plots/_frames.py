@@ -3,17 +3,19 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import matplotlib
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 
-from stitcher import _trees
-from stitcher._checks import check_int
-from stitcher.episodes import Episode
+from stitcher._src.base import trees
+from stitcher._src.base.arrays import Floats, HostArray
+from stitcher._src.base.checks import check_int
+from stitcher._src.inspect.episode import Episode, state_count
+from stitcher._src.inspect.lazy import LazyArray
 from stitcher.plots import _scene
 from stitcher.plots._craftax import craftax_map
 from stitcher.plots._style import Pixels, font
@@ -21,7 +23,7 @@ from stitcher.segment import PyTree
 
 Key: TypeAlias = str | int | None
 Render: TypeAlias = Callable[[PyTree], ArrayLike] | None
-Steps: TypeAlias = int | slice | Sequence[int] | NDArray[Any]
+Steps: TypeAlias = int | slice | Sequence[int] | HostArray
 
 _SIDE = 256  # Smaller images are enlarged by a whole factor, to about this.
 _READ_BYTES = 2**24
@@ -47,7 +49,7 @@ class Frames:
         self._rows = self._part(episode.obs)
 
     def __len__(self) -> int:
-        return self.episode.length + bool(self.episode._span.has_final)
+        return state_count(self.episode)
 
     def choose(self, steps: Steps) -> list[int]:
         """That many evenly spaced states, or those that are named."""
@@ -89,7 +91,7 @@ class Frames:
 
     def _states(self, steps: Sequence[int]) -> Iterator[PyTree]:
         """Reads them a few at a time."""
-        length, (leaves, structure) = self.episode.length, _trees.flatten(self._rows)
+        length, (leaves, structure) = self.episode.length, trees.flatten(self._rows)
         at_once = max(_READ_BYTES * length // max(sum(x.nbytes for x in leaves), 1), 1)
         for first in range(0, len(steps), at_once):
             some = steps[first : first + at_once]
@@ -101,7 +103,7 @@ class Frames:
                 else:
                     yield structure.unflatten([np.asarray(next(x)) for x in values])
 
-    def _action(self, action: NDArray[Any]) -> str:
+    def _action(self, action: HostArray) -> str:
         if action.size > 3:
             return ""
         if action.shape == () and action.dtype.kind in "iu":
@@ -129,7 +131,7 @@ def ending(episode: Episode) -> str:
 
 def _choose_leaf(obs: PyTree, key: Key) -> int:
     leaves = jax.tree.leaves(obs)
-    names = [".".join(map(str, keys)) for keys, _ in _trees.paths(obs)]
+    names = [".".join(map(str, keys)) for keys, _ in trees.paths(obs)]
     if key is None:
         ranks = [(_is_craftax(x), _is_image(x.shape[1:]), math.prod(x.shape)) for x in leaves]
         return ranks.index(max(ranks))
@@ -139,7 +141,7 @@ def _choose_leaf(obs: PyTree, key: Key) -> int:
     return names.index(str(key))
 
 
-def _is_craftax(rows: Any) -> bool:
+def _is_craftax(rows: LazyArray) -> bool:
     sized = rows.shape[1:] in ((_scene.CLASSIC_WIDTH,), (_scene.FULL_WIDTH,))
     return sized and _scene.is_symbolic(rows[0])
 
@@ -150,20 +152,20 @@ def _is_image(shape: tuple[int, ...]) -> bool:
     return len(shape) == 2 and min(shape) >= 32
 
 
-def _real(values: NDArray[Any]) -> NDArray[np.float64]:
+def _real(values: HostArray) -> Floats:
     return np.asarray(np.abs(values) if values.dtype.kind == "c" else values, np.float64)
 
 
-def _range_of(values: NDArray[np.float64]) -> tuple[float, float]:
+def _range_of(values: Floats) -> tuple[float, float]:
     finite = values[np.isfinite(values)]
     return (finite.min(), finite.max()) if finite.size else (0, 0)
 
 
-def _scaled(values: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:
+def _scaled(values: Floats, low: float, high: float) -> Floats:
     return np.nan_to_num(np.clip((values - low) / (high - low or 1), 0, 1))
 
 
-def _picture(image: NDArray[Any], scale: tuple[float, float] | None = None) -> Pixels:
+def _picture(image: HostArray, scale: tuple[float, float] | None = None) -> Pixels:
     """An image with its channels first or last. Two or four of them are a stack of grey frames."""
     if image.ndim not in (2, 3) or not image.size:
         raise ValueError(f"render must give an image [height, width, 3], not {image.shape}.")
@@ -182,10 +184,10 @@ def _picture(image: NDArray[Any], scale: tuple[float, float] | None = None) -> P
     return pixels.repeat(zoom, axis=0).repeat(zoom, axis=1)
 
 
-def _cells(state: NDArray[Any], scale: tuple[float, float]) -> Pixels:
+def _cells(state: HostArray, scale: tuple[float, float]) -> Pixels:
     """Any array as coloured cells, with their values if they are few."""
     values = _real(state)
-    shown: NDArray[Any] = np.ones(values.shape, bool)
+    shown: HostArray = np.ones(values.shape, bool)
     if values.ndim != 2:
         width = math.ceil(math.sqrt(values.size))
         values, shown = (np.pad(x.ravel(), (0, -x.size % width)) for x in (values, shown))

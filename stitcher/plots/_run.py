@@ -1,18 +1,17 @@
 """Pictures of a whole run. They read the table of episodes and the rewards, and no frame."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
-from numpy.typing import NDArray
 
-from stitcher._checks import check_int
-from stitcher._view import View
-from stitcher.episodes import Episodes
+from stitcher._src.base.arrays import HostArray, Mask
+from stitcher._src.base.checks import check_int
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.inspect.collection import Collection, needs_one_store
+from stitcher._src.inspect.episodes import Episodes, whole_snapshot
 from stitcher.plots._style import BLUE, GREY, INK, ORANGE, RED, Figure, new_figure, tidy
 
 _DOTS = 5000
@@ -26,9 +25,12 @@ def returns(episodes: Episodes) -> Figure:
 
     The lines are means over consecutive groups of all episodes. Of more than 5,000 episodes, an
     even selection is drawn as dots.
+
+    Args:
+        episodes: `buffer.episodes`, or `stitcher.open` of one store.
     """
-    view, table = _view_of(episodes), episodes.table()
-    ended = (table["start"] + table["length"]) * view.schema.lanes
+    snapshot, table = _snapshot_of(episodes), episodes.table()
+    ended = (table["start"] + table["length"]) * snapshot.schema.lanes
     figure = new_figure(11, 3.4)
     left, right = figure.subplots(1, 2)
     _trend(left, "Return", ended, table["return"], BLUE)
@@ -50,18 +52,23 @@ def lanes(
     Neighbours in a lane take turns in a darker and a paler shade.
 
     Args:
+        episodes: `buffer.episodes`, or `stitcher.open` of one store.
         segment: The length of the segments that were added, to draw their borders. A store knows
             them by itself only if they carry a `state`.
         lanes: Those to show. By default, the first 32.
         steps: The times to show. By default, the newest 512 steps.
     """
-    view = _view_of(episodes)
-    floor, now = view.table.floor, view.lanes.time
-    shown = _window("lanes", lanes or slice(_LANES), 0, view.schema.lanes)
-    times = _window("steps", steps or slice(-_STEPS, None), floor, now)
+    snapshot = _snapshot_of(episodes)
+    oldest, now = snapshot.oldest_step, snapshot.time
+    shown = _window("lanes", lanes or slice(_LANES), 0, snapshot.schema.lanes)
+    times = _window("steps", steps or slice(-_STEPS, None), oldest, now)
     figure = new_figure(11, min(1.4 + 0.16 * len(shown), 12))
-    axes, finished, running = figure.subplots(), view.table.spans, view.running.spans
-    handles: list[Any] = []
+    axes, finished, running = (
+        figure.subplots(),
+        snapshot.finished.episodes,
+        snapshot.running.episodes,
+    )
+    handles: list[Patch] = []
     for name, colour, spans, mask in (
         ("terminated", BLUE, finished, finished.terminated != 0),
         ("truncated", RED, finished, finished.terminated == 0),
@@ -69,14 +76,15 @@ def lanes(
     ):
         mask &= (spans.lane >= shown.start) & (spans.lane < shown.stop)
         mask &= (spans.stop > times.start) & (spans.start < times.stop)
-        x = np.array([spans.start, spans.stop, spans.stop, spans.start])[:, mask].clip(floor)
+        x = np.array([spans.start, spans.stop, spans.stop, spans.start])[:, mask].clip(oldest)
         y = spans.lane[mask] + np.array([[-0.4], [-0.4], [0.4], [0.4]])
         boxes = list(np.stack([x.T, y.T], axis=-1))
         paler = _every_second(spans.lane)[mask] & (name != "running")
         colours = [to_rgba(colour, 0.6 if pale else 1) for pale in paler]
         axes.add_collection(PolyCollection(boxes, facecolors=colours, linewidth=0, label=name))
         handles.append(Patch(color=colour, label=name))
-    borders = view.segments[(view.segments >= times.start) & (view.segments <= times.stop)]
+    borders = snapshot.segment_starts
+    borders = borders[(borders >= times.start) & (borders <= times.stop)]
     if segment is not None:
         segment = check_int("segment", segment, 1)
         borders = np.arange(times.start + -times.start % segment, times.stop + 1, segment)
@@ -92,18 +100,20 @@ def lanes(
     return figure
 
 
-def _view_of(episodes: Episodes) -> View:
+def _snapshot_of(episodes: Episodes) -> Snapshot:
     if not isinstance(episodes, Episodes):
         raise TypeError(
             f"Give buffer.episodes or stitcher.open(path), not a {type(episodes).__name__}."
         )
-    view = episodes._whole()
-    if view is None or not view.steps:
+    if isinstance(episodes, Collection):
+        raise needs_one_store(episodes, "This plot")
+    snapshot = whole_snapshot(episodes)
+    if snapshot is None or not snapshot.steps:
         raise ValueError("There is nothing to draw: no step is stored yet. Call buffer.flush().")
-    return view
+    return snapshot
 
 
-def _every_second(lane: NDArray[Any]) -> NDArray[np.bool_]:
+def _every_second(lane: HostArray) -> Mask:
     """A mask that alternates along the episodes of each lane."""
     return (np.argsort(np.argsort(lane, kind="stable")) % 2).astype(bool)
 
@@ -118,7 +128,7 @@ def _window(name: str, wanted: slice, low: int, high: int) -> range:
     return window
 
 
-def _trend(axes: Axes, title: str, x: NDArray[Any], y: NDArray[Any], colour: str) -> None:
+def _trend(axes: Axes, title: str, x: HostArray, y: HostArray, colour: str) -> None:
     x, y = x[np.isfinite(y)], y[np.isfinite(y)]
     dots = np.linspace(0, len(x) - 1, min(len(x), _DOTS)).astype(int)
     axes.scatter(x[dots], y[dots], 10, colour, alpha=0.35 if len(x) > 50 else 0.9, linewidths=0)

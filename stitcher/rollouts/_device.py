@@ -1,18 +1,19 @@
 """`Collector`: a jitted scan over an environment that is written in JAX."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
-from stitcher._caller import refuse_tracing
-from stitcher._checks import check_int, check_timeout
-from stitcher._narrowing import narrow
-from stitcher._settings import TIMEOUT
+from stitcher._src.base.caller import refuse_tracing
+from stitcher._src.base.checks import check_int, check_timeout
+from stitcher._src.base.timing import TIMEOUT
+from stitcher._src.device.narrowing import narrow
 from stitcher.buffer import EpisodeBuffer
-from stitcher.rollouts._feed import Feed
+from stitcher.rollouts._lease import BufferLease
 from stitcher.rollouts._rows import Agent, Policy, StepFunction, by_lane
 from stitcher.segment import PyTree, Segment
 
@@ -26,7 +27,7 @@ class Environment(Protocol):
     def reset(self, key: jax.Array, /) -> tuple[PyTree, PyTree]:
         """Gives `(obs, state)`."""
 
-    def step(self, key: jax.Array, state: Any, action: Any, /) -> tuple[Any, ...]:
+    def step(self, key: jax.Array, state: PyTree, action: PyTree, /) -> tuple[Any, ...]:
         """Gives `(obs, state, reward, terminated, truncated, info)`."""
 
 
@@ -88,7 +89,9 @@ class Collector:
                 "For Craftax, pass stitcher.craftax.Env(name). For Gymnasium, use "
                 "GymnasiumCollector."
             )
-        self._feed = Feed(buffer, "same_step", "a Collector resets a lane in the step that ends it")
+        self._lease = BufferLease(
+            buffer, "same_step", "a Collector resets a lane in the step that ends it"
+        )
         self._lanes, self._steps = check_int("lanes", lanes, 1), check_int("steps", steps, 1)
         self._resets = None if resets is None else check_int("resets", resets, 1)
         policy_state = narrow(policy_state, "policy_state")
@@ -108,27 +111,36 @@ class Collector:
 
         Args:
             params: For the policy: any tree of arrays. New values compile nothing.
-            timeout: How long `add` may wait for room.
+            timeout: The seconds that `add` may wait for room, or `None` for no limit.
 
         Raises:
             RuntimeError: The segment would not continue the buffer's episodes. Call `reset`.
         """
         segment: Segment
         params, timeout = narrow(params, "params"), check_timeout(timeout)
-        with self._feed.segment():
+        with self._lease.segment():
             pool = self._new_pool(self._carry.key)[0] if self._resets else None
             self._carry, segment = self._scan(self._carry, params, pool)
-            if self._feed.buffer is not None:
-                self._feed.buffer.add(segment, copy=False, timeout=timeout)
+            if self._lease.buffer is not None:
+                self._lease.buffer.add(segment, copy=False, timeout=timeout)
         return segment
 
     def rollout(self, carry: Carry, params: PyTree = None) -> tuple[Carry, Segment]:
-        """The next carry and segment, as a pure function for your own `jit`. It adds nothing."""
+        """The next carry and segment, as a pure function for your own `jit`. It adds nothing.
+
+        Args:
+            carry: `collector.carry`, or what the last call gave.
+            params: For the policy.
+        """
         carry, params = narrow(carry, "carry"), narrow(params, "params")
         return self._run(carry, params, self._new_pool(carry.key)[0] if self._resets else None)
 
     def reset(self, key: jax.Array) -> None:
-        """Starts new episodes in all lanes. The next `collect` truncates the buffer's old ones."""
+        """Starts new episodes in all lanes. The next `collect` truncates the buffer's old ones.
+
+        Args:
+            key: For the environments and the policy from now on.
+        """
         refuse_tracing("reset")
         self._reset(key)
 
@@ -151,16 +163,18 @@ class Collector:
                 "that `collector.carry` gives, with the same environment, lanes and policy_state."
             )
         self._carry = Carry(*_copy(narrow(carry, "carry")))
-        self._feed.restart(continues=True)
+        self._lease.restart(continues=True)
 
     def _reset(self, key: jax.Array) -> None:
         carry, size = self._start(*self._new_pool(key)), self._resets or self._lanes
         for first in range(size, self._lanes, size):
             carry = _fill(carry, first, *self._new_pool(carry.key))
         self._carry = carry
-        self._feed.restart(continues=False)
+        self._lease.restart(continues=False)
 
-    def _in_lanes(self, method: Any, key: jax.Array, lanes: int, *arguments: PyTree) -> PyTree:
+    def _in_lanes(
+        self, method: Callable[..., PyTree], key: jax.Array, lanes: int, *arguments: PyTree
+    ) -> PyTree:
         """Calls the environment's `reset` or `step` with a key for each lane."""
 
         def call(*arguments: PyTree) -> PyTree:
@@ -214,8 +228,8 @@ class Collector:
         else:
             after = by_lane(done, self._in_lanes(self._env.reset, reset_key, self._lanes), after)
         row = narrow(self._agent.row(obs, act, next_obs, reward, terminated, truncated, info))
-        if self._feed.buffer is not None:
-            row = self._feed.buffer.pack(row)
+        if self._lease.buffer is not None:
+            row = self._lease.buffer.pack(row)
         return ((*after, by_lane(done, self._agent.policy_state, act.state)), used), row
 
 

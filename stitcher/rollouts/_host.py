@@ -2,30 +2,40 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from stitcher._caller import refuse_tracing
-from stitcher._checks import check_int, check_timeout
-from stitcher._settings import TIMEOUT
+from stitcher._src.base.arrays import Mask
+from stitcher._src.base.caller import refuse_tracing
+from stitcher._src.base.checks import check_int, check_timeout
+from stitcher._src.base.timing import TIMEOUT
 from stitcher.buffer import EpisodeBuffer
-from stitcher.rollouts._feed import Feed
+from stitcher.rollouts._lease import BufferLease
 from stitcher.rollouts._rows import Agent, Policy, StepFunction, by_lane
 from stitcher.segment import PyTree, Segment
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]  # By the path of each leaf.
 
 
 class GymnasiumCollector:
     """Runs a policy in a Gymnasium vector environment, and adds the segments to a buffer.
 
     All of it happens on the host. The policy gets NumPy arrays, and is called as it is: jit it
-    yourself. The other arguments are those of `Collector`.
+    yourself.
 
     Args:
         buffer: With `autoreset="next_step"` if the environment resets so, as it does by default.
             With `"same_step"` if it resets in the same step, or not at all.
         env: A `gymnasium.vector.VectorEnv`. It stays yours to close.
+        policy: `(params, obs, state, key) -> action`, or `-> Act`, for all lanes at once.
+        key: For the environment's seed and the policy.
+        steps: The length of a segment, T.
+        policy_state: The policy's first state, `[B, ...]`. A lane gets it back at each reset.
+        record_state: Whether to store the policy's state before each segment, as `Segment.state`.
+        reward_fn: `Step -> [B]`: the reward to store in place of the environment's.
+        extras_fn: `Step -> tree`: the extras to store in place of the policy's.
 
     Raises:
         ValueError: The buffer has another `autoreset`, or the environment does not state its own.
@@ -48,14 +58,14 @@ class GymnasiumCollector:
         extras_fn: StepFunction | None = None,
     ) -> None:
         self._env, self._mode = env, _reset_mode(env)
-        self._feed = Feed(
+        self._lease = BufferLease(
             buffer,
             "next_step" if self._mode == "NEXT_STEP" else "same_step",
             f"the environment has AutoresetMode.{self._mode}",
         )
         self._steps = check_int("steps", steps, 1)
         self._agent = Agent(env.num_envs, policy, policy_state, record_state, reward_fn, extras_fn)
-        self._shapes: dict[str, tuple[int, ...]] | None = None
+        self._shapes: Shapes | None = None
         self.reset(key)
 
     def collect(self, params: PyTree = None, *, timeout: float | None = TIMEOUT) -> Segment:
@@ -63,14 +73,14 @@ class GymnasiumCollector:
 
         Args:
             params: For the policy.
-            timeout: How long `add` may wait for room.
+            timeout: The seconds that `add` may wait for room, or `None` for no limit.
 
         Raises:
             RuntimeError: The segment would not continue the buffer's episodes. Call `reset`.
             ValueError: The keys or shapes that `extras_fn` or the policy gives have changed.
         """
         timeout = check_timeout(timeout)
-        with self._feed.segment():
+        with self._lease.segment():
             state = _copy(self._policy_state) if self._agent.record_state else None
             self._key, *keys = jax.random.split(self._key, self._steps + 1)
             rows = [self._step(params, key) for key in keys]
@@ -78,18 +88,22 @@ class GymnasiumCollector:
             segment: Segment = jax.tree.map(lambda *x: np.stack(x), *rows)
             if state is not None:
                 segment = replace(segment, state=state)
-            if self._feed.buffer is not None:
-                self._feed.buffer.add(segment, timeout=timeout)
+            if self._lease.buffer is not None:
+                self._lease.buffer.add(segment, timeout=timeout)
         return segment
 
     def reset(self, key: jax.Array) -> None:
-        """Starts new episodes in all lanes. The next `collect` truncates the buffer's old ones."""
+        """Starts new episodes in all lanes. The next `collect` truncates the buffer's old ones.
+
+        Args:
+            key: For the environments and the policy from now on.
+        """
         refuse_tracing("reset")
         self._key, seed_key = jax.random.split(key)
         self._obs = _copy(self._env.reset(seed=int(jax.random.randint(seed_key, (), 0, 2**30)))[0])
         self._policy_state = jax.tree.map(lambda x: x.copy(), self._agent.policy_state)
         self._ended, self._info = np.zeros(self._agent.lanes, bool), dict[str, Any]()
-        self._feed.restart(continues=False)
+        self._lease.restart(continues=False)
 
     def _check_alike(self, rows: list[Segment]) -> None:
         """Raises unless all rows have the keys and shapes of the first that went to the buffer."""
@@ -97,10 +111,10 @@ class GymnasiumCollector:
         for now in map(_shapes, rows):
             if changed := sorted(x for x in first | now if first.get(x) != now.get(x)):
                 raise ValueError(self._describe_change(changed[0], first, now))
-        if self._feed.buffer is not None:
+        if self._lease.buffer is not None:
             self._shapes = first
 
-    def _describe_change(self, leaf: str, first: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    def _describe_change(self, leaf: str, first: Shapes, now: Shapes) -> str:
         source = (
             "The environment" if leaf.startswith(("obs", "final_obs", "reward")) else "The policy"
         )
@@ -162,7 +176,7 @@ def _reset_mode(env: Any) -> str:
     return name
 
 
-def _shapes(row: Segment) -> dict[str, tuple[int, ...]]:
+def _shapes(row: Segment) -> Shapes:
     return {jax.tree_util.keystr(path)[1:]: x.shape for path, x in jax.tree.leaves_with_path(row)}
 
 
@@ -171,7 +185,7 @@ def _copy(tree: PyTree) -> PyTree:
     return jax.tree.map(np.array, tree)
 
 
-def _put(batch: PyTree, lane: int, value: Any) -> None:
+def _put(batch: PyTree, lane: int, value: PyTree) -> None:
     """Writes one lane's observation, whose containers need not be of the batch's types."""
     if isinstance(batch, np.ndarray):
         batch[lane] = value
@@ -180,7 +194,7 @@ def _put(batch: PyTree, lane: int, value: Any) -> None:
             _put(batch[key], lane, value[key])
 
 
-def _overlay(info: Mapping[str, Any], final: Mapping[str, Any], done: Any) -> dict[str, Any]:
+def _overlay(info: Mapping[str, Any], final: Mapping[str, Any], done: Mask) -> dict[str, Any]:
     """`info` with the last step's values, in place of the reset's, in the lanes that ended."""
     merged = dict(info)
     for name, x in final.items():

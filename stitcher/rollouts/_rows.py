@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stitcher._narrowing import narrow
+from stitcher._src.base.arrays import Array
+from stitcher._src.device.narrowing import narrow
 from stitcher.segment import PyTree, Segment
 
 
@@ -46,13 +47,13 @@ class Step:
     goal: PyTree
     extras: PyTree
     next_obs: PyTree
-    reward: Any
-    terminated: Any
-    truncated: Any
-    info: Any
+    reward: Array
+    terminated: Array
+    truncated: Array
+    info: PyTree
 
 
-Policy: TypeAlias = Callable[[PyTree, PyTree, PyTree, jax.Array], Any]
+Policy: TypeAlias = Callable[[PyTree, PyTree, PyTree, jax.Array], Act | PyTree]
 StepFunction: TypeAlias = Callable[[Step], PyTree]
 
 
@@ -89,7 +90,7 @@ class Agent:
             )
         return act
 
-    def row(self, obs: PyTree, act: Act, next_obs: PyTree, *outcome: Any) -> Segment:
+    def row(self, obs: PyTree, act: Act, next_obs: PyTree, *outcome: PyTree) -> Segment:
         """The row for `outcome`: the environment's reward, its two flags and its info."""
         reward, terminated, truncated, info = outcome
         step = Step(
@@ -118,10 +119,10 @@ class Agent:
                 )
 
 
-def by_lane(chosen: Any, new: PyTree, old: PyTree) -> PyTree:
+def by_lane(chosen: Array, new: PyTree, old: PyTree) -> PyTree:
     """`new` in the lanes where `chosen`, and `old` in the others. NumPy stays NumPy."""
 
-    def pick(a: Any, b: Any) -> Any:
+    def pick(a: Array, b: Array) -> Array:
         on_host = not any(isinstance(x, jax.Array) for x in (chosen, a, b))
         if not on_host:
             a, b = narrow(a, "The state"), narrow(b, "The state")

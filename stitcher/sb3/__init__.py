@@ -8,11 +8,12 @@ from typing import Any, SupportsFloat
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-from stitcher import _pickling
-from stitcher._checks import check_choice, check_int, check_share
-from stitcher.buffer import EpisodeBuffer
+from stitcher._src.api import pickling
+from stitcher._src.api.buffer import EpisodeBuffer, engine_of
+from stitcher._src.base.arrays import HostArray, PyTree
+from stitcher._src.base.checks import check_choice, check_int, check_share
 from stitcher.errors import NotReady
 from stitcher.hindsight import Hindsight
 from stitcher.sb3._host import Rewards, jumps, on_the_host
@@ -80,7 +81,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         *,
         n_steps: int = 1,
         gamma: float | None = None,
-        pack: Any = None,
+        pack: PyTree = None,
         unfinished: bool = False,
         max_bytes: int | None = None,
     ) -> None:
@@ -146,15 +147,15 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
 
     def add(  # type: ignore[override, unused-ignore]
         self,
-        obs: dict[str, NDArray[Any]],
-        next_obs: dict[str, NDArray[Any]],
-        action: NDArray[Any],
-        reward: NDArray[Any],
-        done: NDArray[Any],
+        obs: dict[str, HostArray],
+        next_obs: dict[str, HostArray],
+        action: HostArray,
+        reward: HostArray,
+        done: HostArray,
         infos: list[dict[str, Any]],
     ) -> None:
         """Stores one step of every environment."""
-        self._buffer._owner.check("add")
+        engine_of(self._buffer).owner.check("add")
         if np.size(done) != self.n_envs:
             raise ValueError(
                 f"The buffer was made for n_envs={self.n_envs}, but got a step of {np.size(done)} "
@@ -206,14 +207,14 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
                 "replay_buffer_kwargs."
             ) from error
 
-        def observations(obs: Any) -> dict[str, torch.Tensor]:
+        def observations(obs: PyTree) -> dict[str, torch.Tensor]:
             # As in SB3, a row that is not relabeled keeps the goal that its next state had.
             goal = np.array(obs["desired_goal"])
             goal[batch.relabeled] = batch.goal[batch.relabeled]
             obs = self._normalize_obs(obs | {"desired_goal": goal}, env)
             return {key: self.to_torch(obs[key]) for key in self.obs_shape}
 
-        def column(values: Any) -> torch.Tensor:
+        def column(values: ArrayLike) -> torch.Tensor:
             return self.to_torch(np.asarray(values, np.float32).reshape(-1, 1))
 
         # `VecNormalize` scales and clips. Its bound is for one reward, so a sum gets a wider one.
@@ -241,14 +242,14 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
             self._truncate()
 
     def __getstate__(self) -> dict[str, Any]:
-        frozen = _pickling.freeze(self.buffer)
+        frozen = pickling.freeze(self.buffer)
         return self.__dict__ | {"_buffer": frozen, "_rewards": self._rewards.infos}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._rewards = Rewards(None, self.n_envs)
         self._rewards.infos = state["_rewards"]
-        self._buffer = _pickling.thaw(state["_buffer"], self._make_buffer)
+        self._buffer = pickling.thaw(state["_buffer"], self._make_buffer)
 
     def _check_hooks(self) -> None:
         for name in _UNUSED_HOOKS:
@@ -271,7 +272,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
 
     def _follow_settings(self) -> None:
         """No goal is stored, so the buffer inside can take a new ratio or strategy at any time."""
-        self._buffer._settings.relabel = self._hindsight()
+        engine_of(self._buffer).swap_relabeler(self._hindsight())
 
     def _make_buffer(self, **store: Any) -> EpisodeBuffer:
         return EpisodeBuffer(
@@ -283,7 +284,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
             **store,
         )
 
-    def _copy_obs(self, obs: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    def _copy_obs(self, obs: dict[str, HostArray]) -> dict[str, HostArray]:
         return {
             key: np.array(obs[key], self.observation_space[key].dtype).reshape(self.n_envs, *shape)
             for key, shape in self.obs_shape.items()

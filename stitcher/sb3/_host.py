@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.experimental
 import numpy as np
-from numpy.typing import NDArray
 
+from stitcher._src.base.arrays import HostArray, PyTree
 from stitcher.segment import Segment
 
 
@@ -29,7 +29,7 @@ class Rewards:
         self.env, self.lanes = env, lanes
         self.infos: dict[int, list[dict[str, Any]]] = {}
 
-    def __call__(self, achieved: NDArray[Any], goal: NDArray[Any], extras: Any) -> NDArray[Any]:
+    def __call__(self, achieved: HostArray, goal: HostArray, extras: PyTree) -> HostArray:
         if self.env is None:
             raise RuntimeError("The buffer needs an environment for its rewards. Call set_env.")
         real = np.ones(len(achieved), bool) if extras is None else extras["number"] > 0

@@ -8,6 +8,7 @@ from stitcher_storage.array import Array
 from stitcher_storage.commit import FORMAT_VERSION, Commit, Mark
 from stitcher_storage.directory import Directory
 from stitcher_storage.errors import DamagedStore, Evicted, StoreLocked
+from stitcher_storage.folder import Folder, Url
 from stitcher_storage.layout import Layout, floor_pow2
 from stitcher_storage.locations import Location, local_path, locate
 from stitcher_storage.parallel import set_threads
@@ -20,11 +21,13 @@ __all__ = [
     "DamagedStore",
     "Directory",
     "Evicted",
+    "Folder",
     "Layout",
     "Location",
     "Mark",
     "Store",
     "StoreLocked",
+    "Url",
     "as_zarr",
     "floor_pow2",
     "local_path",

@@ -18,6 +18,7 @@ from stitcher_storage.shard import Shard, index_bytes
 
 Ints = NDArray[np.int64]
 
+_COPY_BYTES = 2**25  # Of raw rows at once.
 _FEW = 1024  # For so few numbers, lists are about as fast as NumPy, and they keep the GIL.
 
 
@@ -67,6 +68,22 @@ class Array:
             rows[-len(held) :] = self.read_range(held[0], self.stop)
         closed = replace(self, stop=first, resident=resident, file_sizes=tuple(file_sizes))
         return closed.append([rows])
+
+    def in_ram(self) -> "Array":
+        """A copy that holds all its rows in memory, and can grow."""
+        layout = self.layout
+        block = self.start // layout.shard_rows
+        copy = replace(
+            Array.empty(layout), start=self.start, stop=block * layout.shard_rows, resident=block
+        )
+        step = max(1, _COPY_BYTES // (layout.lanes * layout.row_bytes))
+        while copy.stop < self.start:  # The evicted part of the first shard.
+            shape = (min(step, self.start - copy.stop), layout.lanes, *layout.row_shape)
+            copy = copy.append([np.zeros(shape, layout.dtype)])
+        while copy.stop < self.stop:
+            rows = self.read_range(copy.stop, min(copy.stop + step, self.stop))
+            copy = copy.append([np.ascontiguousarray(rows)])
+        return copy
 
     def append(self, pieces: Pieces) -> Self:
         """This array with more rows. It keeps no reference to the C-ordered `pieces`."""

@@ -8,8 +8,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
 from stitcher_storage.commit import Commit
-from stitcher_storage.directory import CACHE, METADATA, Directory, Url, finish
 from stitcher_storage.errors import StoreLocked
+from stitcher_storage.folder import CACHE, METADATA, Folder, Url, finish
 from stitcher_storage.shard import file_size, index_bytes
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _RETRIES = {"max_retries": 7, "initial_delay": "0.5s", "max_delay": "16s"}
 _READS = 256  # At once.
 
 
-class Bucket(Directory):
+class Bucket(Folder):
     """A bucket has no lock. A second writer takes over, and the first stops at its next write."""
 
     def __init__(self, spec: Mapping[str, Any]) -> None:
@@ -38,11 +38,6 @@ class Bucket(Directory):
             {**CACHE, "s3_request_retries": _RETRIES, "gcs_request_retries": _RETRIES}
         )
 
-    @cached_property
-    def _kvstore(self) -> ts.KvStore:
-        kvstore: ts.KvStore = finish(ts.KvStore.open(self._spec, context=self.context), self.path)
-        return kvstore
-
     def read(self, key: str) -> bytes | None:
         return self._read_commit()[1] if key == METADATA else self._read(key)[1]
 
@@ -57,7 +52,7 @@ class Bucket(Directory):
         self._generation = None
 
     def make_folders(self, names: Iterable[str]) -> None:
-        """A bucket has none."""
+        """In a bucket, a folder is only a prefix of keys."""
 
     def write(self, files: Mapping[str, bytes]) -> None:
         if METADATA in files:
@@ -85,6 +80,10 @@ class Bucket(Directory):
         while reads := {k: self.kvstore.read(k, byte_range=index) for k in islice(todo, _READS)}:
             sizes += [file_size(finish(read, self.path / k).value) for k, read in reads.items()]
         return sizes
+
+    def _open(self) -> ts.KvStore:
+        kvstore: ts.KvStore = finish(ts.KvStore.open(self._spec, context=self.context), self.path)
+        return kvstore
 
     def _children(self) -> list[Self]:
         names = [key.rpartition("/")[0] for key in self.names("") if key.endswith(f"/{METADATA}")]

@@ -1,20 +1,18 @@
-"""A store's folder: durable writes, the writer's lock, and the current commit."""
+"""A store's folder on a file system, with the writer's lock."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
-import re
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
-from functools import cached_property
-from pathlib import Path, PurePath
+from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from stitcher_storage.commit import Commit, NewerFormat
-from stitcher_storage.errors import DamagedStore, StoreLocked
+from stitcher_storage.commit import Commit
+from stitcher_storage.errors import StoreLocked
+from stitcher_storage.folder import LOST_AND_FOUND, Folder
 from stitcher_storage.forking import check_fork
 
 if TYPE_CHECKING:
@@ -22,27 +20,12 @@ if TYPE_CHECKING:
 else:
     from stitcher_storage import lazy_tensorstore as ts
 
-METADATA = "zarr.json"
-CACHE = {"cache_pool": {"total_bytes_limit": 2**26}}
-
-_UNFINISHED = ".__lock"  # TensorStore writes a file under this suffix, then renames it.
 _MAX_METADATA_BYTES = 2**27
-_LOST_AND_FOUND = "lost+found"  # At the top of a volume, for root alone to read.
 _locked: weakref.WeakSet[Directory] = weakref.WeakSet()
 
 
-class Url(str):
-    """The name of something in a bucket, which grows by `/` as a `Path` does."""
-
-    def __truediv__(self, name: str) -> Url:
-        return Url(f"{self}/{name}")
-
-
-class Directory:
-    """The folder of a store, or of several. Making one touches nothing on disk."""
-
-    path: Path | Url
-    _parsed: tuple[bytes, Commit | None] = (b"", None)
+class Directory(Folder):
+    """A local folder. The kernel locks it for one writer."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not os.fspath(path):
@@ -51,60 +34,10 @@ class Directory:
         self._lock: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy holds no lock, and opens the folder anew when it is first read."""
-        state = {k: v for k, v in vars(self).items() if k not in ("context", "_kvstore")}
-        return state | {"_lock": None}
-
-    @cached_property
-    def context(self) -> ts.Context:
-        """Holds the bounded cache that all of the store's arrays share."""
-        return ts.Context(CACHE)
-
-    @property
-    def kvstore(self) -> ts.KvStore:
-        check_fork()
-        return self._kvstore
-
-    @cached_property
-    def _kvstore(self) -> ts.KvStore:
-        spec = {"driver": "file", "path": f"{self.path}/"}
-        return ts.KvStore.open(spec, context=self.context).result()
-
-    def commit(self) -> Commit | None:
-        """The commit on disk now, or `None` if the folder holds no store."""
-        path = self.path / METADATA
-        try:
-            file, parsed = self.read(METADATA), self._parsed
-            if file is None:
-                return None
-            if not file or file != parsed[0]:
-                parsed = self._parsed = (file, Commit.from_file(file))
-        except NewerFormat as error:
-            raise ValueError(f"{path} {error}.") from None
-        except ValueError as error:
-            raise DamagedStore(f"{path} is damaged, and all steps depend on it: {error}") from error
-        return parsed[1]
-
-    @property
-    def name(self) -> str:
-        return PurePath(self.path).name
-
-    def is_root(self) -> bool:
-        """Whether this is a folder of stores, and not one itself."""
-        return self.commit() is None and bool(self.stores())
-
-    def stores(self) -> list[Self]:
-        """This folder if it is a store, or else the stores in it, with "a2" before "a10"."""
-        if self.commit():
-            return [self]
-
-        def order(store: Directory) -> str:
-            return re.sub(r"\d+", lambda number: number[0].zfill(20), str(store.path))
-
-        return sorted((child for child in self._children() if child.commit()), key=order)
+        """A copy holds no lock."""
+        return super().__getstate__() | {"_lock": None}
 
     def read(self, key: str) -> bytes | None:
-        """A file of metadata, or `None` if there is none."""
         try:
             if (self._folder / key).stat().st_size > _MAX_METADATA_BYTES:
                 raise ValueError("it is too large to be metadata")
@@ -116,12 +49,6 @@ class Directory:
         return (self._folder / key).exists()
 
     def claim(self) -> Commit | None:
-        """Takes the writer's lock on a store or an empty folder, and gives its commit.
-
-        Raises:
-            FileExistsError: The folder holds something else. It is left untouched.
-            StoreLocked: A living process holds the lock.
-        """
         check_fork()
         if self._folder.exists() and not self._folder.is_dir():
             raise FileExistsError(f"{self.path} is a file. A store needs a new or empty folder.")
@@ -134,7 +61,6 @@ class Directory:
             raise
 
     def release(self) -> None:
-        """Gives up the writer's lock, if this object holds it."""
         if self._lock is not None:
             import fcntl
 
@@ -144,7 +70,6 @@ class Directory:
             self._close_lock()
 
     def make_folders(self, names: Iterable[str]) -> None:
-        """Creates folders so that they survive a power cut."""
         for name in names:
             for folder in reversed((self._folder / name, *(self._folder / name).parents)):
                 if not folder.is_dir():
@@ -155,28 +80,17 @@ class Directory:
                     finally:
                         os.close(parent)
 
-    def write(self, files: Mapping[str, bytes]) -> None:
-        """Replaces each file atomically, in no fixed order. All are durable on return."""
-        writes = {key: self.kvstore.write(key, data) for key, data in files.items()}
-        # Wait for all, so that no write is still under way when a failure frees the lock.
-        for write in writes.values():
-            write.exception()
-        for key, write in writes.items():
-            finish(write, self.path / key)
-
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
             (self._folder / key).unlink(missing_ok=True)
 
     def names(self, folder: str) -> list[str]:
-        """The entries of a folder."""
         try:
             return [entry.name for entry in (self._folder / folder).iterdir()]
         except FileNotFoundError:
             return []
 
     def shard_sizes(self, keys: Iterable[str], chunks: int) -> list[int]:
-        """The size of each shard of so many chunks, or 0 for one that is missing."""
         sizes = []
         for key in keys:
             try:
@@ -184,6 +98,10 @@ class Directory:
             except FileNotFoundError:
                 sizes.append(0)
         return sizes
+
+    def _open(self) -> ts.KvStore:
+        spec = {"driver": "file", "path": f"{self.path}/"}
+        return ts.KvStore.open(spec, context=self.context).result()
 
     def _children(self) -> list[Self]:
         if not self._folder.is_dir():
@@ -195,22 +113,13 @@ class Directory:
         for child in filter(Path.is_dir, self._folder.iterdir()):
             if os.access(child, os.X_OK):
                 children.append(type(self)(child))
-            elif child.name != _LOST_AND_FOUND:
+            elif child.name != LOST_AND_FOUND:
                 warnings.warn(
                     f"{child} is left out, since you have no permission to enter it. If it is a "
                     "store, change its permissions.",
                     stacklevel=1,
                 )
         return children
-
-    def _commit_or_empty(self) -> Commit | None:
-        commit = self.commit()
-        if commit is None and set(self.names("")) - {METADATA + _UNFINISHED, _LOST_AND_FOUND}:
-            raise FileExistsError(
-                f"{self.path} is not empty and is not an episode store, so it was left "
-                "untouched. Choose a new or empty folder."
-            )
-        return commit
 
     def _close_lock(self) -> None:
         lock, self._lock = self._lock, None
@@ -238,35 +147,10 @@ class Directory:
             )
 
 
-def finish(future: ts.Future[Any], path: Path | Url) -> Any:
-    """The result of an operation on a file. If it fails, the error is an `OSError`."""
-    try:
-        return future.result()
-    except ValueError as error:
-        raise os_error(error, path) or OSError(f"{path}: {_reason(error)}") from error
-
-
-def os_error(error: object, path: Path | Url) -> OSError | None:
-    """The error of the system or the network that TensorStore has wrapped in a `ValueError`."""
-    code = re.search(r"\[os_error_code='(\w+)'\]", str(error))
-    if code is None:
-        unreachable = re.match(
-            "ABORTED|DEADLINE|PERMISSION|UNAUTHENTICATED|UNAVAILABLE", str(error)
-        )
-        return OSError(f"{path} cannot be reached: {_reason(error)}") if unreachable else None
-    number = int(code[1]) if code[1].isdigit() else getattr(errno, code[1], errno.EIO)
-    return OSError(number, os.strerror(number), str(path))
-
-
-def _reason(error: object) -> str:
-    """TensorStore's message, without its list of source lines and specs."""
-    return re.split(r" \[\w[\w ]*=", str(error))[0]
-
-
 def _forget_locks() -> None:
     """A forked worker shares its parent's locks, and would keep them after the parent died."""
     for directory in _locked:
-        directory._close_lock()
+        directory._close_lock()  # noqa: SLF001
 
 
 if hasattr(os, "register_at_fork"):

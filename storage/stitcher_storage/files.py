@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from stitcher_storage import parallel
 from stitcher_storage.commit import Mark
-from stitcher_storage.directory import Directory, Url, os_error
 from stitcher_storage.errors import DamagedStore, Evicted
+from stitcher_storage.folder import Folder, Url, os_error
 from stitcher_storage.forking import check_fork
 from stitcher_storage.layout import MAX_ROWS, Layout
 
@@ -47,10 +47,10 @@ class ShardFiles:
     """
 
     def __init__(
-        self, directory: Directory, name: str, layout: Layout, mark: Mark, *, cached: bool
+        self, folder: Folder, name: str, layout: Layout, mark: Mark, *, cached: bool
     ) -> None:
         self.layout = layout
-        self._directory = directory
+        self._directory = folder
         self._name = name
         self._mark = mark
         self._cached = cached

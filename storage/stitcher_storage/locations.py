@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from stitcher_storage.bucket import Bucket
 from stitcher_storage.directory import Directory
+from stitcher_storage.folder import Folder
 
 if TYPE_CHECKING:
     import tensorstore as ts
@@ -20,7 +21,7 @@ _URL = re.compile(r"[a-z][\w+.-]+://", re.IGNORECASE)
 _URL_WITH_ONE_SLASH = re.compile(r"(az|file|gcs|gcs_grpc|gs|https?|s3):/(?!/)", re.IGNORECASE)
 
 
-def locate(location: Location) -> Directory:
+def locate(location: Location) -> Folder:
     """A folder on disk, or a bucket for a URL or the JSON spec of a key-value store."""
     remote = dict(location) if isinstance(location, Mapping) else _url(location)
     if remote is None:

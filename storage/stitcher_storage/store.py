@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from stitcher_storage.array import Array
 from stitcher_storage.commit import Commit, Extent, Mark, group_file
-from stitcher_storage.directory import METADATA, Directory
 from stitcher_storage.errors import DamagedStore
 from stitcher_storage.files import ShardFiles
+from stitcher_storage.folder import METADATA, Folder
 from stitcher_storage.layout import Layout
 from stitcher_storage.parallel import run_all
 
@@ -43,36 +43,36 @@ class Store:
 
     def __init__(self) -> None:
         importlib.import_module("tensorstore")  # Now, and not on a thread while Python exits.
-        self.directory: Directory | None = None
+        self.folder: Folder | None = None
         self.arrays: Mapping[str, Array] = {}
         self.deleting = threading.Lock()
         self.writer = uuid.uuid4().hex
         self._last = Commit()
 
     @classmethod
-    def on_disk(cls, directory: Directory, commit: Commit) -> Self:
+    def on_disk(cls, folder: Folder, commit: Commit) -> Self:
         """Continues a claimed folder from `commit`, and removes all that lies outside it.
 
         Args:
             commit: The folder's commit, a rolled-back form of it, or `Commit()` for a new store.
         """
         store = cls()
-        store.directory = directory
+        store.folder = folder
         store._last = commit.followed_by(store.writer, commit.arrays, commit.attributes)
-        arrays, litter = {}, []
-        for name, array in open_arrays(directory, commit).items():
+        arrays, unused = {}, []
+        for name, array in open_arrays(folder, commit).items():
             layout, files = array.layout, store._files(name, array.layout)
             assert files
             blocks = layout.blocks(array.start, array.stop)
             sizes = files.sizes(range(blocks.start, array.stop // layout.shard_rows))
             arrays[name] = replace(array.reopened(sizes), files=files)
-            shards = {key for key in directory.names(name) if key.startswith("c.")}
+            shards = {key for key in folder.names(name) if key.startswith("c.")}
             stale = shards - set(layout.keys(blocks))
-            litter += [f"{name}/{key}" for key in stale]
+            unused += [f"{name}/{key}" for key in stale]
         store.arrays = arrays
-        directory.write({METADATA: store._last.to_file()})  # First, as a rollback takes rows away.
-        _write_arrays(directory, arrays, groups=True)
-        directory.delete(litter)
+        folder.write({METADATA: store._last.to_file()})  # First, as a rollback takes rows away.
+        _write_arrays(folder, arrays, groups=True)
+        folder.delete(unused)
         return store
 
     def create(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any]) -> None:
@@ -87,22 +87,22 @@ class Store:
         jobs = [partial(self.arrays[name].append, pieces) for name, pieces in rows.items()]
         size = sum(piece.nbytes for pieces in rows.values() for piece in pieces)
         grown = dict(zip(rows, run_all(jobs, nbytes=size), strict=True))
-        if self.directory:
+        if self.folder:
             files: dict[str, bytes] = {}
             for name, array in grown.items():
                 grown[name], spilled = array.spill()
                 files |= {f"{name}/{key}": file for key, file in spilled.items()}
-            self.directory.write(files)
+            self.folder.write(files)
         self.arrays = {**self.arrays, **grown}
 
     def evict(self, starts: Mapping[str, int]) -> None:
         """Drops the rows before these. On disk, their files go with the next commit."""
         self.arrays = {n: array.drop_before(starts.get(n, 0)) for n, array in self.arrays.items()}
 
-    def litter(self) -> list[str]:
+    def evicted_files(self) -> list[str]:
         """The files that the next commit will delete."""
         keys = []
-        for name, (layout, start, _) in self._last.arrays.items() if self.directory else ():
+        for name, (layout, start, _) in self._last.arrays.items() if self.folder else ():
             blocks = range(start // layout.shard_rows, self.arrays[name].start // layout.shard_rows)
             keys += [f"{name}/{key}" for key in layout.keys(blocks)]
         return keys
@@ -113,40 +113,40 @@ class Store:
         size = sum(array.tail.nbytes for array in self.arrays.values())
         self.arrays = dict(zip(self.arrays, run_all(jobs, nbytes=size), strict=True))
         commit = self._last.followed_by(self.writer, _extents(self.arrays), attributes)
-        if self.directory:
+        if self.folder:
             stops = self._last.mark.stops
             grown = {n: array for n, array in self.arrays.items() if array.stop != stops.get(n)}
-            _write_arrays(self.directory, grown, groups=not stops)
-            self.directory.write({METADATA: commit.to_file()})
-            if litter := self.litter():
+            _write_arrays(self.folder, grown, groups=not stops)
+            self.folder.write({METADATA: commit.to_file()})
+            if evicted := self.evicted_files():
                 with self.deleting:
-                    self.directory.delete(litter)
+                    self.folder.delete(evicted)
         self._last = commit
         return commit.mark
 
-    def save(self, directory: Directory) -> None:
+    def save(self, folder: Folder) -> None:
         """Copies a store in RAM, just committed, to a claimed and empty folder."""
-        Store.on_disk(directory, Commit())  # Cut short, the copy is an empty store.
-        _write_arrays(directory, self.arrays, groups=True)
-        directory.write({METADATA: self._last.to_file()})
+        Store.on_disk(folder, Commit())  # Cut short, the copy is an empty store.
+        _write_arrays(folder, self.arrays, groups=True)
+        folder.write({METADATA: self._last.to_file()})
 
     def _files(self, name: str, layout: Layout) -> ShardFiles | None:
-        if self.directory is None:
+        if self.folder is None:
             return None
-        return ShardFiles(self.directory, name, layout, self._last.mark, cached=True)
+        return ShardFiles(self.folder, name, layout, self._last.mark, cached=True)
 
 
-def open_arrays(directory: Directory, commit: Commit) -> dict[str, Array]:
+def open_arrays(folder: Folder, commit: Commit) -> dict[str, Array]:
     """The arrays of a commit, for reading. It takes no lock and reads no shard."""
     arrays = {}
     for name, (layout, start, stop) in commit.arrays.items():
         claimed = len(layout.blocks(start, stop)) * layout.shards_across
-        if claimed > _PLAUSIBLE_LOSS and claimed > 2 * len(directory.names(name)):
+        if claimed > _PLAUSIBLE_LOSS and claimed > 2 * len(folder.names(name)):
             raise DamagedStore(
-                f"{directory.path / METADATA} claims {stop - start:,} rows of {name} in "
+                f"{folder.path / METADATA} claims {stop - start:,} rows of {name} in "
                 f"{claimed:,} files, but most of those do not exist."
             )
-        files = ShardFiles(directory, name, layout, commit.mark, cached=False)
+        files = ShardFiles(folder, name, layout, commit.mark, cached=False)
         arrays[name] = Array.on_disk(files, start, stop)
     return arrays
 
@@ -178,10 +178,10 @@ def _metadata(arrays: Mapping[str, Array], *, groups: bool) -> dict[str, bytes]:
     return files
 
 
-def _write_arrays(directory: Directory, arrays: Mapping[str, Array], *, groups: bool) -> None:
+def _write_arrays(folder: Folder, arrays: Mapping[str, Array], *, groups: bool) -> None:
     """Writes the shards that are in memory, then the metadata."""
     if groups:
-        directory.make_folders(arrays)
+        folder.make_folders(arrays)
     files: dict[str, bytes] = {}
     size = 0
     for name, array in arrays.items():
@@ -189,7 +189,7 @@ def _write_arrays(directory: Directory, arrays: Mapping[str, Array], *, groups: 
             files[f"{name}/{key}"] = file
             size += len(file)
             if size > _WRITE_BYTES:
-                directory.write(files)
+                folder.write(files)
                 files, size = {}, 0
-    directory.write(files)
-    directory.write(_metadata(arrays, groups=groups))
+    folder.write(files)
+    folder.write(_metadata(arrays, groups=groups))

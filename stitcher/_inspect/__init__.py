@@ -1,1 +1,0 @@
-"""Episodes and summaries, for people to look at."""

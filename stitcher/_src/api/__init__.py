@@ -1,0 +1,1 @@
+"""`EpisodeBuffer`, `Sampler` and `in_jit`, and the engines that they share."""

@@ -1,0 +1,269 @@
+"""`EpisodeBuffer`: checks its arguments and documents its calls. `BufferEngine` does the work."""
+
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import jax
+
+from stitcher._src.api.buffer_engine import BufferEngine
+from stitcher._src.api.engine import make_selector
+from stitcher._src.api.in_jit import InJit
+from stitcher._src.api.rate_limiter import RateLimit, check_rate_limit
+from stitcher._src.api.reader import Reader
+from stitcher._src.base.arrays import PyTree
+from stitcher._src.base.checks import check_int
+from stitcher._src.base.segment import Autoreset, Segment
+from stitcher._src.base.timing import TIMEOUT
+from stitcher._src.device.lanes import own_lanes
+from stitcher._src.inspect import html
+from stitcher._src.inspect.episodes import Episodes
+from stitcher._src.inspect.stats import Stats, buffer_stats
+from stitcher._src.inspect.summary import summarize
+from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.write import opening
+from stitcher._src.write.pack import pack_segment
+from stitcher._src.write.settings import Settings
+from stitcher_storage import Location
+
+
+class EpisodeBuffer(Reader):
+    """A replay buffer that stitches short segments into whole, compressed episodes.
+
+    `add` hands segments to a host thread, and `sample` draws relabeled transitions. Its methods
+    may be called from different threads. If the writer fails, as on a full disk, its error is
+    raised by the next call that adds, waits or samples, and by every later one.
+
+    Args:
+        capacity: The steps to hold, over all environments. Older ones are evicted in blocks.
+        autoreset: When the environments reset. `"same_step"`: the row after an ending begins
+            the next episode. `"next_step"`: that row holds the final observation.
+        relabel: How to draw new goals: a `Hindsight` or a `GoalSet`. `None` gives the stored ones.
+        path: A folder for the store, or the URL or TensorStore spec of one in a bucket. `None`
+            keeps it in RAM.
+        resume: `False` refuses a store that exists. `True` continues it, and closes its running
+            episodes as truncated. A token from `checkpoint` rolls it back and continues them.
+        pack: A packing for an array `obs`, or a dict of packings by key.
+        unfinished: Whether to draw from running episodes too.
+        seed: Decides which goals are stored, and which rows and goals are drawn.
+        max_bytes: Evict earlier than `capacity` would, to keep `stored_bytes` under this.
+        queue_bytes: How much may wait for the writer before `add` blocks. JAX arrays wait in
+            device memory.
+        prioritize: Draws rows by their priority to this power, such as 0.6. `None` is uniform.
+        rate_limit: Makes `add` and `sample` wait for each other.
+        chunk_steps: The steps of one lane that are compressed together, in a new store. More steps
+            compress better, and make small batches slower. The default is as many as fill 16 KiB.
+            See `advise`.
+
+    Raises:
+        FileExistsError: `path` holds a store and `resume` is `False`, or holds something else.
+        StoreLocked: Another buffer is writing to `path`.
+        ValueError: The store has another `autoreset`, packing, strategy or `k`.
+    """
+
+    _engine: BufferEngine
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        autoreset: Autoreset,
+        relabel: Relabeler | None = None,
+        path: Location | None = None,
+        resume: bool | Mapping[str, Any] = False,
+        pack: PyTree = None,
+        unfinished: bool = False,
+        seed: int = 0,
+        max_bytes: int | None = None,
+        queue_bytes: int = 2**28,
+        prioritize: float | None = None,
+        rate_limit: RateLimit | None = None,
+        chunk_steps: int | None = None,
+    ) -> None:
+        settings = Settings(capacity, autoreset, relabel, pack, max_bytes, chunk_steps)
+        selector = make_selector(prioritize, unfinished=unfinished)
+        check_rate_limit(rate_limit, settings.capacity)
+        queue_bytes = check_int("queue_bytes", queue_bytes, 1)
+        stitcher = opening.start(settings, path, resume, check_int("seed", seed, 0, 2**64))
+        super().__init__(BufferEngine(stitcher, selector, queue_bytes, rate_limit))
+
+    def add(
+        self,
+        segment: Segment,
+        *,
+        copy: bool = True,
+        device_axis: bool = False,
+        timeout: float | None = TIMEOUT,
+    ) -> None:
+        """Starts copying a segment to the host, queues it, and returns.
+
+        It waits only if the queue is full, or for a `RateLimit`, and never for a device. The first
+        segment sets the lanes, trees, shapes and dtypes; `T` may differ between calls.
+
+        Args:
+            segment: The next `T` steps of all `B` environments. Its leaves are `[T, B, ...]`.
+            copy: With `True`, you may donate or overwrite the arrays as soon as this returns.
+                `False` saves a copy, and you must leave them alone.
+            device_axis: Whether leaves are `[devices, T, B, ...]`, as from `pmap`. Other arrays
+                whose lanes lie on several devices or hosts need no flag.
+            timeout: The seconds to wait for room, or `None` for no limit.
+
+        Raises:
+            ValueError: A shape, dtype or tree is wrong. Nothing has changed.
+            PackingError: An earlier segment did not fit its packing.
+            TimeoutError: There was no room in time. The segment was not added.
+        """
+        timeout = self._engine.check_call("add", timeout)
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(segment)):
+            raise ValueError(
+                "The segment is being traced. Return it from the traced function and call add "
+                "outside, or call buffer.in_jit.add."
+            )
+        self._engine.writer.check_open()
+        self._engine.writer.check_packing()
+        valid = self._engine.validate(own_lanes(segment, device_axis=device_axis))
+        if valid.length:
+            self._engine.enqueue(valid, copy=copy, timeout=timeout)
+
+    @cached_property
+    def in_jit(self) -> InJit:
+        """`add`, `sample` and `update_priorities` for use inside a jitted function."""
+        return InJit(self._engine)
+
+    def pack(self, segment: Segment) -> Segment:
+        """The segment with its observations packed, for `add`. It is pure.
+
+        Called inside your scan, it keeps raw frames from piling up in device memory.
+
+        Args:
+            segment: With any leading axes, such as `[B, ...]` for one step.
+        """
+        return pack_segment(segment, self._engine.stitcher.settings)
+
+    def wait(self, timeout: float | None = TIMEOUT) -> None:
+        """Waits until all that was added is stitched and can be drawn.
+
+        Args:
+            timeout: The seconds to wait for the writer, or `None` for no limit.
+
+        Raises:
+            PackingError: Some of it was dropped instead.
+            TimeoutError: The writer is still at work, and goes on.
+        """
+        self._engine.wait(self._engine.check_call("wait", timeout))
+
+    def flush(self, timeout: float | None = TIMEOUT) -> None:
+        """`wait`, and on disk also makes it durable, even when it raises `PackingError`.
+
+        Args:
+            timeout: The seconds to wait for the writer, or `None` for no limit.
+        """
+        timeout = self._engine.check_call("flush", timeout)
+        if not self._engine.writer.stopped:
+            self._engine.on_writer(self._engine.stitcher.commit, timeout)
+        self._engine.writer.check_packing()
+        self._engine.warn_of_eviction(stacklevel=2)
+
+    def checkpoint(self, timeout: float | None = TIMEOUT) -> dict[str, Any]:
+        """`flush`, and gives a JSON-able token with which `resume=` comes back to this point.
+
+        Save it with your model and your environments' states. A token from a buffer in RAM is
+        good for the stores that `save` writes from then on.
+
+        Args:
+            timeout: The seconds to wait for the writer, or `None` for no limit.
+        """
+        timeout = self._engine.check_call("checkpoint", timeout)
+        token = self._engine.on_writer(self._engine.stitcher.checkpoint, timeout)
+        self._engine.writer.check_packing()
+        return token
+
+    def truncate(self, timeout: float | None = TIMEOUT) -> None:
+        """`wait`, and closes every running episode as truncated. It also ends a `PackingError`.
+
+        Call it when the next segment will not continue the last: after a reset from outside, or
+        a segment that you skip. With `"next_step"`, the next must not begin with a final
+        observation, so reset the environments after a gap.
+
+        Args:
+            timeout: The seconds to wait for the writer, or `None` for no limit.
+        """
+        timeout = self._engine.check_call("truncate", timeout)
+        self._engine.finish_callbacks()
+        if error := self._engine.writer.truncate(timeout):
+            warnings.warn(f"Segments were dropped. {error}", stacklevel=2)
+
+    def save(self, path: Location, timeout: float | None = TIMEOUT) -> None:
+        """`wait`, and writes a buffer in RAM to a new folder, for `stitcher.open` or `resume`.
+
+        The buffer stays in RAM, and stays usable if this fails.
+
+        Args:
+            path: A new or empty folder, or the URL or TensorStore spec of one in a bucket.
+            timeout: The seconds to wait for the writer, or `None` for no limit.
+        """
+        self._engine.save(path, self._engine.check_call("save", timeout))
+
+    def stats(self) -> Stats:
+        """What the buffer holds now. It does not wait."""
+        engine = self._engine
+        queued, unfinished = engine.writer.queue.nbytes, engine.sampler.selector.unfinished
+        return buffer_stats(engine.stitcher.snapshot, queued, unfinished=unfinished)
+
+    @property
+    def episodes(self) -> Episodes:
+        """The episodes that are finished now."""
+        stitcher = self._engine.stitcher
+        return Episodes(lambda: stitcher.snapshot, stitcher.store.folder)
+
+    def close(self, timeout: float | None = TIMEOUT) -> None:
+        """Flushes, stops the writer and unlocks the store. It can still be sampled and read.
+
+        Args:
+            timeout: The seconds to wait for the writer, or `None` for no limit.
+
+        Raises:
+            PackingError: Segments were dropped, and no call has said so yet.
+        """
+        timeout = self._engine.check_call("close", timeout)
+        try:
+            self._engine.finish_callbacks()
+        finally:
+            self._engine.writer.close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "An EpisodeBuffer cannot be pickled or copied. Another process can draw from its store "
+            "with stitcher.Sampler(path), which pickles, or add to a buffer of its own."
+        )
+
+    def __repr__(self) -> str:
+        stats, folder = self.stats(), self._engine.stitcher.store.folder
+        return (
+            f"<EpisodeBuffer in {folder.path if folder else 'RAM'}: {stats.steps:,} steps, "
+            f"{stats.episodes:,} episodes, {stats.stored_bytes:,} bytes>"
+        )
+
+    def _repr_html_(self) -> str:
+        stitcher = self._engine.stitcher
+        summary = summarize(stitcher.snapshot, stitcher.store.folder, stitcher.settings.to_json())
+        room = f"{stitcher.settings.capacity:,} steps; {len(self):,} transitions can be drawn"
+        return html.of_summary("EpisodeBuffer", summary, {"capacity": room})
+
+
+def engine_of(buffer: EpisodeBuffer) -> BufferEngine:
+    """For the library's own tools, which need more of a buffer than its public calls."""
+    return buffer._engine  # noqa: SLF001

@@ -1,0 +1,183 @@
+"""Joins the two halves of a buffer: the writer thread, and a sampler of what that publishes."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+import jax
+
+from stitcher._src.api.engine import Engine
+from stitcher._src.api.rate_limiter import RateLimit, RateLimiter
+from stitcher._src.base.segment import Segment
+from stitcher._src.base.timing import TIMEOUT
+from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
+from stitcher._src.read.selectors.selector import Selector
+from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.write import opening
+from stitcher._src.write.forgotten import close_if_forgotten
+from stitcher._src.write.stitching import Stitcher
+from stitcher._src.write.transfer import queued_bytes, send
+from stitcher._src.write.validate import ValidSegment, validate
+from stitcher._src.write.writer import Writer
+from stitcher_storage import Location
+
+T = TypeVar("T")
+
+
+class BufferEngine(Engine):
+    """The writer is closed when this is dropped, so whatever still uses the buffer must hold it.
+
+    Attributes:
+        schema: That of the first segment. It is known before the writer has seen that segment.
+        has_callbacks: Whether jitted programs may be adding to the buffer.
+    """
+
+    def __init__(
+        self, stitcher: Stitcher, selector: Selector, queue_bytes: int, limit: RateLimit | None
+    ) -> None:
+        self.stitcher, self.writer = stitcher, Writer(stitcher, queue_bytes)
+        close_if_forgotten(self.writer, self)
+        sampler = HostSampler(_Published(self.writer), selector, stitcher.settings.relabel)
+        super().__init__(sampler, stitcher.random)
+        self.schema = stitcher.snapshot.schema if stitcher.snapshot else None
+        self.has_callbacks = False
+        self._limiter = limit and RateLimiter(limit, self.writer, sampler)
+        self._validating = threading.Lock()
+        self._warned: set[str] = set()
+
+    def validate(self, segment: Segment) -> ValidSegment:
+        """Checks a segment. The first one with any steps sets the schema."""
+        settings = self.stitcher.settings
+        with self._validating:
+            valid = validate(segment, self.schema, settings)
+            settings.check_lanes(valid.schema.lanes)
+            lacks_finals = settings.autoreset == "same_step" and not valid.schema.has_final_obs
+            if settings.relabel and lacks_finals:
+                self._warn_once(
+                    "final_obs",
+                    "Segments have no final_obs, so an episode's last row is never relabeled: the "
+                    "relabeled data holds no deaths. Pass Segment(final_obs=...).",
+                    stacklevel=3,
+                )
+            self.warn_of_eviction(stacklevel=3)
+            if valid.length:
+                self.schema = valid.schema
+        return valid
+
+    def enqueue(self, segment: ValidSegment, *, copy: bool, timeout: float | None) -> None:
+        """Waits for room and for the rate limit, then queues the segment and starts its copy."""
+        self.writer.wait_for_room(queued_bytes(segment), timeout)
+        steps = segment.length * segment.schema.lanes
+        with self._limiter.add(steps, timeout) if self._limiter else contextlib.nullcontext():
+            self.writer.put(send(segment, copy=copy, writer_is_idle=not self.writer.queue.nbytes))
+
+    def wait(self, timeout: float | None) -> None:
+        self.finish_callbacks()
+        self.writer.catch_up(timeout)
+        self.writer.check_packing()
+        self.warn_of_eviction(stacklevel=3)
+
+    def on_writer(self, function: Callable[[], T], timeout: float | None) -> T:
+        """Has the writer's thread call a function, after all that was added."""
+        self.finish_callbacks()
+        return self.writer.call(function, timeout)
+
+    def save(self, path: Location, timeout: float | None) -> None:
+        """Writes a store in RAM to a folder. An error is the caller's, and the writer goes on."""
+        if folder := self.stitcher.store.folder:
+            raise ValueError(f"This buffer is already on disk, in {folder.path}. Call flush().")
+
+        def attempt() -> Exception | None:
+            try:
+                opening.save(self.stitcher, path)
+            except Exception as error:
+                return error
+            return None
+
+        self.writer.check_failure()
+        if error := attempt() if self.writer.stopped else self.on_writer(attempt, timeout):
+            raise error
+
+    def finish_callbacks(self) -> None:
+        """Lets this thread's jitted functions finish adding."""
+        if self.has_callbacks:
+            jax.effects_barrier()
+
+    def check_open(self) -> None:
+        self.writer.check_open()
+
+    def catch_up(self) -> None:
+        self.wait(TIMEOUT)
+
+    def has_enough(self, rows: int) -> bool:
+        if self._limiter and not self.writer.stopped:  # Once closed, there is no actor to wait for.
+            return self._limiter.lets_sample(rows)
+        return super().has_enough(rows)
+
+    def turn(self, rows: int, timeout: float | None) -> AbstractContextManager[None]:
+        self.warn_of_eviction(stacklevel=3)
+        return self._limiter.sample(rows, timeout) if self._limiter else contextlib.nullcontext()
+
+    def swap_relabeler(self, relabel: Relabeler) -> None:
+        """Draws later goals with another relabeler. Both must store no remaps, and read one key."""
+        self.stitcher.settings.relabel = self.sampler.relabel = relabel
+
+    def adopt(self, other: Stitcher) -> None:
+        """Takes over what another stitcher holds. Only for a new buffer, whose writer is idle."""
+        self.stitcher.store, self.stitcher.snapshot = other.store, other.snapshot
+        self.stitcher.random = self.random = other.random
+        self.schema = other.snapshot.schema if other.snapshot else None
+
+    def warn_of_eviction(self, *, stacklevel: int) -> None:
+        """Warns once if steps were evicted undrawn. `stacklevel` counts from the caller."""
+        snapshot = self.stitcher.snapshot
+        if self.sampler.selector.unfinished or "eviction" in self._warned or snapshot is None:
+            return
+        if snapshot.oldest_step and snapshot.evicted_unfinished:
+            steps, lanes = snapshot.time - snapshot.oldest_step, snapshot.schema.lanes
+            self._warn_once(
+                "eviction",
+                f"Episodes outlive the buffer: it holds {steps:,} steps of each of {lanes:,} "
+                "lanes, so first steps are evicted before they can be drawn. Raise capacity or "
+                "max_bytes, or pass unfinished=True.",
+                stacklevel=stacklevel + 1,
+            )
+
+    def _warn_once(self, topic: str, message: str, *, stacklevel: int) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=stacklevel + 1)
+
+
+class _Published(SnapshotProvider):
+    """The snapshots that a writer publishes."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    @property
+    def stopped(self) -> bool:
+        return self._writer.stopped
+
+    def stores(self) -> list[StoreSnapshot]:
+        snapshot = self._writer.stitcher.snapshot
+        return [StoreSnapshot(snapshot)] if snapshot else []
+
+    def poll(self) -> None:
+        self._writer.check_failure()
+
+    def refresh(self) -> None:
+        self._writer.catch_up(TIMEOUT)
+
+    def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
+        self._writer.wait_for(condition, timeout, what)
+
+    @contextlib.contextmanager
+    def retry(self) -> Iterator[dict[Hashable, int]]:
+        """Keeps the writer from deleting files. A first try does not, since that seldom matters."""
+        with self._writer.stitcher.store.deleting:
+            yield {}

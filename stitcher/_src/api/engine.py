@@ -1,0 +1,88 @@
+"""What the reading calls of a buffer, of a `Sampler` and of `in_jit` share."""
+
+import contextlib
+from contextlib import AbstractContextManager
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stitcher._src.base.arrays import Array
+from stitcher._src.base.caller import Owner
+from stitcher._src.base.checks import check_share, check_timeout
+from stitcher._src.base.errors import NotReady
+from stitcher._src.base.random_stream import RandomStream
+from stitcher._src.device import allocator
+from stitcher._src.device.placement import on_all_hosts, own_rows
+from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.request import BatchSpec
+from stitcher._src.read.selectors.prioritized import PrioritizedSelector
+from stitcher._src.read.selectors.selector import Selector
+from stitcher._src.read.selectors.uniform import UniformSelector
+
+_HIGHEST_PRIORITY = 1e30  # A sum tree holds float32.
+
+
+def make_selector(prioritize: float | None, *, unfinished: bool) -> Selector:
+    """The selector that the arguments of a buffer or a `Sampler` ask for."""
+    if prioritize is None:
+        return UniformSelector(unfinished=unfinished)
+    return PrioritizedSelector(check_share("prioritize", prioritize), unfinished=unfinished)
+
+
+class Engine:
+    """Draws from stores that it does not write to. `BufferEngine` adds a writer."""
+
+    def __init__(self, sampler: HostSampler, random: RandomStream) -> None:
+        self.sampler, self.random, self.owner = sampler, random, Owner()
+        self._agreed: set[BatchSpec] = set()
+        allocator.reuse_large_blocks()
+
+    def check_call(self, name: str, timeout: float | None) -> float | None:
+        """Refuses a call that is traced or comes from a forked process, and gives its timeout."""
+        self.owner.check(name)
+        return check_timeout(timeout)
+
+    def check_open(self) -> None:
+        """Raises if no endless iterator may be made any more."""
+
+    def catch_up(self) -> None:
+        """Takes in the newest steps."""
+        self.sampler.provider.refresh()
+
+    def has_enough(self, rows: int) -> bool:
+        """Whether a batch of so many rows can be drawn now."""
+        return self.sampler.drawable >= rows
+
+    def turn(self, rows: int, timeout: float | None) -> AbstractContextManager[None]:
+        """The context in which a batch is drawn and handed out."""
+        return contextlib.nullcontext()
+
+    def agree_with_other_hosts(self, spec: BatchSpec) -> None:
+        """Raises `NotReady` on every host, until each has had something to draw."""
+        if spec in self._agreed:
+            return
+        ready = self.sampler.can_draw(spec)
+        if on_all_hosts(ready)[0]:
+            self._agreed.add(spec)
+        elif ready:
+            raise NotReady("Another host has nothing to draw. Check can_sample(sharding=...).")
+        else:
+            raise self.sampler.not_ready(spec)
+
+    def update_priorities(self, index: Array, priorities: ArrayLike) -> None:
+        if not self.sampler.selector.weighted:
+            raise ValueError("There are no priorities. Pass prioritize=0.6, or another exponent.")
+        index, values = own_rows(index, priorities)
+        if index.shape != (*values.shape, 3) or index.dtype.kind not in "iu":
+            raise ValueError(
+                f"index is {index.dtype} of shape {index.shape}, and priorities have the shape "
+                f"{values.shape}. Pass batch.index, and one priority for each of its rows."
+            )
+        wrong = values[~((values >= 0) & (values <= np.float32(_HIGHEST_PRIORITY)))]
+        if wrong.size:
+            raise ValueError(
+                f"A priority is {wrong[0]}; expected a number from 0 to {_HIGHEST_PRIORITY}. Pass "
+                "absolute errors. Nothing was changed."
+            )
+        time, lane, _ = index.reshape(-1, 3).astype(np.int64).T
+        self.sampler.update_priorities(time, lane, values.ravel().astype(np.float64))

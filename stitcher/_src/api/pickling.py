@@ -1,0 +1,35 @@
+"""A buffer in RAM as plain values and back, for libraries that save with `pickle`.
+
+The values are the files of a store, so they outlast changes to our classes.
+"""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from stitcher._src.api.buffer import EpisodeBuffer, engine_of
+from stitcher._src.write.opening import copy_to_ram
+
+
+def freeze(buffer: EpisodeBuffer) -> dict[str, Any]:
+    """All that was added, still compressed, with the running episodes and the random state."""
+    with tempfile.TemporaryDirectory() as folder:
+        token = buffer.checkpoint()
+        buffer.save(folder)
+        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    return {"token": token, "files": files}
+
+
+def thaw(frozen: Mapping[str, Any], make: Callable[..., EpisodeBuffer]) -> EpisodeBuffer:
+    """The buffer in RAM again. `make` is `EpisodeBuffer` with all but `path` and `resume` set."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in frozen["files"].items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(data)
+        with make(path=folder, resume=frozen["token"]) as on_disk:
+            in_ram = copy_to_ram(engine_of(on_disk).stitcher)
+    buffer = make()
+    engine_of(buffer).adopt(in_ram)
+    return buffer

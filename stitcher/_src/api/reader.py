@@ -1,0 +1,205 @@
+"""The methods that read batches, which `EpisodeBuffer` and `Sampler` share."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal, TypeVar, Unpack, overload
+
+import numpy as np
+from jax.sharding import Sharding
+from numpy.typing import ArrayLike
+
+from stitcher._src.api.engine import Engine
+from stitcher._src.base.arrays import Array
+from stitcher._src.base.checks import check_int
+from stitcher._src.base.segment import Batch
+from stitcher._src.base.timing import TIMEOUT
+from stitcher._src.base.window import Window, WindowBatch
+from stitcher._src.device.placement import on_all_hosts
+from stitcher._src.read.deliver import deliver, unpack_on_device
+from stitcher._src.read.passes import Passes
+from stitcher._src.read.prefetch import Batches
+from stitcher._src.read.request import Options, Pad, Request, Size
+
+B = TypeVar("B", Batch, WindowBatch)
+
+
+class Reader:
+    """Draws batches. A *row* is one step of one environment, and a *lane* is one environment.
+
+    A call that draws or has an effect raises a `ValueError` while JAX traces it, and a
+    `RuntimeError` in a forked process.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @overload
+    def sample(self, batch_size: Size, *, window: None = None, **options: Any) -> Batch: ...
+    @overload
+    def sample(
+        self, batch_size: Size, *, window: int | Literal["episode"] | Window, **options: Any
+    ) -> WindowBatch: ...
+    def sample(  # type: ignore[misc]
+        self,
+        batch_size: Size,
+        *,
+        gamma: float = 1.0,
+        unpack: bool = True,
+        n_step: int = 1,
+        window: int | Literal["episode"] | Window | None = None,
+        stack: int = 1,
+        pad: Pad = "zeros",
+        beta: float = 1.0,
+        sharding: Sharding | None = None,
+        timeout: float | None = TIMEOUT,
+    ) -> Batch | WindowBatch:
+        """Draws transitions with replacement, uniformly or by priority, onto the device.
+
+        A transition from step t spans m <= `n_step` steps. It stops early where its episode ends,
+        or its goal is reached or changes. Then
+
+            reward   = r_t + gamma * r_{t+1} + ... + gamma^(m-1) * r_{t+m-1}
+            next_obs = s_{t+m}
+            discount = gamma^m, or 0 if it is terminated or s_{t+m} is not known
+
+        Args:
+            batch_size: A size, or a shape such as `(32, 256)` for scanned updates. Every leaf of
+                the batch starts with it.
+            gamma: The discount of one step, from 0 to 1.
+            unpack: With `False`, packed leaves stay packed, for `unpack` inside your update.
+            n_step: The most steps that a transition spans.
+            window: A length, `"episode"` for whole episodes, or a `Window`. It gives a
+                `WindowBatch`, whose leaves have a time axis after the batch's.
+            stack: With more than 1, each observation is that many frames, oldest first, on a new
+                axis after the batch's.
+            pad: What stands in a stack before the episode's first frame: `"zeros"`, or `"first"`
+                for that frame.
+            beta: From 0 to 1. A row that had the chance P has the `weight` P^-beta, divided by
+                the largest in its batch. That corrects for priorities and for uneven hosts.
+            sharding: A `NamedSharding` of the batch's axes. Each device gets its own rows alone.
+                If it spans hosts, all must make this call, and each draws its devices' rows.
+            timeout: The seconds to wait for a `RateLimit`, or `None` for no limit.
+
+        Raises:
+            NotReady: There is nothing to draw.
+            ValueError: The batch cannot fit in memory, or this call is under `jit`: see `in_jit`.
+        """
+        engine = self._engine
+        timeout = engine.check_call("sample", timeout)
+        request = Request.of(
+            batch_size,
+            gamma=gamma,
+            unpack=unpack,
+            n_step=n_step,
+            window=window,
+            stack=stack,
+            pad=pad,
+            beta=beta,
+            sharding=sharding,
+        )
+        engine.sampler.provider.poll()
+        if request.is_global:
+            engine.agree_with_other_hosts(request.spec)
+        with engine.turn(request.size, timeout):
+            drawn = engine.sampler.draw(engine.random, request)
+            return deliver(drawn, request, engine.sampler.relabel)[0]
+
+    def batches(
+        self,
+        batch_size: Size,
+        *,
+        prefetch: int = 128,
+        timeout: float | None = TIMEOUT,
+        **options: Unpack[Options],
+    ) -> Batches:
+        """An iterator of batches like those of `sample`, with its options, drawn ahead by a thread.
+
+        It ends when it or the buffer is closed. A batch that was drawn ahead is dropped once an
+        eighth of the steps held are newer than it.
+
+        Args:
+            batch_size: A size, or a shape.
+            prefetch: The most batches to draw ahead. A slow consumer gets far fewer.
+            timeout: The seconds that `next` waits for data. It then raises `SampleTimeout`, and
+                the iterator stays usable.
+            options: Those of `sample`.
+        """
+        engine, sampler = self._engine, self._engine.sampler
+        timeout = engine.check_call("batches", timeout)
+        request, prefetch = Request.of(batch_size, **options), check_int("prefetch", prefetch, 1)
+        engine.check_open()
+        if stores := sampler.provider.stores():
+            sampler.checked_length(stores, request)
+        return Batches(sampler, engine.random.split(), request, prefetch, timeout, engine.turn)
+
+    def passes(
+        self, batch_size: int, *, newest: int, count: int = 1, **options: Unpack[Options]
+    ) -> Iterator[Batch]:
+        """`count` shuffled passes over the newest steps, each of which gives every row once.
+
+        It first waits for all that was added. Running episodes take part, and so do rows whose
+        next state is not known: they have `has_next=False` and a `discount` of 0. If `batch_size`
+        does not divide the rows, a pass ends with a smaller batch. Priorities play no part.
+
+        Args:
+            batch_size: The rows of each batch.
+            newest: How many rows to pass over, counted over all environments. It is rounded up to
+                whole time steps.
+            count: The number of passes.
+            options: Those of `sample`, but `window`.
+
+        Raises:
+            NotReady: There are no rows.
+            Evicted: On disk, steps that were added meanwhile pushed some of the rows out.
+        """
+        self._engine.owner.check("passes")
+        request = Request.of(check_int("batch_size", batch_size, 1), **options)
+        newest, count = check_int("newest", newest, 1), check_int("count", count, 1)
+        if request.spec.window or request.is_global:
+            raise ValueError("A pass is over single rows of one host. Use sample or batches.")
+        self._engine.catch_up()
+        return Passes(self._engine.sampler, self._engine.random, request, newest, count)
+
+    def update_priorities(self, index: Array, priorities: ArrayLike) -> None:
+        """Sets the priorities of rows, such as their absolute TD errors. It waits for both arrays.
+
+        An update for a row that has been evicted is ignored.
+
+        Args:
+            index: `[..., 3]`: the `index` of a batch, which names the same rows for ever.
+            priorities: `[...]`, none negative. One under 1e-8 counts as that.
+        """
+        self._engine.owner.check("update_priorities")
+        self._engine.update_priorities(index, priorities)
+
+    def unpack(self, batch: B) -> B:
+        """Unpacks a batch on its device. It is pure, so it can be called inside your update.
+
+        Args:
+            batch: From `sample(..., unpack=False)`. It may have been sliced or reshaped on its
+                leading axes.
+        """
+        unpacked: B = unpack_on_device(batch)
+        return unpacked
+
+    def can_sample(self, batch_size: Size = 1, *, sharding: Sharding | None = None) -> bool:
+        """Whether there are at least as many transitions to draw as such a batch has rows.
+
+        Under a `RateLimit`, whether `sample` would not have to wait.
+
+        Args:
+            batch_size: A size, or a shape.
+            sharding: If it spans hosts, all must make this call. They get the same answer: whether
+                each has enough for its share.
+        """
+        self._engine.owner.check("can_sample")
+        self._engine.sampler.provider.poll()
+        if sharding is None:
+            return self._engine.has_enough(int(math.prod(np.ravel(batch_size).tolist())))
+        request = Request.of(batch_size, sharding=sharding)
+        enough = self._engine.has_enough(request.size)
+        return on_all_hosts(enough)[0] if request.is_global else enough
+
+    def __len__(self) -> int:
+        """The transitions that can be drawn."""
+        return self._engine.sampler.drawable

@@ -1,0 +1,64 @@
+"""`Sampler`: batches from stores that are opened read-only."""
+
+from stitcher._src.api.engine import Engine, make_selector
+from stitcher._src.api.reader import Reader
+from stitcher._src.base.checks import check_int
+from stitcher._src.base.random_stream import Purpose, RandomStream
+from stitcher._src.read.follower import StoreFollower
+from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
+from stitcher_storage import Location, locate
+
+
+class Sampler(Reader):
+    """Draws from a store, or uniformly from all the stores under a root, and never writes.
+
+    It serves offline learning on an old run, and a learner whose actors are other processes. It
+    has the reading methods of `EpisodeBuffer`. A batch's lanes are numbered through the stores, in
+    the order in which they were found, and at first by name.
+
+    It pickles, for a spawned worker, if its `relabel` does. The copy keeps the priorities and the
+    random state, so several copies draw the same batches: give each worker a sampler with its own
+    `seed`.
+
+    Args:
+        path: A store, or a folder of stores, to which more may be added.
+        relabel: Any way to draw goals, whatever the stores were written with. Goals are drawn when
+            sampling, so `k` only sets the default `fraction`.
+        unfinished: Whether to draw from running episodes too.
+        seed: Decides which rows and goals are drawn.
+        prioritize: Draws rows by their priority to this power. `None` is uniform.
+        refresh_seconds: How often to look for new commits, before a batch is drawn. With `None`,
+            it looks only when it must wait for data, or finds its rows evicted.
+
+    Raises:
+        FileNotFoundError: There is no such folder, or it holds other Zarr data.
+        ValueError: The stores differ in more than their lanes.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        *,
+        relabel: Relabeler | None = None,
+        unfinished: bool = False,
+        seed: int = 0,
+        prioritize: float | None = None,
+        refresh_seconds: float | None = 1.0,
+    ) -> None:
+        if refresh_seconds is not None and not refresh_seconds >= 0:
+            raise ValueError(f"refresh_seconds must be 0 or more, or None, not {refresh_seconds}.")
+        check_relabeler(relabel)
+        selector = make_selector(prioritize, unfinished=unfinished)
+        random = RandomStream(check_int("seed", seed, 0, 2**64), Purpose.BATCHES)
+        self._follower = StoreFollower(locate(path), relabel, refresh_seconds)
+        super().__init__(Engine(HostSampler(self._follower, selector, relabel), random))
+
+    def refresh(self) -> None:
+        """Takes in all that the writers have committed, and any new store."""
+        self._engine.owner.check("refresh")
+        self._follower.refresh()
+
+    def __repr__(self) -> str:
+        path, stores = self._follower.root.path, len(self._follower.stores())
+        return f"<Sampler of {path}: {len(self):,} transitions in {stores} stores>"

@@ -1,0 +1,43 @@
+"""Random numbers whose whole state is a seed and a count, so that it fits in any checkpoint."""
+
+import enum
+import threading
+
+import numpy as np
+
+from stitcher._src.base.arrays import Floats
+
+
+class Purpose(enum.IntEnum):
+    """A seed has an independent stream for each."""
+
+    BATCHES = 0
+    REMAPS = 1
+    ITERATOR = 2
+
+
+class RandomStream:
+    """A thread-safe stream of uniform numbers.
+
+    Attributes:
+        count: How many it has given. A new stream with this count goes on from the same place.
+    """
+
+    def __init__(self, seed: int, purpose: Purpose, count: int = 0) -> None:
+        self.seed, self._purpose, self.count = seed, purpose, count
+        bits = np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(purpose.value,)))
+        self._generator = np.random.Generator(bits.advance(count))
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[int, Purpose, int]]:
+        return RandomStream, (self.seed, self._purpose, self.count)
+
+    def uniform(self, rows: int, columns: int) -> Floats:
+        """`[rows, columns]` numbers in [0, 1). Two calls give the same rows as one longer call."""
+        with self._lock:
+            self.count += rows * columns
+            return self._generator.random((rows, columns))
+
+    def split(self) -> "RandomStream":
+        """A new stream for an iterator, seeded by one number of this stream."""
+        return RandomStream(int(self.uniform(1, 1)[0, 0] * 2**53), Purpose.ITERATOR)

@@ -1,0 +1,91 @@
+"""What goes into a buffer, and what comes out."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import jax
+
+from stitcher._src.base.arrays import Array, PyTree
+
+Autoreset: TypeAlias = Literal["same_step", "next_step"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Segment:
+    """A few steps of a rollout. Every leaf is a JAX or NumPy array `[T, B, ...]`.
+
+    Time comes first, and there is one lane for each environment: the layout that `lax.scan`
+    gives. Row `t` holds s_t, a_t, the reward for that action, and whether the environment ended
+    at s_{t+1}. Flags may be bool, integer or float. With both set, the row is terminated.
+
+    Attributes:
+        obs: s_t, as any pytree.
+        action: a_t, as any pytree.
+        reward: `[T, B]`.
+        terminated: `[T, B]`: the episode reached a terminal state.
+        truncated: `[T, B]`: the episode was cut off, as by a time limit.
+        final_obs: s_{t+1} before the reset, shaped like `obs`, for `autoreset="same_step"`. Only
+            rows that end an episode are read.
+        goal: The goal that the agent was given at this row, as any pytree.
+        extras: Anything else, as any pytree. It comes back in batches and goes to `reward_fn`.
+        state: A recurrent state before the first row, as any pytree. Its leaves are `[B, ...]`,
+            with no time axis. It comes back in windows that start at a segment.
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: Array
+    terminated: Array
+    truncated: Array | None = None
+    final_obs: PyTree = None
+    goal: PyTree = None
+    extras: PyTree = None
+    state: PyTree = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Transitions on the device. The target is always `reward + discount * V(next_obs)`.
+
+    Every leaf starts with the shape that was asked for, and the structure is the same on every
+    call.
+
+    Attributes:
+        obs: s_t.
+        action: a_t.
+        reward: The stored reward or, for a relabeled row, that of `reward_fn`.
+        next_obs: s_{t+1}, or zeros where it is not known.
+        has_next: Whether s_{t+1} is known. Only `passes` gives a row without it that is not
+            terminated.
+        terminated: Whether the episode ends here, under the row's goal.
+        truncated: Whether the episode is cut off here. Such a row bootstraps.
+        discount: `gamma` to the power of the steps taken, or 0 where `terminated`.
+        goal: The row's own goal or its new one. `None` if there are no goals.
+        relabeled: Whether `goal` is a new one.
+        extras: The row's extras.
+        index: `[..., 3]`: the row's time, its lane, and its step within its episode.
+        goal_index: The same for the state that became the goal; `index` for a row's own goal.
+        weight: With priorities, the importance weight, at most 1. Otherwise `None`.
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: jax.Array
+    next_obs: PyTree
+    has_next: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    discount: jax.Array
+    goal: PyTree
+    relabeled: jax.Array
+    extras: PyTree
+    index: jax.Array
+    goal_index: jax.Array
+    weight: jax.Array | None = None
+
+
+def check_segment(segment: object) -> None:
+    if not isinstance(segment, Segment):
+        raise ValueError(f"Expected a stitcher.Segment, not a {type(segment).__name__}.")

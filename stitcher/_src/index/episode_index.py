@@ -1,0 +1,152 @@
+"""The list of episodes, with running totals that let a row be found by binary search."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from stitcher._src.base.arrays import Ints, Mask
+
+_STILL_RUNNING = -1  # In place of `remap_stop`.
+
+
+class EpisodeRanges(NamedTuple):
+    """Some episodes, as one array for each column. Each has the rows `start:stop` of `lane`.
+
+    Attributes:
+        terminated: 1 if it reached a terminal state, and 0 if it was cut off.
+        has_final: 1 if the state after its last row is known.
+        final_stop: The length of the array of final observations after this episode ended. Its
+            own, if it has one there, is in the row `final_stop - 1`.
+        remap_stop: The length of the array of remaps after this episode ended. Those of its row
+            `t` are in the row `remap_stop - (stop - t)`.
+    """
+
+    lane: Ints
+    start: Ints
+    stop: Ints
+    terminated: Ints
+    has_final: Ints
+    final_stop: Ints
+    remap_stop: Ints
+
+    @classmethod
+    def unfinished(cls, lane: Ints, start: Ints, now: int) -> Self:
+        """Episodes that are still running, as if they had been truncated `now`."""
+        zeros = np.zeros_like(lane)
+        return cls(lane, start, zeros + now, zeros, zeros, zeros, zeros + _STILL_RUNNING)
+
+    @property
+    def last_state(self) -> Ints:
+        """The time of the last state that is known."""
+        return self.stop - 1 + self.has_final
+
+    @property
+    def running(self) -> Mask:
+        return np.equal(self.remap_stop, _STILL_RUNNING)
+
+    def take(self, index: Ints | Mask | slice | tuple[Ints | slice | None, ...]) -> "EpisodeRanges":
+        """These episodes, with each column indexed."""
+        return EpisodeRanges(*(column[index] for column in self))
+
+
+COLUMNS = len(EpisodeRanges._fields)
+_ROW_TOTALS, _STATE_TOTALS = COLUMNS, COLUMNS + 1
+
+
+@dataclass(frozen=True)
+class EpisodeIndex:
+    """Episodes in the order in which they ended. It is immutable, yet appends in amortized O(1).
+
+    Attributes:
+        oldest_step: The first time step that is held. Earlier ones are evicted.
+        has_own_goals: Whether a row can be drawn without a new goal. If so, a terminated last row
+            is drawn even when its next state is not known, which relabeling would need.
+        first_id: The number of the first episode, counted from the start of the store.
+        count: The episodes in it.
+        memory: `[COLUMNS + 2, room]`: the columns of `EpisodeRanges`, then the running totals of
+            `rows` and of `states`. Later indexes share it, and write only beyond `count`.
+    """
+
+    oldest_step: int = 0
+    has_own_goals: bool = False
+    first_id: int = 0
+    count: int = 0
+    memory: Ints = field(default_factory=lambda: np.zeros((COLUMNS + 2, 0), np.int64))
+
+    @property
+    def episodes(self) -> EpisodeRanges:
+        return EpisodeRanges(*self.memory[:COLUMNS, : self.count])
+
+    @property
+    def rows(self) -> int:
+        """How many rows can be drawn."""
+        return int(self.memory[_ROW_TOTALS, self.count - 1]) if self.count else 0
+
+    @property
+    def states(self) -> int:
+        """How many states are held, final ones included."""
+        return int(self.memory[_STATE_TOTALS, self.count - 1]) if self.count else 0
+
+    def append(self, new: EpisodeRanges) -> Self:
+        count = self.count + len(new.lane)
+        if count == self.count:
+            return self
+        memory = self.memory
+        if count > memory.shape[1]:
+            # A size that depends on `count` alone, so that the bytes held do too.
+            grain = 1 << max(count.bit_length() - 3, 3)
+            memory = np.empty((COLUMNS + 2, -(-count // grain) * grain), np.int64)
+            memory[:, : self.count] = self.memory[:, : self.count]
+        first = np.maximum(new.start, self.oldest_step)
+        rows = self.rows + np.cumsum(np.maximum(self.drawable_stop(new) - first, 0))
+        states = self.states + np.cumsum(np.maximum(new.last_state + 1 - first, 0))
+        memory[:, self.count : count] = (*new, rows, states)
+        return replace(self, count=count, memory=memory)
+
+    def ended_by(self, time: int) -> int:
+        """How many episodes have no row from `time` on."""
+        return int(np.searchsorted(self.episodes.stop, time, side="right"))
+
+    def evict(self, oldest_step: int) -> "EpisodeIndex":
+        """This index without the steps before `oldest_step`."""
+        gone = self.ended_by(oldest_step)
+        empty = EpisodeIndex(oldest_step, self.has_own_goals, self.first_id + gone)
+        return empty.append(self.episodes.take(slice(gone, None)))
+
+    def find_rows(self, positions: Ints) -> tuple[EpisodeRanges, Ints]:
+        """The episode and the time of the rows at these positions, from 0 to `rows`."""
+        episodes, from_end = self._find(_ROW_TOTALS, positions)
+        return episodes, self.drawable_stop(episodes) - from_end
+
+    def find_states(self, positions: Ints) -> tuple[EpisodeRanges, Ints]:
+        """The episode and the time of the states at these positions, from 0 to `states`."""
+        episodes, from_end = self._find(_STATE_TOTALS, positions)
+        return episodes, episodes.last_state + 1 - from_end
+
+    def following(self, time: Ints, lane: Ints) -> Ints:
+        """The position of each lane's first episode that has a row from `time` on, or -1."""
+        order, keys = self._by_lane
+        at = np.searchsorted(keys, lane << 32 | time, side="right")
+        return np.where(keys[at] >> 32 == lane, order[at], -1)
+
+    def drawable_stop(self, episodes: EpisodeRanges) -> Ints:
+        """For each episode, the time after its last row that can be drawn."""
+        if self.has_own_goals:
+            return episodes.stop - 1 + (episodes.has_final | episodes.terminated)
+        return episodes.last_state
+
+    def _find(self, totals: int, positions: Ints) -> tuple[EpisodeRanges, Ints]:
+        """The episode of each position, and how far before the episode's end it lies."""
+        which = np.searchsorted(self.memory[totals, : self.count], positions, side="right")
+        found = self.memory.take(which, axis=1)
+        return EpisodeRanges(*found[:COLUMNS]), found[totals] - positions
+
+    @cached_property
+    def _by_lane(self) -> tuple[Ints, Ints]:
+        """The episodes' order by lane and then by time, and a sorted key for each."""
+        lane, stop = self.episodes.lane, self.episodes.stop
+        # NumPy sorts narrow integers in linear time.
+        order = np.argsort(lane.astype(np.min_scalar_type(lane.max(initial=0))), kind="stable")
+        return np.append(order, -1), np.append((lane << 32 | stop)[order], 2**62)

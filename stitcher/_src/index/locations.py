@@ -1,0 +1,52 @@
+"""Where an episode's rows and states are stored, and how to read them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stitcher._src.base.arrays import HostArray, Ints, Mask
+from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.index.names import final_array, steps_array
+from stitcher._src.index.schema import Leaf
+from stitcher._src.index.snapshot import Snapshot
+
+
+class Locations(NamedTuple):
+    """Where each value is stored: in the array of steps, or in that of final observations.
+
+    Missing ones read as zeros.
+
+    Attributes:
+        in_steps: Whether it is in the array of steps, at `[time, lane]`.
+        final_row: Its row among the final observations, or -1.
+    """
+
+    time: Ints
+    lane: Ints
+    in_steps: Mask
+    final_row: Ints
+
+
+def locate(
+    snapshot: Snapshot, episode: EpisodeRanges, time: Ints, wanted: Mask | None = None
+) -> Locations:
+    """The locations of episodes' states at these times, flattened. The arguments broadcast.
+
+    Args:
+        wanted: Which of them to read. By default, all.
+    """
+    wanted = np.ones_like(time, bool) if wanted is None else wanted
+    # With next-step resets, the final observation is simply the row after the last.
+    final = wanted & (time == episode.stop) & snapshot.schema.has_final_obs
+    columns = time, episode.lane, wanted ^ final, np.where(final, episode.final_stop - 1, -1)
+    if time.ndim == 1:
+        return Locations(*columns)
+    return Locations(*map(np.ravel, np.broadcast_arrays(*columns)))
+
+
+def read_leaf(snapshot: Snapshot, leaf: Leaf, at: Locations) -> HostArray:
+    """One leaf's values at these locations, still packed."""
+    rows = snapshot.arrays[steps_array(leaf)].read(at.time, at.lane, at.in_steps)
+    if len(finals := np.flatnonzero(at.final_row >= 0)):
+        rows[finals] = snapshot.arrays[final_array(leaf)].read(at.final_row[finals])
+    return rows

@@ -1,0 +1,50 @@
+"""The names of a store's Zarr arrays. docs/format.md says what each holds."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stitcher._src.base.arrays import Key
+from stitcher._src.index.schema import Leaf, Schema
+
+EPISODES, REMAPS, SEGMENTS = "episodes", "remaps", "segments"
+
+
+def steps_array(leaf: Leaf) -> str:
+    return f"steps/{leaf.name}"
+
+
+def final_array(leaf: Leaf) -> str:
+    return f"final/{leaf.name}"
+
+
+def recurrent_array(leaf: Leaf) -> str:
+    return f"state/{leaf.name}"
+
+
+class LeafArray(NamedTuple):
+    """What an array holds of the user's data. `label` is how a message names it."""
+
+    leaf: Leaf
+    label: str
+    lanes: int
+
+
+def leaf_arrays(schema: Schema) -> dict[str, LeafArray]:
+    """The arrays that hold the user's data, by name."""
+    lanes = schema.lanes
+    return (
+        {steps_array(x): LeafArray(x, x.label, lanes) for x in schema.leaves}
+        | {final_array(x): LeafArray(x, f"final_{x.label}", 1) for x in schema.final_leaves}
+        | {recurrent_array(x): LeafArray(x, x.label, lanes) for x in schema.state.leaves}
+    )
+
+
+def new_leaf_name(field: str, keys: Sequence[Key], taken: set[str]) -> str:
+    """A file name for a leaf that is safe on any system. It is not in `taken`, and is added."""
+    words = [re.sub(r"[^A-Za-z0-9_-]", "_", str(key)) or "_" for key in keys]
+    name = ".".join([field, *words])[:100].rstrip(".")
+    if name.lower() in taken or name.endswith(".__lock"):
+        name = f"{name}~{len(taken)}"
+    taken.add(name.lower())
+    return name

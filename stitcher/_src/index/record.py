@@ -1,0 +1,159 @@
+"""The commit record: what a commit says about a buffer, as JSON. Only this module parses it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+import stitcher_storage as storage
+from stitcher._src.base.arrays import DType
+from stitcher._src.base.random_stream import RandomStream
+from stitcher._src.index.boundaries import RUNNING, TRUNCATED, LaneProgress
+from stitcher._src.index.episode_index import COLUMNS, EpisodeIndex, EpisodeRanges
+from stitcher._src.index.names import EPISODES, REMAPS, SEGMENTS, leaf_arrays, steps_array
+from stitcher._src.index.remaps import ID_REMAP, STATE_REMAP, remap_dtype
+from stitcher._src.index.schema import Schema
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.packing.parts import check_packing
+from stitcher_storage import Commit, DamagedStore, Folder
+from stitcher_storage.layout import MAX_ROW_BYTES
+
+
+def attributes(
+    settings: Mapping[str, Any], random: RandomStream, snapshot: Snapshot | None
+) -> dict[str, Any]:
+    """The attributes of a commit, given the buffer's settings as JSON."""
+    record = {
+        "settings": settings,
+        "schema": snapshot and snapshot.schema.to_json(),
+        "episode_columns": list(EpisodeRanges._fields),
+        "state": progress(random, snapshot),
+    }
+    if snapshot and snapshot.remap_dtype is not None:
+        record["remap_columns"] = list(snapshot.remap_dtype.names or ())
+    return record
+
+
+def progress(random: RandomStream, snapshot: Snapshot | None) -> dict[str, Any]:
+    """The part of a commit's attributes that a checkpoint restores."""
+    state = {
+        "seed": random.seed,
+        "draws": random.count,
+        "evicted_early": snapshot.evicted_early if snapshot else 0,
+        "running": snapshot
+        and {"start": snapshot.lanes.start.tolist(), "ending": snapshot.lanes.ending.tolist()},
+    }
+    if snapshot and snapshot.goal_counts is not None:
+        state["goal_counts"] = snapshot.goal_counts.tolist()
+    return state
+
+
+class Record:
+    """Reads the attributes of a commit. Whatever makes no sense raises `DamagedStore`."""
+
+    def __init__(self, commit: Commit, folder: Folder) -> None:
+        self.commit, self._folder = commit, folder
+
+    @classmethod
+    def current(cls, folder: Folder) -> "Record":
+        """That of a store's last commit, or `FileNotFoundError` if the folder holds no store."""
+        if (commit := folder.commit()) is None:
+            raise FileNotFoundError(
+                f"{folder.path} is not an episode store: {folder.path / 'zarr.json'} is missing "
+                "or is another program's. Give the `path` of an EpisodeBuffer."
+            )
+        return cls(commit, folder)
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments that the store was written with, and must be resumed with."""
+        with self.parsing() as attributes:
+            return dict(attributes["settings"])
+
+    def draws(self) -> int:
+        """How many random numbers the buffer's batches had used."""
+        with self.parsing() as attributes:
+            return int(attributes["state"]["draws"]) if attributes else 0
+
+    def schema(self, *, check: bool = True) -> Schema:
+        """The schema of a commit that has arrays.
+
+        Args:
+            check: Whether to check it against them, as any reader of rows must. That imports JAX.
+        """
+        with self.parsing() as attributes:
+            schema = Schema.from_json(attributes["schema"])
+            if check:
+                self._check(schema)
+        return schema
+
+    def snapshot(
+        self, schema: Schema, arrays: Mapping[str, storage.Array], *, has_own_goals: bool = True
+    ) -> Snapshot:
+        """What the commit holds, with no finished episode loaded yet."""
+        with self.parsing() as attributes:
+            steps = arrays[steps_array(schema.leaves[0])]
+            state, lanes = attributes["state"], LaneProgress.fresh(schema.lanes)
+            if running := state["running"]:
+                start = np.array(running["start"], np.int64).reshape(schema.lanes)
+                ending = np.array(running["ending"], np.int8).reshape(schema.lanes)
+                if not np.all((start <= steps.stop) & (ending >= RUNNING) & (ending <= TRUNCATED)):
+                    raise ValueError("its running episodes lie outside its arrays")
+                lanes = LaneProgress(steps.stop, start, ending)
+            counts = np.array(state["goal_counts"], np.int64) if "goal_counts" in state else None
+            return Snapshot(
+                schema,
+                arrays,
+                EpisodeIndex(steps.start, has_own_goals, first_id=arrays[EPISODES].start),
+                lanes,
+                evicted_early=int(state["evicted_early"]),
+                remap_dtype=self._remap_dtype() if REMAPS in arrays else None,
+                goal_counts=counts,
+                writer=self.commit.mark.writer,
+            )
+
+    def _remap_dtype(self) -> DType:
+        attributes = self.commit.attributes
+        if "remap_columns" in attributes:
+            dtype = remap_dtype(attributes["remap_columns"])
+        else:  # Stores without it have one of these two.
+            is_set = str(attributes["settings"]["strategy"]).startswith("goal set")
+            dtype = ID_REMAP if is_set else STATE_REMAP
+        if self.commit.arrays[REMAPS].layout.row_shape[1:] != (dtype.itemsize,):
+            raise ValueError("the remaps have the wrong columns")
+        return dtype
+
+    def _check(self, schema: Schema) -> None:
+        arrays = self.commit.arrays
+        for field in (*schema.fields.values(), schema.state):
+            if field.structure.num_leaves != len(field.leaves):
+                raise ValueError("a tree does not match its leaves")
+        for name, (leaf, _, lanes) in leaf_arrays(schema).items():
+            if not 0 < leaf.raw_bytes <= MAX_ROW_BYTES:
+                raise ValueError(f"{leaf.label} claims rows of {leaf.raw_bytes:,} bytes")
+            if leaf.packing:
+                check_packing(leaf.packing, leaf.label, leaf.host_shape, leaf.host_dtype)
+            layout = arrays[name].layout
+            found = layout.lanes, layout.row_shape, np.dtype(layout.dtype)
+            if found != (lanes, leaf.stored_shape, leaf.stored_dtype):
+                raise ValueError(f"the array {name} does not match the schema")
+        if arrays[EPISODES].layout.row_shape != (COLUMNS,):
+            raise ValueError("the table of episodes has the wrong columns")
+        if schema.state.leaves and arrays[SEGMENTS].layout.row_shape:
+            raise ValueError("the times of the segments are not a list")
+
+    @contextlib.contextmanager
+    def parsing(self) -> Iterator[Mapping[str, Any]]:
+        malformed = (
+            AttributeError,
+            LookupError,
+            OverflowError,
+            RecursionError,
+            TypeError,
+            ValueError,
+        )
+        try:
+            yield self.commit.attributes
+        except malformed as error:
+            path = self._folder.path / "zarr.json"
+            raise DamagedStore(f"{path} does not describe a valid store: {error!r}") from error

@@ -1,0 +1,1 @@
+"""Episodes, sizes and damage, for people to look at."""

@@ -1,0 +1,97 @@
+"""`stitcher.open`, and the episodes of a folder of stores."""
+
+from bisect import bisect_right
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import NoReturn, Self
+
+import numpy as np
+
+from stitcher._src.base.arrays import HostArray
+from stitcher._src.inspect import html
+from stitcher._src.inspect.episode import Episode
+from stitcher._src.inspect.episodes import Episodes, load_snapshot
+from stitcher._src.inspect.sequence import EpisodeSequence
+from stitcher._src.inspect.summary import read_summary
+from stitcher_storage import Folder, Location, locate
+
+
+@Episodes.register  # Programs check what `open` gave them with `isinstance(x, Episodes)`.
+class Collection(EpisodeSequence):
+    """The episodes of all the stores under a `root`: one store's after another's, by their names.
+
+    Ids and lanes count within a store, so `table` has one more column: `store`.
+
+    Attributes:
+        stores: Each store's own `Episodes`, by the name of its folder.
+    """
+
+    def __init__(self, root: Folder) -> None:
+        self._root = root
+        self.refresh()
+
+    def refresh(self) -> Self:
+        self.stores = {store.name: _open_store(store) for store in self._root.stores()}
+        self._starts = list(accumulate(map(len, self.stores.values()), initial=0))
+        return self
+
+    def table(self, *, progress: bool = True) -> dict[str, HostArray]:
+        tables = [store.table(progress=progress) for store in self.stores.values()]
+        names = np.repeat(list(self.stores), np.diff(self._starts))
+        return {"store": names} | {
+            key: np.concatenate([t[key] for t in tables]) for key in tables[0]
+        }
+
+    def by_id(self, id: int) -> NoReturn:
+        """Raises a `ValueError`, since an `id` counts within a store. Use one of `stores`."""
+        raise needs_one_store(self, "An id")
+
+    def to_zarr(self) -> NoReturn:
+        """Raises a `ValueError`, since each store is a group of its own. Use one of `stores`."""
+        raise needs_one_store(self, "A Zarr group")
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __contains__(self, value: object) -> bool:
+        return any(value in store for store in self.stores.values())
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} episodes in {len(self.stores)} stores in {self._root.path}>"
+
+    def _repr_html_(self) -> str:
+        return html.of_summary("Episodes", read_summary(self._root))
+
+    def _at(self, position: int) -> Episode:
+        which = bisect_right(self._starts, position) - 1
+        name = list(self.stores)[which]
+        return replace(self.stores[name][position - self._starts[which]], store=name)
+
+
+def needs_one_store(collection: Collection, what: str) -> ValueError:
+    root, stores = collection._root.path, collection.stores  # noqa: SLF001
+    return ValueError(
+        f"{what} belongs to one store, and {root} holds {len(stores)}. Open "
+        f"{root / next(iter(stores))} or another, or take it from `stores`."
+    )
+
+
+def open(path: Location) -> Episodes | Collection:
+    """The finished episodes of a store, read-only. A buffer may be writing to it meanwhile.
+
+    Args:
+        path: A store's folder, or its URL or TensorStore spec in a bucket. A folder of stores
+            gives a `Collection`.
+
+    Raises:
+        FileNotFoundError: There is no store at `path`.
+        DamagedStore: Its commit record is damaged.
+        ValueError: It has a newer format.
+    """
+    folder = locate(path)
+    return Collection(folder) if folder.is_root() else _open_store(folder)
+
+
+def _open_store(folder: Folder) -> Episodes:
+    return Episodes(partial(load_snapshot, folder), folder)

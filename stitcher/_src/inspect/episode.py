@@ -1,0 +1,208 @@
+"""One finished episode. Nothing is decoded until it is asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from stitcher._src.base.arrays import HostArray, Ints, PyTree
+from stitcher._src.base.segment import Segment
+from stitcher._src.base.units import format_bytes
+from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.index.names import REMAPS, final_array, steps_array
+from stitcher._src.index.remaps import read_remaps
+from stitcher._src.index.schema import Leaf
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.inspect import html
+from stitcher._src.inspect.lazy import LazyArray, select_rows
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """A finished episode. Its trees have `LazyArray` leaves of `length` rows, unpacked.
+
+    Two are equal if they have the same `id` in the same store, and it was not resumed between the
+    times at which they were taken: a rollback gives old ids to new episodes.
+
+    Attributes:
+        id: Its number, in the order in which episodes ended. It never changes.
+        lane: The environment that it ran in.
+        start: The time of its first row that is held, in steps of its lane.
+        length: The rows held.
+        evicted: The rows lost from its head.
+        terminated: Whether it reached a terminal state.
+        truncated: Whether it was cut off instead.
+        store: In a collection, the name of its store's folder.
+    """
+
+    id: int
+    lane: int
+    start: int
+    length: int
+    evicted: int
+    terminated: bool
+    truncated: bool
+    _snapshot: Snapshot = field(repr=False)
+    _range: Any = field(repr=False)  # An `EpisodeRanges` of plain integers.
+    store: str | None = field(default=None, repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Episode):
+            return NotImplemented
+        return (self._snapshot.writer, self.id) == (other._snapshot.writer, other.id)
+
+    def __hash__(self) -> int:
+        return hash((self._snapshot.writer, self.id))
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Segment:
+        """One row with NumPy leaves or, for a slice or an array, rows with lazy ones.
+
+        The segment has no lane axis, and no `final_obs`.
+        """
+        rows = np.arange(self.length)[index]
+        if rows.ndim > 1:
+            raise IndexError("An episode takes an integer, a slice, or an array of one axis.")
+        trees = {name: self._tree(name) for name in self._snapshot.schema.fields}
+        trees = jax.tree.map(lambda x: select_rows(x, rows) if rows.ndim else x[rows], trees)
+        last = rows == self.length - 1
+        return Segment(terminated=last & self.terminated, truncated=last & self.truncated, **trees)
+
+    @property
+    def obs(self) -> PyTree:
+        """`[length, ...]`: s_t."""
+        return self._tree("obs")
+
+    @property
+    def action(self) -> PyTree:
+        """`[length, ...]`: a_t."""
+        return self._tree("action")
+
+    @property
+    def reward(self) -> PyTree:
+        """`[length]`: the stored reward for a_t."""
+        return self._tree("reward")
+
+    @property
+    def goal(self) -> PyTree:
+        """`[length, ...]`: the goal that the agent had at s_t, or `None`."""
+        return self._tree("goal")
+
+    @property
+    def extras(self) -> PyTree:
+        """`[length, ...]`: each row's extras, or `None`."""
+        return self._tree("extras")
+
+    @cached_property
+    def final_obs(self) -> PyTree:
+        """The state after the last row, with NumPy leaves, or `None` if it is not known."""
+        if not self._range.has_final:
+            return None
+        obs = self._snapshot.schema.obs
+        return obs.build([self._final(leaf)[0, ...] for leaf in obs.leaves])
+
+    @property
+    def remaps(self) -> LazyArray | None:
+        """`[length, k]`: each row's goals, as indices into `obs`, where `length` is `final_obs`.
+
+        An entry is -1 if its state is evicted, or its row cannot be relabeled. For a goal set, it
+        is the first later state that holds the goal, or -1 if none does. Strategies that store no
+        goals give `None`.
+        """
+
+        def states(rows: Ints, remaps: HostArray) -> HostArray:
+            goals = rows[:, None] + remaps["offset"]
+            known = (goals >= 0) & (rows[:, None] < self.length - 1 + self._range.has_final)
+            if self._has_goal_ids:
+                known &= remaps["offset"] != 0
+            return np.where(known, goals, -1)
+
+        return self._remaps(states)
+
+    @property
+    def remap_ids(self) -> LazyArray | None:
+        """`[length, k]`: the ids of a `GoalSet`'s goals, or -1 for a row with none ahead.
+
+        Other kinds of relabeling give `None`.
+        """
+        return self._remaps(lambda rows, remaps: remaps["id"]) if self._has_goal_ids else None
+
+    @property
+    def _has_goal_ids(self) -> bool:
+        dtype = self._snapshot.remap_dtype
+        return dtype is not None and "id" in (dtype.names or ())
+
+    def _repr_html_(self) -> str:
+        facts = {
+            "steps": f"{self.length:,}, from time {self.start:,} of lane {self.lane}"
+            + (f", after {self.evicted:,} evicted" if self.evicted else ""),
+            "return": f"{total_reward(self):.6g}",
+            "ending": ("terminated" if self.terminated else "truncated")
+            + (", with" if self._range.has_final else ", without")
+            + " a final observation",
+        }
+        rows = [
+            (
+                x.label,
+                str((self.length, *x.shape)),
+                x.dtype,
+                format_bytes(self.length * x.raw_bytes),
+            )
+            for x in self._snapshot.schema.leaves
+        ]
+        return html.card(f"Episode {self.id}", facts, ("leaf", "shape", "dtype", "raw"), rows, 3)
+
+    def _remaps(self, decode: Callable[[Ints, HostArray], HostArray]) -> LazyArray | None:
+        if REMAPS not in self._snapshot.arrays:
+            return None
+        array, first = self._snapshot.arrays[REMAPS], self._range.remap_stop - self.length
+        return LazyArray(
+            (self.length, array.layout.row_shape[0]),
+            np.dtype(np.int64),
+            lambda rows: np.asarray(
+                decode(rows, read_remaps(self._snapshot, first + rows)), np.int64
+            ),
+        )
+
+    def _tree(self, name: str) -> PyTree:
+        tree = self._snapshot.schema.fields[name]
+        return tree.build(
+            [
+                LazyArray(
+                    (self.length, *leaf.host_shape), leaf.host_dtype, partial(self._rows, leaf)
+                )
+                for leaf in tree.leaves
+            ]
+        )
+
+    def _rows(self, leaf: Leaf, rows: Ints) -> HostArray:
+        array = self._snapshot.arrays[steps_array(leaf)]
+        return leaf.to_numpy(array.read(self.start + rows, np.full_like(rows, self.lane)))
+
+    def _final(self, leaf: Leaf) -> HostArray:
+        if not self._snapshot.schema.has_final_obs:
+            return self._rows(leaf, np.array([self.length]))
+        array = self._snapshot.arrays[final_array(leaf)]
+        return leaf.to_numpy(array.read(np.array([self._range.final_stop - 1])))
+
+
+def total_reward(episode: Episode) -> float:
+    return float(sum(np.asarray(episode.reward).real.astype(float).tolist()))
+
+
+def state_count(episode: Episode) -> int:
+    """The states that are known: one for each row, and the final one if there is one."""
+    return episode.length + bool(episode._range.has_final)  # noqa: SLF001
+
+
+def make_episode(snapshot: Snapshot, id: int, episodes: EpisodeRanges, position: int) -> Episode:
+    """The episode with this id, which is at `position` in `episodes`."""
+    own: Any = EpisodeRanges._make(column[position].item() for column in episodes)
+    start, terminated = max(own.start, snapshot.oldest_step), bool(own.terminated)
+    length, evicted = own.stop - start, start - own.start
+    return Episode(id, own.lane, start, length, evicted, terminated, not terminated, snapshot, own)

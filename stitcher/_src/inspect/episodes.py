@@ -1,0 +1,138 @@
+"""The finished episodes of one store."""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from stitcher._src.base.arrays import HostArray
+from stitcher._src.index import loading
+from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
+from stitcher._src.index.record import Record
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.inspect import columns, html
+from stitcher._src.inspect.episode import Episode, make_episode
+from stitcher._src.inspect.sequence import EpisodeSequence
+from stitcher._src.inspect.summary import summarize
+from stitcher_storage import DamagedStore, Evicted, Folder, Url, as_zarr
+
+if TYPE_CHECKING:
+    import zarr
+
+_AT_ONCE = 2**18  # A longer list is read in pages, so that opening takes a bounded time.
+_PAGE = 2**12
+
+
+class Episodes(EpisodeSequence):
+    """The finished episodes at one moment, in the order in which they ended, then by lane.
+
+    `buffer.episodes` and `stitcher.open` make one. On disk, a writer may evict rows after that
+    moment. Reading them then raises `Evicted`.
+
+    Args:
+        load: Gives the store's newest snapshot.
+        directory: Its folder, or `None` in RAM.
+    """
+
+    def __init__(self, load: Callable[[], Snapshot | None], directory: Folder | None) -> None:
+        self._load, self._directory = load, directory
+        self.refresh()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases pickled the snapshot as `_view`."""
+        vars(self).update({"_snapshot" if k == "_view" else k: v for k, v in state.items()})
+
+    def refresh(self) -> Self:
+        self._snapshot = self._load()
+        self._page = (range(0), EpisodeIndex().episodes)
+        return self
+
+    def by_id(self, id: int) -> Episode:
+        """The episode with this `id`, which is its position too until something is evicted."""
+        ids = self._ids
+        if operator.index(id) not in ids:
+            held = f"The ids are {ids[0]} to {ids[-1]}" if ids else "None has finished yet"
+            raise IndexError(f"There is no episode with the id {id}. {held}.")
+        return self[id - ids.start]
+
+    def table(self, *, progress: bool = True) -> dict[str, HostArray]:
+        snapshot = whole_snapshot(self)
+        index = snapshot.finished if snapshot else EpisodeIndex()
+        returns = columns.returns(snapshot, progress=progress) if snapshot else np.zeros(0)
+        return columns.columns(self._ids, index) | {"return": returns}
+
+    def to_zarr(self) -> "zarr.Group":
+        """The arrays behind the episodes, still packed, as a read-only zarr-python group.
+
+        On disk, it shows the last commit. Zarr reads evicted rows as zeros.
+        """
+        if self._directory is None:
+            if snapshot := self._snapshot:
+                return as_zarr(snapshot.arrays, {"schema": snapshot.schema.to_json()})
+            return as_zarr({}, {"schema": None})
+        if isinstance(self._directory.path, Url):
+            raise ValueError(
+                f"Open {self._directory.path} with zarr-python's own stores for buckets."
+            )
+        import zarr
+
+        return zarr.open_group(self._directory.path, mode="r")
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __contains__(self, value: object) -> bool:
+        return (
+            isinstance(value, Episode) and value.id in self._ids and self.by_id(value.id) == value
+        )
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} episodes in {self._directory.path if self._directory else 'RAM'}>"
+
+    def _repr_html_(self) -> str:
+        folder = self._directory
+        settings = (
+            Record(commit, folder).settings() if folder and (commit := folder.commit()) else {}
+        )
+        return html.of_summary("Episodes", summarize(self._snapshot, folder, settings))
+
+    def _at(self, position: int) -> Episode:
+        assert self._snapshot
+        id = self._ids[position]
+        ids, episodes = self._page_with(self._snapshot, id)
+        return make_episode(self._snapshot, id, episodes, id - ids.start)
+
+    def _page_with(self, snapshot: Snapshot, id: int) -> tuple[range, EpisodeRanges]:
+        """Some consecutive episodes and their ids, among them this one."""
+        ids, page = self._ids, self._page
+        if snapshot.finished.count == len(ids):
+            return ids, snapshot.finished.episodes
+        if id not in page[0]:
+            first = id - id % _PAGE
+            start, stop = max(first, ids.start), min(first + _PAGE, ids.stop)
+            try:
+                page = self._page = range(start, stop), loading.read_episodes(snapshot, start, stop)
+            except (DamagedStore, Evicted):  # Only the episodes that are affected may raise.
+                return range(id, id + 1), loading.read_episodes(snapshot, id, id + 1)
+        return page
+
+    @property
+    def _ids(self) -> range:
+        return self._snapshot.episode_ids if self._snapshot else range(0)
+
+
+def whole_snapshot(episodes: Episodes) -> Snapshot | None:
+    """The snapshot behind a sequence, with all its episodes loaded."""
+    snapshot = episodes._snapshot  # noqa: SLF001
+    if snapshot and snapshot.finished.count != len(episodes):
+        return loading.with_episodes(snapshot)
+    return snapshot
+
+
+def load_snapshot(folder: Folder) -> Snapshot | None:
+    """That of a store's last commit. Its episodes are loaded unless there are very many."""
+    snapshot = loading.open_snapshot(folder)
+    if snapshot and len(snapshot.episode_ids) <= _AT_ONCE:
+        return loading.with_episodes_if_sound(snapshot)
+    return snapshot

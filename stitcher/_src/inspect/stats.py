@@ -1,0 +1,120 @@
+"""How much a store holds: in all, and array by array. Nothing here imports JAX."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import stitcher_storage as storage
+from stitcher._src.index.names import EPISODES, LeafArray, leaf_arrays
+from stitcher._src.index.snapshot import Snapshot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Counts over all lanes, of what has been stitched. `wait()` takes in what is queued.
+
+    Attributes:
+        steps: The rows held.
+        transitions: Those that can be drawn: `len(buffer)`.
+        episodes: The finished episodes held.
+        pending_steps: The rows held of episodes that are still running.
+        added_steps: All rows so far, held or evicted.
+        evicted_unfinished_steps: The rows that were evicted before their episode ended.
+        raw_bytes: The rows, final observations and recurrent states held, as plain arrays.
+        stored_bytes: All chunks, shard indexes, remaps and episode records, and rows that wait
+            for their chunk to fill. It leaves out a few kB of JSON on disk.
+        queued_bytes: The segments that wait for the writer.
+    """
+
+    steps: int = 0
+    transitions: int = 0
+    episodes: int = 0
+    pending_steps: int = 0
+    added_steps: int = 0
+    evicted_unfinished_steps: int = 0
+    raw_bytes: int = 0
+    stored_bytes: int = 0
+    queued_bytes: int = 0
+
+    @property
+    def ratio(self) -> float:
+        """`raw_bytes / stored_bytes`, or 0 for an empty buffer."""
+        return self.raw_bytes / self.stored_bytes if self.stored_bytes else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayStats:
+    """One Zarr array: a leaf, or bookkeeping such as the remaps, which has no raw bytes.
+
+    Attributes:
+        shape: Of one row, unpacked.
+        packing: The kind of its outermost part.
+        rows: Those held, over all lanes.
+    """
+
+    array: str
+    label: str
+    shape: tuple[int, ...]
+    dtype: str
+    packing: str | None
+    rows: int
+    raw_bytes: int
+    stored_bytes: int
+
+
+def store_stats(snapshot: Snapshot, arrays: Sequence[ArrayStats]) -> Stats:
+    """All but `transitions` and `queued_bytes`, which belong to a buffer and not to its store."""
+    return Stats(
+        steps=snapshot.steps,
+        episodes=len(snapshot.episode_ids),
+        pending_steps=snapshot.running.states,
+        added_steps=snapshot.added_steps,
+        evicted_unfinished_steps=snapshot.evicted_unfinished,
+        raw_bytes=sum(array.raw_bytes for array in arrays),
+        stored_bytes=sum(array.stored_bytes for array in arrays),
+    )
+
+
+def buffer_stats(snapshot: Snapshot | None, queued_bytes: int, *, unfinished: bool) -> Stats:
+    if snapshot is None:
+        return Stats(queued_bytes=queued_bytes)
+    transitions = snapshot.drawable(unfinished=unfinished)
+    stats = store_stats(snapshot, array_stats(snapshot))
+    return replace(stats, transitions=transitions, queued_bytes=queued_bytes)
+
+
+def array_stats(snapshot: Snapshot) -> list[ArrayStats]:
+    leaves = leaf_arrays(snapshot.schema)
+    return [_measure(snapshot, name, leaves.get(name)) for name in snapshot.arrays]
+
+
+def _measure(snapshot: Snapshot, name: str, holds: LeafArray | None) -> ArrayStats:
+    array = snapshot.arrays[name]
+    layout, stored_bytes = array.layout, array.stored_bytes + _uncounted_bytes(array)
+    label, shape, dtype, packing, row_bytes = name, layout.row_shape, layout.dtype, None, 0
+    if holds:
+        leaf = holds.leaf
+        label, shape, dtype = holds.label, leaf.shape, leaf.dtype
+        packing = leaf.packing.to_json()["kind"] if leaf.packing else None
+        row_bytes = leaf.raw_bytes if packing else layout.row_bytes
+    elif name == EPISODES:
+        label = "episode table"
+        stored_bytes += 0 if array.files else snapshot.finished.memory.nbytes  # It counts in RAM.
+    rows = (array.stop - array.start) * layout.lanes
+    return ArrayStats(
+        array=name,
+        label=label,
+        shape=tuple(map(int, shape)),
+        dtype=str(dtype),
+        packing=packing,
+        rows=rows,
+        raw_bytes=rows * row_bytes,
+        stored_bytes=stored_bytes,
+    )
+
+
+def _uncounted_bytes(array: storage.Array) -> int:
+    """The size of a reader's files. A writer has counted its own."""
+    blocks = range(array.start // array.layout.shard_rows, array.resident)
+    if array.files is None or array.file_sizes or not blocks:
+        return 0
+    return sum(array.files.sizes(blocks))

@@ -1,0 +1,1 @@
+"""Fewer bytes for a row, before it leaves the device."""

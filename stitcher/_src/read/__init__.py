@@ -1,0 +1,1 @@
+"""From the store to a batch: select rows, draw goals, gather, deliver, assemble."""

@@ -1,0 +1,176 @@
+"""Follows stores that other processes may be writing to."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stitcher._src.base.timing import POLL
+from stitcher._src.index.loading import with_episodes
+from stitcher._src.index.names import REMAPS
+from stitcher._src.index.record import Record
+from stitcher._src.index.schema import Schema
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
+from stitcher._src.relabel.relabeler import Relabeler, has_own_goals
+from stitcher_storage import Commit, Evicted, Folder, Mark, open_arrays
+
+_ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
+
+
+@dataclass
+class _Followed:
+    """One store.
+
+    Attributes:
+        mark: The commit that `snapshot` is from.
+        name: See `StoreSnapshot`.
+        lanes: The numbers that batches give its lanes.
+        counted: The episodes that had ended when its goals were last counted.
+    """
+
+    folder: Folder
+    mark: Mark | None = None
+    snapshot: Snapshot | None = None
+    name: Hashable = None
+    lanes: range = range(0)
+    counted: int = 0
+
+
+class StoreFollower(SnapshotProvider):
+    """A store, or the stores under a root, each as of the last commit that was seen.
+
+    A store keeps its lanes' numbers when others appear beside it.
+
+    Args:
+        every: The seconds after which `poll` looks for new commits, or `None` for never.
+    """
+
+    def __init__(self, root: Folder, relabel: Relabeler | None, every: float | None) -> None:
+        self.root, self._relabel, self._every = root, relabel, every
+        self._followed: dict[object, _Followed] = {}
+        self._stores: Sequence[StoreSnapshot] = ()
+        self._lanes = 0
+        self._shared_format: object = None
+        self._lock = threading.Lock()
+        self._refreshed: float | None = None
+        self.refresh()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy reads the stores when it is first used: an error in `pickle` would hang a pool."""
+        with self._lock:
+            followed = {path: replace(x, snapshot=None) for path, x in self._followed.items()}
+            unread = {"_followed": followed, "_stores": (), "_refreshed": None, "_lock": None}
+            return vars(self) | unread
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def stores(self) -> Sequence[StoreSnapshot]:
+        if self._refreshed is None:
+            self.refresh()
+        return self._stores
+
+    def refresh(self) -> None:
+        """Moves to each store's last commit."""
+        with self._lock:
+            known, folders = self._followed, self.root.stores()
+            if not folders and any(map(self.root.exists, _ZARR_METADATA)):
+                raise FileNotFoundError(
+                    f"{self.root.path} is not an episode store, but other Zarr data, such as an "
+                    "export. Give the `path` of an EpisodeBuffer, or a folder of them."
+                )
+            self._followed = {x.path: known.get(x.path) or _Followed(x) for x in folders}
+            for store in self._followed.values():
+                self._follow(store)
+            self._stores = [
+                StoreSnapshot(store.snapshot, store.name, store.lanes.start)
+                for store in self._followed.values()
+                if store.snapshot
+            ]
+            self._refreshed = time.monotonic()
+
+    def poll(self) -> None:
+        last, every = self._refreshed, self._every
+        if last is None or (every is not None and time.monotonic() - last >= every):
+            self.refresh()
+
+    def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
+        start = time.monotonic()
+        while not condition():
+            if timeout is not None and time.monotonic() - start > timeout:
+                raise TimeoutError(f"Waited {timeout} s for {what} in {self.root.path}.")
+            time.sleep(POLL)
+            self.refresh()
+
+    @contextlib.contextmanager
+    def retry(self) -> Iterator[dict[Hashable, int]]:
+        """Has the draw leave out the rows that a fast writer will evict next."""
+        before = {store.name: store.snapshot.oldest_step for store in self._stores}
+        self.refresh()
+        safe_from = {}
+        for snapshot, name, _ in self._stores:
+            oldest = snapshot.oldest_step
+            if evicted := oldest - before.get(name, oldest):
+                safe_from[name] = oldest + min(2 * evicted, (snapshot.time - oldest) // 2)
+        yield safe_from
+
+    def why_empty(self) -> str:
+        if self._followed:
+            return super().why_empty()
+        return (
+            f"No step has been stored in {self.root.path}: it is not an episode store, and holds "
+            "none. Give the `path` of an EpisodeBuffer or a folder of them, or start its actors."
+        )
+
+    def _follow(self, store: _Followed) -> None:
+        while (commit := store.folder.commit()) and commit.arrays:
+            if store.snapshot and commit.mark == store.mark:
+                return
+            continues = store.mark and commit.descends_from(store.mark)
+            try:
+                snapshot = self._load(store, commit, store.snapshot if continues else None)
+            except Evicted:
+                continue  # Its writer was faster, so there is a newer commit.
+            if len(store.lanes) != snapshot.schema.lanes:
+                store.lanes = range(self._lanes, self._lanes + snapshot.schema.lanes)
+                self._lanes = store.lanes.stop
+            store.name = store.name if continues else uuid.uuid4()
+            store.mark, store.snapshot = commit.mark, snapshot
+            return
+
+    def _load(self, store: _Followed, commit: Commit, earlier: Snapshot | None) -> Snapshot:
+        """The commit's snapshot. It reads only the episodes that an earlier one does not have."""
+        record, relabel = Record(commit, store.folder), self._relabel
+        schema = earlier.schema if earlier else record.schema()
+        self._check_format(schema, record.settings()["autoreset"], store.folder)
+        arrays = open_arrays(store.folder, commit)
+        arrays.pop(REMAPS, None)  # They were drawn by another relabeler.
+        snapshot = record.snapshot(schema, arrays, has_own_goals=has_own_goals(schema, relabel))
+        ids, oldest = snapshot.episode_ids, snapshot.oldest_step
+        if earlier and earlier.episode_ids.stop > ids.start:
+            kept = earlier.finished
+            kept = kept if kept.oldest_step == oldest else kept.evict(oldest)
+            snapshot = replace(snapshot, finished=kept)
+        snapshot = with_episodes(snapshot)
+
+        # Goals are counted again once a quarter of the episodes are new.
+        if earlier and 4 * (ids.stop - store.counted) <= len(ids):
+            return replace(snapshot, goal_counts=earlier.goal_counts)
+        counts, store.counted = relabel.count_goals(snapshot) if relabel else None, ids.stop
+        return replace(snapshot, goal_counts=counts)
+
+    def _check_format(self, schema: Schema, autoreset: str, folder: Folder) -> None:
+        found = schema.to_json() | {"lanes": None, "autoreset": autoreset}
+        if self._shared_format is None:
+            if self._relabel:
+                self._relabel.check_schema(schema)
+            self._shared_format = found
+        if found != self._shared_format:
+            raise ValueError(
+                f"{folder.path} has another schema, packing or autoreset than the other stores "
+                f"in {self.root.path}. They may differ in their lanes alone. Move it elsewhere."
+            )

@@ -1,0 +1,61 @@
+"""Works out the host memory that a batch needs, to refuse one that cannot fit before it is read."""
+
+from collections.abc import Iterable
+
+import jax
+
+from stitcher._src.base.units import format_bytes
+from stitcher._src.device import memory
+from stitcher._src.index.schema import Leaf, Schema
+from stitcher._src.read.request import Request
+from stitcher._src.relabel.relabeler import Relabeler
+
+_ALWAYS_FITS = 2**26  # For less, the system is not asked.
+_SMALL_ROW_BYTES = 2**13  # Such rows are cut out of chunks, and copied once more for the device.
+# The indices and flags of one row, of one step of a sequence and of one stacked frame, as measured.
+_ROW_BYTES, _STEP_BYTES, _FRAME_BYTES = 500, 300, 12
+
+
+def check_fits(request: Request, length: int, schema: Schema, relabel: Relabeler | None) -> None:
+    """Raises a `ValueError` if a batch whose rows span `length` steps cannot fit in memory."""
+    needed = request.size * _bytes_a_row(request, length, schema, relabel)
+    if needed > _ALWAYS_FITS and needed > (room := memory.room()):
+        steps = f" of {length:,} steps" * (length > 1)
+        stacks = f", with stacks of {request.spec.stack:,}," * (request.spec.stack > 1)
+        raise ValueError(
+            f"A batch of {request.size:,} rows{steps}{stacks} needs about {needed:,} bytes "
+            f"({format_bytes(needed)}) of memory, and this process has room for "
+            f"{format_bytes(room)}. Draw smaller batches or shorter windows, or pass unpack=False "
+            "if the observations are packed."
+        )
+
+
+def _bytes_a_row(request: Request, length: int, schema: Schema, relabel: Relabeler | None) -> int:
+    """The peak memory for each row of a batch. Measured peaks were 0.5 to 1.3 times this."""
+    spec, obs = request.spec, schema.obs.leaves
+    goal_field = relabel.goal_field(schema) if relabel else None
+    goal = goal_field.leaves if goal_field else ()
+    rest = schema.leaves[len(obs) :]
+    read = (length + spec.stack) * _read(obs) + length * _read(rest) + _read(goal)
+    indices = _ROW_BYTES
+    if not spec.is_plain:
+        indices += (length + 1) * (_STEP_BYTES + spec.stack * _FRAME_BYTES)
+    if jax.default_backend() != "cpu":  # The rest is the device's, and JAX refuses it at once.
+        return read + indices
+
+    frames = spec.stack * (length + 1 if spec.window else 2)
+    made = frames * sum(x.raw_bytes for x in obs if not x.packing) if spec.stack > 1 else 0
+    if request.unpack:
+        frames += frames if spec.window else spec.stack  # Scratch, on some versions of JAX.
+        made += frames * _unpacked(obs) + _unpacked(goal)
+        made += (length if spec.window else 1) * _unpacked(rest)
+    return read + max(indices, made)
+
+
+def _read(leaves: Iterable[Leaf]) -> int:
+    return sum(x.stored_bytes * (2 if x.stored_bytes <= _SMALL_ROW_BYTES else 1) for x in leaves)
+
+
+def _unpacked(leaves: Iterable[Leaf]) -> int:
+    """Other leaves reach the batch as they were read."""
+    return sum(leaf.raw_bytes for leaf in leaves if leaf.packing)

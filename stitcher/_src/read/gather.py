@@ -1,0 +1,169 @@
+"""Reads all that some selected rows need from one store, their goals included."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from stitcher._src.base.arrays import Floats, HostArray, Ints, Mask
+from stitcher._src.base.random_stream import RandomStream
+from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.index.locations import Locations, locate, read_leaf
+from stitcher._src.index.names import SEGMENTS, recurrent_array, steps_array
+from stitcher._src.index.schema import Field, Leaf
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.read.provider import StoreSnapshot
+from stitcher._src.read.request import BatchSpec
+from stitcher._src.read.selectors.selector import Selection
+from stitcher._src.read.sequences import plan_sequences
+from stitcher._src.read.stored_batch import StoredBatch
+from stitcher._src.relabel.relabeler import GOAL_NUMBERS, Goals, Relabeler
+from stitcher._src.relabel.transitions import Origin, RowFlags
+from stitcher_storage.parallel import run_all
+from stitcher_storage.pieces import join
+
+
+class RowRandom(NamedTuple):
+    """The numbers in [0, 1) that decide each row of a batch.
+
+    Every row takes the same count of them. So the batches of a seed do not depend on how many are
+    drawn at once.
+
+    Attributes:
+        row: `[N]`: which row it is.
+        relabel: `[N]`: whether it is relabeled.
+        goal: `[N, GOAL_NUMBERS]`: which goal it then gets.
+    """
+
+    row: Floats
+    relabel: Floats
+    goal: Floats
+
+    @classmethod
+    def draw(cls, random: RandomStream, rows: int) -> Self:
+        numbers = random.uniform(rows, 2 + GOAL_NUMBERS)
+        return cls(numbers[:, 0], numbers[:, 1], numbers[:, 2:])
+
+    def take(self, rows: Ints | slice) -> Self:
+        return self._make(numbers[rows] for numbers in self)
+
+
+def gather(
+    store: StoreSnapshot,
+    rows: Selection,
+    random: RowRandom,
+    spec: BatchSpec,
+    length: int,
+    *,
+    relabel: Relabeler | None,
+    unfinished: bool,
+) -> StoredBatch:
+    """Reads the rows, or the sequences of `length` that begin at them, and draws their goals."""
+    snapshot, (episode, time, _) = store.snapshot, rows
+    schema, reads = snapshot.schema, _Reads(snapshot, len(time))
+    has_next = time < episode.last_state
+    goals = _draw_goals(snapshot, relabel, rows, has_next, random)
+    index, goal_index = _index(store, episode, time), _index(store, goals.episode, goals.time)
+    origin = Origin(goals.relabeled, index, goal_index)
+
+    if spec.is_plain:
+        here, after = locate(snapshot, episode, time), locate(snapshot, episode, time + 1, has_next)
+        batch = StoredBatch(
+            origin,
+            RowFlags(has_next, *snapshot.endings(episode, time)),
+            *(reads.order(field, here) for field in schema.fields.values()),
+            next_obs=reads.order(schema.obs, after),
+        )
+    else:
+        plan = plan_sequences(snapshot, rows, spec, length, unfinished=unfinished)
+        obs, *others = schema.fields.values()
+        batch = StoredBatch(
+            origin,
+            plan.info,
+            reads.order(obs, plan.frames, with_time=True),
+            *(reads.order(field, plan.rows, with_time=True) for field in others),
+            has_frame=plan.has_frame,
+            state=_read_recurrent_state(snapshot, rows) if spec.start == "segment" else None,
+        )
+    if relabel and (field := relabel.goal_field(schema)):
+        at_goal = locate(snapshot, goals.episode, goals.time, goals.relabeled)
+        batch = batch._replace(goal_state=reads.order(field, at_goal))
+    if goals.ids is not None:
+        batch = batch._replace(goal_ids=goals.ids.astype(np.int32))
+    reads.run()
+    return batch
+
+
+def _draw_goals(
+    snapshot: Snapshot,
+    relabel: Relabeler | None,
+    rows: Selection,
+    has_next: Mask,
+    random: RowRandom,
+) -> Goals:
+    if relabel is None:
+        return Goals(np.zeros_like(has_next), rows.episode, rows.time)
+    chance = relabel.relabel_chance if snapshot.finished.has_own_goals else 1
+    wanted = has_next & (random.relabel < chance)
+    return relabel.draw_goals(snapshot, rows.episode, rows.time, wanted, random.goal)
+
+
+def _index(store: StoreSnapshot, episode: EpisodeRanges, time: Ints) -> HostArray:
+    """`Batch.index`: the time, the lane, and the step within the episode."""
+    lane = episode.lane + store.first_lane
+    return np.array([time, lane, time - episode.start], np.int32).T.copy()
+
+
+def _read_recurrent_state(snapshot: Snapshot, rows: Selection) -> list[HostArray]:
+    first = snapshot.arrays[SEGMENTS].stop - len(snapshot.segment_starts)
+    segment = first + np.searchsorted(snapshot.segment_starts, rows.time)
+    arrays = (snapshot.arrays[recurrent_array(leaf)] for leaf in snapshot.schema.state.leaves)
+    return [array.read(segment, rows.episode.lane) for array in arrays]
+
+
+class _Order(NamedTuple):
+    """Values of one leaf to read into `result[position]`, with the leading axes `shape`."""
+
+    at: Locations
+    shape: tuple[int, ...]
+    result: list[HostArray]
+    position: int
+
+
+class _Reads:
+    """Collects the reads of a batch, to decode each leaf's chunks once and on several cores."""
+
+    def __init__(self, snapshot: Snapshot, rows: int) -> None:
+        self._snapshot, self._rows = snapshot, rows
+        self._orders: dict[str, list[_Order]] = {}
+
+    def order(self, field: Field, at: Locations, *, with_time: bool = False) -> list[HostArray]:
+        """A list that `run` fills with the field's leaves at these locations."""
+        result = [np.empty(0)] * len(field.leaves)
+        shape = (self._rows, -1) if with_time else (self._rows,)
+        for position, leaf in enumerate(field.leaves):
+            self._orders.setdefault(leaf.name, []).append(_Order(at, shape, result, position))
+        return result
+
+    def run(self) -> None:
+        jobs = []
+        for leaf in self._snapshot.schema.leaves:
+            orders, layout = (
+                self._orders[leaf.name],
+                self._snapshot.arrays[steps_array(leaf)].layout,
+            )
+            # A row and the next mostly share a chunk, unless each has its own.
+            for together in [orders] if layout.chunk_rows > 1 else [[x] for x in orders]:
+                nbytes = sum(len(order.at.time) for order in together) * layout.row_bytes
+                nbytes = max(nbytes, self._rows * layout.chunk_bytes)
+                jobs.append((nbytes, partial(self._read, leaf, together)))
+        jobs.sort(key=lambda job: -job[0])
+        run_all([job for _, job in jobs], nbytes=jobs[0][0])
+
+    def _read(self, leaf: Leaf, orders: Sequence[_Order]) -> None:
+        at = Locations(*map(join, zip(*(order.at for order in orders), strict=True)))
+        values, start = read_leaf(self._snapshot, leaf, at), 0
+        for order in orders:
+            part = values[start : (start := start + len(order.at.time))]
+            order.result[order.position] = part.reshape(*order.shape, *part.shape[1:])

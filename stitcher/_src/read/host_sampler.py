@@ -1,0 +1,236 @@
+"""The host's share of sampling: selects rows from one store or several, and reads them."""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from stitcher._src.base.arrays import Floats, HostArray, Ints
+from stitcher._src.base.errors import NotReady
+from stitcher._src.base.random_stream import RandomStream
+from stitcher._src.device.placement import no_mesh
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.read.assemble import Drawn, to_trees
+from stitcher._src.read.footprint import check_fits
+from stitcher._src.read.gather import RowRandom, gather
+from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
+from stitcher._src.read.request import BatchSpec, Request
+from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
+from stitcher._src.read.stored_batch import StoredBatch
+from stitcher._src.relabel.relabeler import Relabeler
+from stitcher_storage import Evicted
+
+_RETRIES = 9
+
+
+class Share(NamedTuple):
+    """The `rows` of one store, and the `places` that they take in a batch."""
+
+    store: StoreSnapshot
+    places: Ints | slice
+    rows: Selection
+
+
+class HostSampler:
+    """Draws batches as NumPy arrays. It is thread-safe.
+
+    Args:
+        provider: Where the stores come from.
+        selector: How their rows are picked.
+        relabel: How those get their goals.
+    """
+
+    def __init__(
+        self, provider: SnapshotProvider, selector: Selector, relabel: Relabeler | None
+    ) -> None:
+        self.provider, self.selector, self.relabel = provider, selector, relabel
+        self._lock = threading.Lock()  # For the selector.
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:  # The selector is copied before an update can change it.
+            return vars(self) | {"_lock": None, "selector": copy.deepcopy(self.selector)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    @property
+    def drawable(self) -> int:
+        """The transitions that can be drawn."""
+        unfinished = self.selector.unfinished
+        return sum(x.snapshot.drawable(unfinished=unfinished) for x in self.provider.stores())
+
+    def can_draw(self, spec: BatchSpec) -> bool:
+        with self._lock:
+            stores = self.provider.stores()
+            return any(rows.total for rows in self._distributions(stores, stores, spec))
+
+    def draw(self, random: RandomStream, request: Request, count: int = 1) -> list[Drawn]:
+        """The rows of `count` batches, read together.
+
+        Raises:
+            NotReady: There is nothing to draw.
+        """
+        return [self.to_trees(batch) for batch in self.draw_stored(random, request, count)]
+
+    def draw_stored(
+        self, random: RandomStream, request: Request, count: int = 1
+    ) -> list[StoredBatch]:
+        """`draw`, with the leaves as they are stored. It asks JAX for no work."""
+        tries = 0
+        while True:
+            try:
+                with self.provider.retry() if tries else contextlib.nullcontext({}) as safe_from:
+                    return self._try_to_draw(random, request, count, safe_from)
+            except Evicted:
+                if (tries := tries + 1) > _RETRIES:
+                    raise
+
+    def read(
+        self, shares: Sequence[Share], random: RowRandom, spec: BatchSpec, length: int
+    ) -> StoredBatch:
+        """Reads each store's rows into their places in one flat batch."""
+        options: Any = {"relabel": self.relabel, "unfinished": self.selector.unfinished}
+        parts = [
+            gather(store, rows, random.take(places), spec, length, **options)
+            for store, places, rows in shares
+        ]
+
+        def merge(*arrays: HostArray) -> HostArray:
+            merged = np.empty((len(random.row), *arrays[0].shape[1:]), arrays[0].dtype)
+            for share, array in zip(shares, arrays, strict=True):
+                merged[share.places] = array
+            return merged
+
+        return parts[0] if len(parts) == 1 else jax.tree.map(merge, *parts)
+
+    @no_mesh()
+    def to_trees(self, batch: StoredBatch) -> Drawn:
+        return to_trees(batch, self.provider.stores()[0].snapshot.schema, self.relabel)
+
+    def update_priorities(self, time: Ints, lane: Ints, priorities: Floats) -> None:
+        """Sets the priorities of rows. One that is not held is passed over."""
+        with self._lock:
+            self.selector.update(self.provider.stores(), time, lane, priorities)
+
+    def checked_length(self, stores: Sequence[StoreSnapshot], request: Request) -> int:
+        """The steps that each row of a batch spans. Raises if that would not fit in memory."""
+        length = request.spec.length
+        if length is None:
+            unfinished = self.selector.unfinished
+            longest = max(x.snapshot.cached(_longest_episode, unfinished) for x in stores)
+            length = 1 << (longest - 1).bit_length()
+        check_fits(request, length, stores[0].snapshot.schema, self.relabel)
+        return length
+
+    def not_ready(self, spec: BatchSpec) -> NotReady:
+        """The error that says why there is nothing to draw."""
+        snapshots = [store.snapshot for store in self.provider.stores()]
+        steps = sum(snapshot.running.states for snapshot in snapshots)
+        episodes = sum(snapshot.running.count for snapshot in snapshots)
+        message = f"There is nothing to draw: {steps} steps wait in {episodes} unfinished episodes."
+        if rows := self.drawable:
+            need = f"begins its {spec.start}" if spec.start != "any" else "has its whole stack"
+            message += f" Of the {rows} rows that could be drawn, none {need}."
+        elif not snapshots:
+            message += f" {self.provider.why_empty()}"
+        elif finished := sum(snapshot.finished.count for snapshot in snapshots):
+            message += (
+                f" The {finished} finished episodes have no row with a known next state. "
+                "Pass Segment(final_obs=...)."
+            )
+        if steps and not self.selector.unfinished:
+            message += " Pass unfinished=True to draw from running episodes too."
+        return NotReady(
+            f"{message} Check can_sample() first; a buffer's wait() takes in what is still queued."
+        )
+
+    def _try_to_draw(
+        self, stream: RandomStream, request: Request, count: int, safe_from: Mapping[Hashable, int]
+    ) -> list[StoredBatch]:
+        """One attempt, which reads nothing of a store before its time in `safe_from`."""
+        with self._lock:
+            held = self.provider.stores()
+            stores = [_from_time(store, safe_from.get(store.name, 0)) for store in held]
+            distributions = self._distributions(held, stores, request.spec)
+            starts = list(accumulate((rows.total for rows in distributions), initial=0.0))
+            if not (total := starts[-1]):
+                raise self.not_ready(request.spec)
+            length = self.checked_length(stores, request)
+            random = RowRandom.draw(stream, count * request.size)
+            shares = _select(stores, distributions, starts, random.row * total)
+        batch = self.read(shares, random, request.spec, length)
+        if self.selector.weighted or request.is_global:
+            weight = _importance_weights(shares, total, request, count)
+            batch = batch._replace(origin=batch.origin._replace(weight=weight))
+        arrays, structure = jax.tree.flatten(batch)
+        arrays = [x.reshape(count, *request.shape, *x.shape[1:]) for x in arrays]
+        return [structure.unflatten([x[i] for x in arrays]) for i in range(count)]
+
+    def _distributions(
+        self, held: Sequence[StoreSnapshot], readable: Sequence[StoreSnapshot], spec: BatchSpec
+    ) -> list[RowDistribution]:
+        """Over the rows in `readable`: the stores that are `held`, or their newer parts."""
+        if spec.start == "segment" and not all(x.snapshot.schema.state.leaves for x in held):
+            raise ValueError(
+                'Window(start="segment") needs segments with a state. Pass Segment(state=...), or '
+                'use start="any".'
+            )
+        first_times = [spec.first_time(store.snapshot.oldest_step) for store in readable]
+        return self.selector.distributions(held, spec.start, first_times)
+
+
+def places_by_store(store_of_row: Ints) -> list[tuple[int, Ints]]:
+    """Each store's number, with the places in a batch that are its."""
+    return [(i, np.flatnonzero(store_of_row == i)) for i in sorted(set(store_of_row.tolist()))]
+
+
+def _select(
+    stores: Sequence[StoreSnapshot],
+    distributions: Sequence[RowDistribution],
+    starts: Sequence[float],
+    positions: Floats,
+) -> list[Share]:
+    """The row at each position, with the stores' distributions laid end to end from `starts`."""
+    if len(stores) == 1:
+        return [Share(stores[0], slice(None), distributions[0].at(positions))]
+    return [
+        Share(stores[i], places, distributions[i].at(positions[places] - starts[i]))
+        for i, places in places_by_store(np.searchsorted(starts, positions, "right") - 1)
+    ]
+
+
+def _importance_weights(
+    shares: Sequence[Share], total: float, request: Request, count: int
+) -> HostArray:
+    """`chance ** -beta` for each row of `count` batches, over the largest in its batch.
+
+    In a batch that spans hosts, each host fills its own share of the places, so a row's chance
+    depends on its host's `total`. The devices then find the largest weight together.
+    """
+    mass = np.empty(count * request.size)
+    for share in shares:
+        mass[share.places] = share.rows.mass
+    weight = (mass * request.size / total).reshape(count, -1) ** -request.beta
+    weight /= 1 if request.is_global else weight.max(axis=1, keepdims=True)
+    return weight.ravel().astype(np.float32)
+
+
+def _longest_episode(snapshot: Snapshot, unfinished: bool) -> int:
+    """The rows of the longest episode that is held whole, and at least 1."""
+    episodes = snapshot.episodes(unfinished=unfinished)
+    whole = episodes.start >= snapshot.oldest_step
+    return int(np.max(episodes.stop - episodes.start, where=whole, initial=1))
+
+
+def _from_time(store: StoreSnapshot, time: int) -> StoreSnapshot:
+    """The store as if its rows before `time` were evicted."""
+    snapshot = store.snapshot
+    if time <= snapshot.oldest_step:
+        return store
+    return store._replace(snapshot=replace(snapshot, finished=snapshot.finished.evict(time)))

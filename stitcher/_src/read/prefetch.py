@@ -1,0 +1,183 @@
+"""The iterator behind `batches`, which reads ahead on a thread."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax
+
+from stitcher._src.base.caller import Owner
+from stitcher._src.base.errors import NotReady, SampleTimeout
+from stitcher._src.base.random_stream import RandomStream
+from stitcher._src.base.timing import HEAD_START, POLL
+from stitcher._src.device.placement import on_all_hosts
+from stitcher._src.packing.packed import is_packed
+from stitcher._src.read.assemble import Drawn
+from stitcher._src.read.deliver import deliver
+from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.request import Request
+from stitcher_storage import floor_pow2
+
+_READ_BYTES = 2**28  # The most that one read holds on the host.
+_GROUP_BYTES = 2**27  # The most that is sent to the device ahead of need.
+_GROUP_BATCHES = 8
+
+
+@dataclass(eq=False, repr=False)
+class Batches(Iterator[Any]):
+    """Batches without end, for one consumer. A thread is always reading the next few.
+
+    It reads one batch at a time at first, and twice as many each time that the consumer has to
+    wait. So a slow consumer gets fresh batches, and a fast one gets cheap ones.
+
+    Attributes:
+        turn: The context in which each batch is handed out, which waits for a rate limit. It is a
+            method of the buffer's engine, and so keeps that from being dropped and closed.
+    """
+
+    sampler: HostSampler
+    random: RandomStream
+    request: Request
+    prefetch: int
+    timeout: float | None
+    turn: Callable[[int, float | None], AbstractContextManager[None]]
+    _owner: Owner = field(default_factory=Owner)
+    _thread: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(1, "stitcher-draw")
+    )
+    _next_read: "Future[tuple[int, list[Drawn]]] | None" = None
+    _wanted: threading.Event = field(default_factory=threading.Event)
+    _read_size: int = 1
+    _drawn_at: int = 0
+    _on_host: deque[Drawn] = field(default_factory=deque)
+    _on_device: deque[Any] = field(default_factory=deque)
+    _agreed: bool = False
+    _closed: bool = False
+
+    def __next__(self) -> Any:
+        self._owner.check("next(batches)")
+        self.sampler.provider.poll()
+        self._stop_if_over()
+        if self.request.is_global and not self._agreed:
+            self._wait_for_all_hosts()
+        with self.turn(self.request.size, self.timeout):
+            return self._hand_out()
+
+    def close(self) -> None:
+        """Ends the iterator and its thread. Dropping it does the same."""
+        self._closed = True
+        self._wanted.set()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _hand_out(self) -> Any:
+        self._stop_if_over()
+        if self._is_stale(self._drawn_at):
+            self._on_host.clear()
+            self._on_device.clear()
+        if not self._on_device:
+            if not self._on_host:
+                self._collect()
+            budget = _GROUP_BYTES // self.request.spec.stack
+            group = min(_fit(self._on_host[0], budget, self.request.unpack), _GROUP_BATCHES)
+            # Each size is compiled. Hosts must all run the same programs, in the same order.
+            size = group if len(self._on_host) >= group and not self.request.placement else 1
+            drawn = [self._on_host.popleft() for _ in range(size)]
+            self._on_device += deliver(drawn, self.request, self.sampler.relabel)
+        return self._on_device.popleft()
+
+    def _collect(self) -> None:
+        """Waits for the read that is under way, and orders the next."""
+        while not self._on_host:
+            if self._next_read is None:
+                self._wait_for_data()
+                self._order()
+            assert self._next_read is not None
+            waited = not self._next_read.done()
+            self._wanted.set()
+            if waited and not wait([self._next_read], self.timeout).done:
+                raise TimeoutError(f"Waited {self.timeout} s for rows. The disk may have stalled.")
+            finished, self._next_read = self._next_read, None
+            try:
+                self._drawn_at, drawn = finished.result()
+            except NotReady:
+                continue
+            if waited:  # What was drawn while the consumer waited is as fresh as can be had.
+                most = min(_fit(drawn[0], _READ_BYTES, False), self.prefetch // 2)
+                self._read_size = min(self._read_size * 2, max(most, 1))
+            elif self._is_stale(self._drawn_at):
+                self._read_size = 1
+                continue
+            self._on_host += drawn
+            if not waited:
+                self._wanted.clear()
+        self._order()
+
+    def _order(self) -> None:
+        arguments = (self.sampler, self.random, self.request, self._read_size)
+        self._next_read = self._thread.submit(_read_ahead, self._wanted, *arguments)
+
+    def _wait_for_data(self) -> None:
+        sampler, spec = self.sampler, self.request.spec
+        try:
+            sampler.provider.wait_for(lambda: sampler.can_draw(spec), self.timeout, "data")
+        except TimeoutError:
+            sampler.provider.poll()
+            reason = sampler.not_ready(spec)
+            raise SampleTimeout(f"Waited {self.timeout} s for a batch. {reason}") from None
+        self._stop_if_over()
+
+    def _wait_for_all_hosts(self) -> None:
+        """All hosts go on together, or give up together."""
+        deadline = time.monotonic() + (math.inf if self.timeout is None else self.timeout)
+        while not self._agreed:
+            self.sampler.provider.poll()
+            ready = self.sampler.can_draw(self.request.spec)
+            self._agreed, patient = on_all_hosts(ready, time.monotonic() < deadline)
+            if not (self._agreed or patient):
+                raise SampleTimeout(f"Waited {self.timeout} s for every host to have rows to draw.")
+            time.sleep(0 if self._agreed else POLL)
+
+    def _stop_if_over(self) -> None:
+        if self.sampler.provider.stopped:
+            self.close()
+        if self._closed:
+            raise StopIteration
+
+    def _is_stale(self, drawn_at: int) -> bool:
+        """Whether more than an eighth of the steps held have come since."""
+        held = sum(store.snapshot.steps for store in self.sampler.provider.stores())
+        return 8 * (_added(self.sampler) - drawn_at) > held
+
+
+def _read_ahead(
+    wanted: threading.Event,
+    sampler: HostSampler,
+    random: RandomStream,
+    request: Request,
+    count: int,
+) -> tuple[int, list[Drawn]]:
+    """The steps that had been added when it began, and `count` batches."""
+    wanted.wait(HEAD_START)
+    return _added(sampler), sampler.draw(random, request, count)
+
+
+def _added(sampler: HostSampler) -> int:
+    return sum(store.snapshot.added_steps for store in sampler.provider.stores())
+
+
+def _fit(drawn: Drawn, budget: int, unpacked: bool) -> int:
+    """How many batches like this one fit in `budget` bytes."""
+    leaves = jax.tree.leaves(drawn, is_leaf=is_packed if unpacked else None)
+    return floor_pow2(budget // sum(x.size * x.dtype.itemsize for x in leaves))

@@ -1,0 +1,57 @@
+"""Where a sampler's snapshots come from: a buffer's writer, or stores on disk."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from stitcher._src.index.snapshot import Snapshot
+
+
+class StoreSnapshot(NamedTuple):
+    """One of a sampler's stores, at one moment.
+
+    Attributes:
+        name: It stays the same while the store only grows and evicts. A rollback changes it.
+        first_lane: The number that batches give its lane 0.
+    """
+
+    snapshot: Snapshot
+    name: Hashable = None
+    first_lane: int = 0
+
+
+class SnapshotProvider(ABC):
+    """Offers the newest snapshot of each of some stores, and never an older one than before."""
+
+    @property
+    def stopped(self) -> bool:
+        """Whether iterators over it should end."""
+        return False
+
+    @abstractmethod
+    def stores(self) -> Sequence[StoreSnapshot]:
+        """Those that have had a step."""
+
+    @abstractmethod
+    def poll(self) -> None:
+        """Called before each batch. It may look for new steps, and raises if it has failed."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Takes in all that has been added so far."""
+
+    @abstractmethod
+    def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
+        """Waits until the condition holds or the provider stops. It may raise `TimeoutError`."""
+
+    @abstractmethod
+    def retry(self) -> AbstractContextManager[Mapping[Hashable, int]]:
+        """The context in which to draw again, after a writer deleted a file that a draw needed.
+
+        It gives, by the names of some stores, a time before which that draw should read nothing.
+        """
+
+    def why_empty(self) -> str:
+        """What to tell a user while there is no store."""
+        return "No step has been stored yet."

@@ -1,0 +1,123 @@
+"""The options of `sample`, checked."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self, TypeAlias, TypedDict, get_args
+
+from jax.sharding import Sharding
+
+from stitcher._src.base.checks import check_choice, check_int, check_shape, check_share
+from stitcher._src.base.window import Start, Window
+from stitcher._src.device.placement import Placement
+
+Pad: TypeAlias = Literal["zeros", "first"]
+Size: TypeAlias = int | tuple[int, ...]
+
+_MAX_STEPS = 2**12  # In a return or a stack.
+
+
+class Options(TypedDict, total=False):
+    """See `sample`."""
+
+    gamma: float
+    unpack: bool
+    n_step: int
+    window: int | Literal["episode"] | Window | None
+    stack: int
+    pad: Pad
+    beta: float
+    sharding: Sharding | None
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    """The options that decide what a batch looks like. Each spec compiles its own program."""
+
+    n_step: int = 1
+    window: Window | None = None
+    stack: int = 1
+    pad: Pad = "zeros"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a batch needs no more than rows and the states after them."""
+        return self.n_step == self.stack == 1 and self.window is None
+
+    @property
+    def length(self) -> int | None:
+        """The steps that a row of the batch spans, or `None` for those of the longest episode."""
+        return self.window.length if self.window else self.n_step
+
+    @property
+    def start(self) -> Start:
+        return self.window.start if self.window else "any"
+
+    def first_time(self, oldest_step: int) -> int:
+        """The first time step at which no frame of a stack can have been evicted."""
+        return oldest_step and oldest_step + self.stack - 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """A batch to draw.
+
+    Attributes:
+        shape: Of the rows that this process draws.
+        placement: Where they go, if `sample` was given a sharding.
+    """
+
+    shape: tuple[int, ...]
+    spec: BatchSpec
+    gamma: float
+    beta: float
+    unpack: bool
+    placement: Placement | None
+
+    @property
+    def is_global(self) -> bool:
+        """Whether other hosts draw other rows of the same batch."""
+        return self.placement is not None and not self.placement.sharding.is_fully_addressable
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @classmethod
+    def of(
+        cls,
+        batch_size: Size,
+        *,
+        gamma: float = 1.0,
+        unpack: bool = True,
+        n_step: int = 1,
+        window: int | str | Window | None = None,
+        stack: int = 1,
+        pad: Pad = "zeros",
+        beta: float = 1.0,
+        sharding: Sharding | None = None,
+    ) -> Self:
+        if isinstance(window, str):
+            check_choice("A window that is not a length or a Window", window, ["episode"])
+            window = Window(None, start="episode")
+        elif not isinstance(window, Window | None):
+            window = Window(window)
+        check_choice("pad", pad, get_args(Pad))
+        n_step = check_int("n_step", n_step, 1, _MAX_STEPS)
+        if window and n_step > 1:
+            raise ValueError(
+                "Give n_step or window, not both. A window has each row's reward and discount, "
+                "from which any return follows."
+            )
+        shape = check_shape("batch_size", batch_size)
+        placement = None if sharding is None else Placement.of(sharding, shape)
+        request = cls(
+            placement.local_shape if placement else shape,
+            BatchSpec(n_step, window, check_int("stack", stack, 1, _MAX_STEPS), pad),
+            check_share("gamma", gamma),
+            check_share("beta", beta),
+            bool(unpack),
+            placement,
+        )
+        if request.is_global and window and not window.length:
+            raise ValueError('Hosts must agree on a length: use Window(length, start="episode").')
+        return request

@@ -1,0 +1,1 @@
+"""The ways to pick the rows of a batch."""

@@ -1,0 +1,152 @@
+"""Prioritized replay (Schaul et al. 2016, arXiv:1511.05952): P(row) = priority ** a / total.
+
+The writer knows nothing of it. Before each draw or update, the weights catch up with the snapshot.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stitcher._src.base.arrays import Floats, Ints
+from stitcher._src.base.ranges import expand, slices
+from stitcher._src.base.window import Start
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.read.provider import StoreSnapshot
+from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
+from stitcher._src.read.selectors.sum_tree import SumTree
+
+_LEAST_PRIORITY = 1e-8  # No row is ever out of reach.
+_ROWS_AT_ONCE = 2**20  # It bounds the memory of catching up.
+
+
+class PrioritizedSelector(Selector):
+    """A row's weight is its priority to the power `exponent`. A new row gets the highest so far."""
+
+    weighted = True
+
+    def __init__(self, exponent: float, *, unfinished: bool) -> None:
+        super().__init__(unfinished=unfinished)
+        self._exponent, self._highest = exponent, 1.0
+        # For each store, the weights of all its rows, and of each kind of first row in use.
+        self._weights: dict[Hashable, dict[Start, _RowWeights]] = {}
+
+    def distributions(
+        self, stores: Sequence[StoreSnapshot], start: Start, first_times: Sequence[int]
+    ) -> list[RowDistribution]:
+        return [
+            _ByWeight(store.snapshot, weights[start], weights[start].first_cell(first))
+            for store, weights, first in zip(
+                stores, self._catch_up(stores, start), first_times, strict=True
+            )
+        ]
+
+    def update(
+        self, stores: Sequence[StoreSnapshot], time: Ints, lane: Ints, priorities: Floats
+    ) -> None:
+        new = np.maximum(priorities, _LEAST_PRIORITY) ** self._exponent
+        for (snapshot, _, first), kinds in zip(stores, self._catch_up(stores, "any"), strict=True):
+            mine = (lane >= first) & (lane < first + snapshot.schema.lanes)
+            for weights in kinds.values():
+                highest = weights.update(time[mine], lane[mine] - first, new[mine])
+                self._highest = max(self._highest, highest)
+
+    def _catch_up(
+        self, stores: Sequence[StoreSnapshot], start: Start
+    ) -> "list[dict[Start, _RowWeights]]":
+        """Each store's weights, up to date, and among them those for this kind of start."""
+        self._weights = {name: self._weights.get(name, {}) for _, name, _ in stores}
+        for snapshot, name, _ in stores:
+            kinds = self._weights[name]
+            for kind in ("any", start):
+                if kind not in kinds:
+                    kinds[kind] = _RowWeights(snapshot.schema.lanes, kind, snapshot.oldest_step)
+            for kind, weights in kinds.items():
+                new = self._highest if kind == "any" else kinds["any"]
+                weights.catch_up(snapshot, self.unfinished, new)
+        return list(self._weights.values())
+
+
+class _RowWeights:
+    """A sum tree with a *cell* for each time and lane. Rows that cannot be picked weigh 0."""
+
+    def __init__(self, lanes: int, start: Start, oldest_step: int) -> None:
+        self.tree, self._lanes, self._start = SumTree(1), lanes, start
+        self._base = oldest_step  # The time of cell 0.
+        self._oldest_step = oldest_step
+        # How far it has caught up: in finished episodes, and in each lane's time.
+        self._next_id, self._next_time = 0, np.zeros(lanes, np.int64)
+        self._seen: object = None
+
+    def first_cell(self, time: int) -> int:
+        """Where the rows from `time` on begin, or 0 if no weight lies before them."""
+        return (time - self._base) * self._lanes if time > self._oldest_step else 0
+
+    def cells(self, time: Ints, lane: Ints) -> Ints:
+        return (time - self._base) * self._lanes + lane
+
+    def rows(self, cells: Ints) -> tuple[Ints, Ints]:
+        """The time and the lane of each cell."""
+        time, lane = np.divmod(cells, self._lanes)
+        return time + self._base, lane
+
+    def catch_up(self, snapshot: Snapshot, unfinished: bool, new: "float | _RowWeights") -> None:
+        """Drops the evicted rows. New ones get the weight `new`, or their own weight in `new`."""
+        self._slide(snapshot.oldest_step, snapshot.time)
+        if self._seen is snapshot.lanes:
+            return
+        episodes = snapshot.episodes(unfinished=unfinished, first_id=self._next_id)
+        low = np.maximum(
+            np.maximum(episodes.start, self._next_time[episodes.lane]), self._oldest_step
+        )
+        high = snapshot.finished.drawable_stop(episodes)
+        for part in slices(np.maximum(high - low, 0), _ROWS_AT_ONCE):
+            which, time = expand(low[part], high[part])
+            lane = episodes.lane[part][which]
+            if self._start != "any":
+                if self._start == "segment":
+                    keep = np.isin(time, snapshot.segment_starts)
+                else:
+                    keep = time == episodes.start[part][which]
+                time, lane = time[keep], lane[keep]
+            weights = (
+                new.tree.weights[new.cells(time, lane)] if isinstance(new, _RowWeights) else new
+            )
+            self.tree.set(self.cells(time, lane), weights)
+        np.maximum.at(self._next_time, episodes.lane, high)
+        self._next_id, self._seen = snapshot.episode_ids.stop, snapshot.lanes
+
+    def update(self, time: Ints, lane: Ints, weights: Floats) -> float:
+        """Sets the weights of those rows that can be picked, and gives the highest of them."""
+        cells = self.cells(time, lane)
+        held = (cells >= 0) & (cells < len(self.tree.weights))
+        held[held] = self.tree.weights[cells[held]] > 0
+        self.tree.set(cells[held], weights[held])
+        return float(weights[held].max(initial=0))
+
+    def _slide(self, oldest_step: int, now: int) -> None:
+        """Has the tree cover the times `oldest_step:now`."""
+        times = self._oldest_step, oldest_step, now
+        gone, first, stop = ((time - self._base) * self._lanes for time in times)
+        if stop > len(self.tree.weights):
+            size = (stop - first) * 5 // 4 + 1
+            self.tree, self._base = SumTree(size, self.tree.weights[first:stop]), oldest_step
+        elif first > gone:
+            self.tree.set(np.arange(gone, first), 0)
+        self._oldest_step = oldest_step
+
+
+class _ByWeight(NamedTuple):
+    snapshot: Snapshot
+    weights: _RowWeights
+    first_cell: int
+
+    @property
+    def total(self) -> float:
+        return self.weights.tree.total_from(self.first_cell)
+
+    def at(self, positions: Floats) -> Selection:
+        cells = self.weights.tree.find(positions, self.first_cell)
+        time, lane = self.weights.rows(cells)
+        mass = self.weights.tree.weights[cells].astype(np.float64)
+        return Selection(self.snapshot.episode_at(time, lane), time, mass)

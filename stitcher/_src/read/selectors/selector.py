@@ -1,0 +1,65 @@
+"""The one interface for picking the rows of a batch. A selector sees indices, never values."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from stitcher._src.base.arrays import Floats, Ints
+from stitcher._src.base.window import Start
+from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.read.provider import StoreSnapshot
+
+
+class Selection(NamedTuple):
+    """N rows of one store.
+
+    Attributes:
+        episode, time: `[N]`: each row's episode, and its time step.
+        mass: `[N]`: a row was picked with the chance `mass / total`.
+    """
+
+    episode: EpisodeRanges
+    time: Ints
+    mass: Floats | float = 1.0
+
+
+class RowDistribution(Protocol):
+    """A distribution over the rows of one store, sampled by inverse CDF. It is not normalized."""
+
+    @property
+    def total(self) -> float:
+        """The mass of all rows. It decides this store's share of a batch."""
+
+    def at(self, positions: Floats) -> Selection:
+        """The rows at which the running total passes these numbers, from 0 to `total`."""
+
+
+class Selector(ABC):
+    """Says how likely each row is. One thread at a time calls it, with snapshots in their order.
+
+    Attributes:
+        unfinished: Whether rows of running episodes may be picked.
+        weighted: Whether rows differ in their chances, so that batches need importance weights.
+    """
+
+    weighted = False
+
+    def __init__(self, *, unfinished: bool) -> None:
+        self.unfinished = unfinished
+
+    @abstractmethod
+    def distributions(
+        self, stores: Sequence[StoreSnapshot], start: Start, first_times: Sequence[int]
+    ) -> list[RowDistribution]:
+        """For each store, a distribution over the rows that can be drawn.
+
+        Args:
+            start: What a row must be the first of: a `"segment"`, an `"episode"`, or `"any"`.
+            first_times: For each store, the earliest time step that a row may have.
+        """
+
+    def update(
+        self, stores: Sequence[StoreSnapshot], time: Ints, lane: Ints, priorities: Floats
+    ) -> None:
+        """Takes the learner's priorities for some rows. Only a `weighted` selector gets any."""
+        return

@@ -1,0 +1,204 @@
+"""The one interface through which the writer, the samplers and `stitcher.relabel` get goals."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+
+from stitcher._src.base import trees
+from stitcher._src.base.arrays import (
+    Array,
+    DType,
+    Floats,
+    HostArray,
+    Ints,
+    Key,
+    Mask,
+    PyTree,
+)
+from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.index.schema import Field, Schema
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.relabel.scoring import Outcome, ScoredRows, call_on_rows
+
+MAX_K = 256
+GOAL_NUMBERS = 3  # The random numbers that `draw_goals` gets for each row.
+
+
+class Remaps(NamedTuple):
+    """Goals to store.
+
+    Attributes:
+        records: `[rows, k]`, of the relabeler's `remap_dtype`.
+        goal_counts: `Snapshot.goal_counts`, once these rows' episodes are counted.
+    """
+
+    records: HostArray
+    goal_counts: Ints | None = None
+
+
+class Goals(NamedTuple):
+    """The goals of a batch's rows, as indices. Each array is `[N]`.
+
+    Attributes:
+        relabeled: Whether a row has a new goal.
+        episode, time: The state that holds the goal. For a row that keeps its own, the row's.
+        ids: The new goals themselves, if they are ids and need nothing read from that state.
+    """
+
+    relabeled: Mask
+    episode: EpisodeRanges
+    time: Ints
+    ids: Ints | None = None
+
+
+class Trajectories(NamedTuple):
+    """Rows that are already on the device. Each leaf starts with `[B, T]`.
+
+    Attributes:
+        time, lane: A row's position on those two axes.
+        start: The time of the first row of its episode.
+        last: The time of the last known state of its episode.
+    """
+
+    obs: PyTree
+    next_obs: PyTree
+    own_goal: PyTree
+    has_next: jax.Array
+    time: jax.Array
+    lane: jax.Array
+    start: jax.Array
+    last: jax.Array
+
+
+class TrajectoryGoals(NamedTuple):
+    """A goal for each row of some trajectories.
+
+    Attributes:
+        found: Whether the row has one.
+        source: The ids, or the values of `goal_field` in the goals' states.
+        time, lane, start: Where the goal's state lies, and where its episode starts.
+    """
+
+    found: Array
+    source: PyTree
+    time: Array
+    lane: Array
+    start: Array
+
+
+class Relabeler(ABC):
+    """A way to give rows new goals. It is immutable, and `jit` tells two apart by identity.
+
+    Attributes:
+        achieved: The key of `obs`, or the function of it, that gives the goal which a state
+            achieves. `None` is all of `obs`.
+        desired: The key of `obs` that holds a row's own goal, if `Segment.goal` does not.
+        k: The goals stored for each row.
+        fraction: The chance that a row with a goal of its own is relabeled, if the user set it.
+        jit: Whether `score` runs on the device, or on NumPy arrays.
+    """
+
+    achieved: Key | Callable[[PyTree], PyTree] | None
+    desired: Key | None
+    k: int
+    fraction: float | None
+    jit: bool
+
+    @property
+    @abstractmethod
+    def strategy_name(self) -> str:
+        """What a store records. It can be resumed only by a relabeler of the same name."""
+
+    @property
+    def remap_dtype(self) -> DType | None:
+        """The columns of one stored goal, or `None` if goals are drawn only when sampling."""
+        return None
+
+    def check_schema(self, schema: Schema) -> None:
+        """Raises a `ValueError` if segments like these cannot be relabeled."""
+        obs = schema.obs.build(schema.obs.leaves)
+        check_key("achieved", self.achieved_key, obs)
+        check_key("desired", self.desired, obs)
+        if self.desired is not None and schema.fields["goal"].leaves:
+            raise ValueError(
+                f"Both Segment.goal and desired={self.desired!r} give the row's own goal. "
+                "Use one of them."
+            )
+
+    def goal_field(self, schema: Schema) -> Field | None:
+        """The part of `obs` to read from a goal's state, or `None` if goals are ids."""
+        return schema.obs.part(self.achieved_key)
+
+    def draw_remaps(
+        self, snapshot: Snapshot, episodes: EpisodeRanges, first_row: Ints, seed: int
+    ) -> Iterator[Remaps]:
+        """`k` goals for each of the rows `first_row:stop` of episodes that have just ended.
+
+        The writer calls it if there is a `remap_dtype`, once those rows are in the snapshot. It
+        yields in pieces, to bound the memory. A row's goals must not depend on which episodes
+        ended together, so take random numbers by the row's place among the remaps.
+        """
+        return iter(())
+
+    def count_goals(self, snapshot: Snapshot) -> Ints | None:
+        """`Snapshot.goal_counts` for a store that this relabeler did not write, if it needs any."""
+        return None
+
+    @abstractmethod
+    def draw_goals(
+        self, snapshot: Snapshot, episode: EpisodeRanges, time: Ints, wanted: Mask, uniform: Floats
+    ) -> Goals:
+        """Goals for a batch, on the host. Use the remaps where the snapshot has some.
+
+        Args:
+            episode, time: `[N]`: the rows.
+            wanted: `[N]`: those to relabel. Each has a next state.
+            uniform: `[N, GOAL_NUMBERS]`, in [0, 1).
+        """
+
+    @abstractmethod
+    def draw_in_trajectories(self, rows: Trajectories, uniform: jax.Array) -> TrajectoryGoals:
+        """`draw_goals` in pure JAX, for `stitcher.relabel`. `uniform` is `[2, B, T]`."""
+
+    @abstractmethod
+    def score(self, rows: ScoredRows) -> Outcome:
+        """The rows' rewards and endings under the goals that they were drawn with. It is pure."""
+
+    @property
+    def achieved_key(self) -> Key | None:
+        """The key of `obs` that goals are made from, or `None` for all of it."""
+        return None if callable(self.achieved) else self.achieved
+
+    @property
+    def relabel_chance(self) -> float:
+        return self.k / (self.k + 1) if self.fraction is None else self.fraction
+
+    def achieved_part(self, obs: PyTree) -> PyTree:
+        """The part of `obs` that goals are made from."""
+        return obs if self.achieved_key is None else trees.child(obs, self.achieved_key)
+
+    def make_goal(self, part: PyTree, shape: tuple[int, ...]) -> PyTree:
+        """The goals that this part of some states achieves. Its leaves start with `shape`."""
+        if callable(self.achieved):
+            return call_on_rows("achieved", self.achieved, shape, part)
+        return part
+
+
+def check_relabeler(relabel: object) -> None:
+    if not isinstance(relabel, Relabeler | None):
+        raise TypeError(
+            f"relabel must be a stitcher.Hindsight, a stitcher.GoalSet or None, not {relabel!r}."
+        )
+
+
+def check_key(name: str, key: Key | None, obs: PyTree) -> None:
+    if key is not None and key not in trees.keys(obs):
+        found = f"its keys are {trees.keys(obs)}" if trees.keys(obs) else "it is a single array"
+        raise ValueError(f"{name}={key!r} is not a key of obs: {found}.")
+
+
+def has_own_goals(schema: Schema, relabel: Relabeler | None) -> bool:
+    """Whether a row can be drawn as it is: it has a goal of its own, or needs none."""
+    return relabel is None or relabel.desired is not None or bool(schema.fields["goal"].leaves)

@@ -1,0 +1,105 @@
+"""What a row is worth under a goal: calls the user's functions, and checks what they give.
+
+These functions are pure. They are traced for the device, or with `jit=False` run on NumPy arrays.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+
+from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.packing.masking import where
+from stitcher._src.packing.packed import unpack_tree
+
+GoalFunction: TypeAlias = Callable[[PyTree, PyTree, PyTree], PyTree]
+
+
+class Outcome(NamedTuple):
+    reward: Array
+    terminated: Array
+    truncated: Array
+
+
+class ScoredRows(NamedTuple):
+    """The rows to score. Every leaf starts with the same axes.
+
+    Attributes:
+        stored: Their outcome under their own goals.
+        achieved: The goal that s_{t+1} achieves.
+        goal: The goal to score under.
+        changed: Whether that is another goal than `own_goal`.
+    """
+
+    stored: Outcome
+    achieved: PyTree
+    has_next: Array
+    extras: PyTree
+    own_goal: PyTree
+    goal: PyTree
+    changed: Array
+
+
+def score_with(
+    rows: ScoredRows,
+    reward_fn: GoalFunction,
+    done_fn: GoalFunction | None,
+    *,
+    goal_ends_episode: bool,
+) -> Outcome:
+    """Scores rows by functions of `(achieved, goal, extras)`. `Hindsight` says what each means."""
+    shape = rows.has_next.shape
+
+    def call(name: str, function: GoalFunction, goal: PyTree) -> Array:
+        result = call_on_rows(name, function, shape, rows.achieved, goal, rows.extras)
+        return _one_for_each_row(name, result, shape)
+
+    reward, terminated, truncated = rows.stored
+    reward = where(rows.changed, call("reward_fn", reward_fn, rows.goal), reward)
+    if done_fn:
+        reached = rows.has_next & call("done_fn", done_fn, rows.goal).astype(bool)
+        if goal_ends_episode and jax.tree.leaves(rows.own_goal):
+            # The environment ended for the old goal. Under the new one, that only cut it off.
+            cut = terminated & rows.changed & call("done_fn", done_fn, rows.own_goal).astype(bool)
+            terminated, truncated = terminated & ~cut, truncated | cut
+        terminated, truncated = terminated | reached, truncated & ~reached
+    return Outcome(reward, terminated, truncated)
+
+
+def call_on_rows(
+    name: str, function: Callable[..., PyTree], shape: tuple[int, ...], *args: PyTree
+) -> PyTree:
+    """Calls a user's function on unpacked rows with one batch axis, and restores `shape`."""
+    rows = math.prod(shape)
+    flat = jax.tree.map(lambda x: x.reshape(rows, *x.shape[len(shape) :]), unpack_tree(args))
+    try:
+        result = function(*flat)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            f"{name} cannot be traced by JAX ({type(error).__name__}). Write it with jax.numpy and "
+            "no Python branch on its values, or pass jit=False to Hindsight to run it on NumPy."
+        ) from error
+
+    def restore(x: Array) -> Array:
+        if getattr(x, "shape", ())[:1] != (rows,):
+            raise ValueError(
+                f"{name} returned shape {getattr(x, 'shape', ())} for a batch of {rows} rows; "
+                f"expected ({rows},{' ...' * (name == 'achieved')}). It gets whole batches: reduce "
+                "over the other axes only, as with axis=-1."
+            )
+        return x.reshape((*shape, *x.shape[1:]))
+
+    return jax.tree.map(restore, result)
+
+
+def _one_for_each_row(name: str, result: Array, shape: tuple[int, ...]) -> Array:
+    found = getattr(result, "shape", None)
+    if found not in (shape, (*shape, 1)):
+        rows = math.prod(shape)
+        what = f"shape {(rows, *found[len(shape) :])}" if found else f"a {type(result).__name__}"
+        raise ValueError(
+            f"{name} returned {what} for a batch of {rows} rows; expected ({rows},). Reduce over "
+            "the goal's axes, as with .all(axis=-1)."
+        )
+    return result.reshape(shape)

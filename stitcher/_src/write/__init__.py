@@ -1,0 +1,1 @@
+"""From a segment to the store: validate, transfer to the host, queue, stitch."""

@@ -1,0 +1,68 @@
+"""Chooses the chunks and shards of each of a store's arrays."""
+
+import math
+from dataclasses import replace
+
+from stitcher._src.index.episode_index import COLUMNS
+from stitcher._src.index.names import (
+    EPISODES,
+    REMAPS,
+    SEGMENTS,
+    final_array,
+    recurrent_array,
+    steps_array,
+)
+from stitcher._src.index.schema import Schema
+from stitcher._src.write.settings import Settings
+from stitcher_storage import Layout
+
+_MIN_SHARD_STEPS = 16  # Shorter chunks compress badly, so a tiny buffer overshoots instead.
+_STEPS_PER_EPISODE = 64  # Only sizes shards: a wrong guess means more files, or a larger last one.
+_STEPS_PER_SEGMENT = 8  # The same.
+
+
+def choose_layouts(schema: Schema, settings: Settings) -> dict[str, Layout]:
+    """Keeps every shard to an eighth of the buffer, since eviction frees whole shards."""
+    lanes, relabel, remap = schema.lanes, settings.relabel, settings.remap_dtype
+    steps = max(settings.capacity // lanes // 8, _MIN_SHARD_STEPS)
+    rows = max(settings.capacity // 8, 1024)
+    episodes = max(rows // _STEPS_PER_EPISODE, 64)
+    segments = steps // _STEPS_PER_SEGMENT
+    remap_shape = (relabel.k, remap.itemsize) if relabel and remap is not None else None
+    if settings.max_bytes:
+        # How well the data will compress is not known yet, so assume that it will not.
+        share = settings.max_bytes // 8
+        step_bytes = sum(leaf.stored_bytes for leaf in schema.leaves)
+        steps = min(steps, share // (step_bytes * lanes))
+        rows = min(rows, share // (step_bytes + math.prod(remap_shape or [0])))
+        episodes = min(episodes, share // (step_bytes + 8 * COLUMNS))
+        state_bytes = sum(leaf.stored_bytes for leaf in schema.state.leaves)
+        segments = min(segments, share // ((step_bytes + state_bytes) * lanes))
+
+    layouts = {}
+    for leaf in schema.leaves:
+        shape, dtype = leaf.stored_shape, leaf.stored_dtype
+        layouts[steps_array(leaf)] = Layout.for_lanes(
+            dtype.name, shape, lanes, max_rows=steps, chunk_rows=settings.chunk_steps
+        )
+    for leaf in schema.final_leaves:
+        shape, dtype = leaf.stored_shape, leaf.stored_dtype
+        layouts[final_array(leaf)] = Layout.for_list(
+            "ending", dtype.name, shape, chunk_rows=16, max_rows=episodes
+        )
+    for leaf in schema.state.leaves:
+        shape, dtype = leaf.stored_shape, leaf.stored_dtype
+        layout = Layout.for_lanes(dtype.name, shape, lanes, max_rows=segments)
+        layouts[recurrent_array(leaf)] = replace(layout, dims=("segment", "lane"))
+    if schema.state.leaves:
+        layouts[SEGMENTS] = Layout.for_list(
+            "segment", "int64", (), chunk_rows=64, max_rows=max(segments, 64)
+        )
+    layouts[EPISODES] = Layout.for_list(
+        "episode", "int64", (COLUMNS,), chunk_rows=64, max_rows=episodes, planes=True
+    )
+    if remap_shape:
+        layouts[REMAPS] = Layout.for_list(
+            "remap", "uint8", remap_shape, chunk_rows=128, max_rows=rows, planes=True
+        )
+    return layouts

@@ -1,0 +1,87 @@
+"""The arguments of a buffer that decide what is written, checked."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from stitcher._src.base.arrays import DType, Key, PyTree
+from stitcher._src.base.checks import check_choice, check_int
+from stitcher._src.base.segment import Autoreset
+from stitcher._src.packing.parts import Packing
+from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
+
+
+@dataclass
+class Settings:
+    """`EpisodeBuffer` gives the meaning of each.
+
+    Attributes:
+        packings: Each packing in `pack`, by the keys that lead to its leaf in `obs`.
+    """
+
+    capacity: int
+    autoreset: Autoreset
+    relabel: Relabeler | None
+    pack: PyTree
+    max_bytes: int | None
+    chunk_steps: int | None
+    packings: dict[tuple[Key, ...], Packing] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.capacity = check_int("capacity", self.capacity, 1)
+        check_choice("autoreset", self.autoreset, get_args(Autoreset))
+        if self.max_bytes is not None:
+            self.max_bytes = check_int("max_bytes", self.max_bytes, 4096)
+        if self.chunk_steps is not None:
+            self.chunk_steps = check_int("chunk_steps", self.chunk_steps, 1, 4096)
+            if self.chunk_steps.bit_count() != 1:
+                raise ValueError(f"chunk_steps must be a power of two, not {self.chunk_steps}.")
+        check_relabeler(self.relabel)
+        self.packings = dict(_packings(self.pack, ()))
+
+    @property
+    def remap_dtype(self) -> DType | None:
+        return self.relabel.remap_dtype if self.relabel else None
+
+    def to_json(self) -> dict[str, Any]:
+        """The settings that decide what a store's bytes mean, and so can never change."""
+        packings = sorted(self.packings.items(), key=lambda item: repr(item[0]))
+        return {
+            "autoreset": self.autoreset,
+            "strategy": self.relabel.strategy_name if self.relabel else None,
+            "k": self.relabel.k if self.relabel else None,
+            "pack": [[list(keys), packing.to_json()] for keys, packing in packings] or None,
+        }
+
+    def check_continues(self, stored: Mapping[str, Any]) -> None:
+        """Raises a `ValueError` that names the first setting that differs from a store's."""
+        for name, value in self.to_json().items():
+            if stored[name] != value:
+                what = "packing (pack=)" if name == "pack" else name
+                raise ValueError(
+                    f"The store was written with the {what} {stored[name]!r}, but this buffer has "
+                    f"{value!r}. Resume with the same {what}, or start a store on a new path."
+                )
+
+    def check_lanes(self, lanes: int) -> None:
+        if self.capacity < lanes:
+            raise ValueError(
+                f"capacity={self.capacity} is less than one step of {lanes} lanes. It counts steps "
+                "over all environments: make it the lanes times a few episode lengths."
+            )
+
+
+def _packings(pack: PyTree, keys: tuple[Key, ...]) -> Iterator[tuple[tuple[Key, ...], Packing]]:
+    if isinstance(pack, Packing):
+        yield keys, pack
+    elif isinstance(pack, Mapping):
+        for key, value in pack.items():
+            yield from _packings(value, (*keys, key))
+    elif isinstance(pack, tuple | list):
+        names = getattr(pack, "_fields", range(len(pack)))
+        yield from _packings(dict(zip(names, pack, strict=True)), keys)
+    elif pack is not None:
+        raise TypeError(
+            "pack must be a packing, such as stitcher.craftax.packing(env_name), or a dict of "
+            f"packings by key of obs, not {pack!r}."
+        )

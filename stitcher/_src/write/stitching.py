@@ -1,0 +1,206 @@
+"""Appends segments to a store, records the episodes that end, and evicts. It has no thread."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stitcher._src.base.arrays import HostArray, Ints
+from stitcher._src.base.random_stream import RandomStream
+from stitcher._src.index import record, remaps
+from stitcher._src.index.boundaries import EndedEpisodes, LaneProgress, advance, end_all
+from stitcher._src.index.checkpoint import make_token
+from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
+from stitcher._src.index.names import (
+    EPISODES,
+    REMAPS,
+    SEGMENTS,
+    final_array,
+    recurrent_array,
+    steps_array,
+)
+from stitcher._src.index.schema import Schema
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.relabel.relabeler import has_own_goals
+from stitcher._src.write.layouts import choose_layouts
+from stitcher._src.write.settings import Settings
+from stitcher._src.write.transfer import HostSegment
+from stitcher_storage import Mark, Store, floor_pow2
+from stitcher_storage.pieces import join
+
+MAX_TIME = 2**31 - 2  # Batches and remaps index time with `int32`.
+
+
+class Stitcher:
+    """All that a buffer holds. One thread calls its methods; any thread may read `snapshot`.
+
+    What it holds after some segments does not depend on how they were grouped into calls, with
+    one exception: `max_bytes` is enforced once a call.
+
+    Attributes:
+        random: The stream that batches draw from. Each commit records how far it has come.
+        snapshot: What is held now, or `None` before the first segment.
+        dirty: Whether anything was stitched since the last commit.
+    """
+
+    def __init__(
+        self, store: Store, settings: Settings, random: RandomStream, snapshot: Snapshot | None
+    ) -> None:
+        self.store, self.settings, self.random, self.snapshot = store, settings, random, snapshot
+        self.dirty = False
+
+    def append(self, segments: Sequence[HostSegment]) -> None:
+        """Stitches consecutive segments, all at once."""
+        schema = segments[-1].schema
+        snapshot = self.snapshot or self._create(schema)
+        next_step = self.settings.autoreset == "next_step"
+        endings = join([segment.endings for segment in segments])
+        lanes, ended = advance(snapshot.lanes, endings, next_step=next_step)
+        if lanes.time > MAX_TIME:
+            raise OverflowError(f"A store takes {MAX_TIME:,} steps a lane. Start a new one.")
+        rows = {}
+        for i, leaf in enumerate(schema.leaves):
+            rows[steps_array(leaf)] = [segment.steps[i] for segment in segments]
+        for i, leaf in enumerate(schema.final_leaves):
+            rows[final_array(leaf)] = [segment.finals[i] for segment in segments]
+        for i, leaf in enumerate(schema.state.leaves):
+            rows[recurrent_array(leaf)] = [segment.state[i] for segment in segments]
+        if schema.state.leaves:
+            starts = np.cumsum([snapshot.time, *(len(s.endings) for s in segments[:-1])])
+            rows[SEGMENTS] = [starts]
+            snapshot = replace(snapshot, segment_starts=join([snapshot.segment_starts, starts]))
+        snapshot = replace(snapshot, schema=schema, lanes=lanes)
+        has_final = next_step or schema.has_final_obs
+        self._publish(self._write(snapshot, rows, ended, has_final=has_final))
+
+    def truncate(self) -> None:
+        """Finishes every running episode where it stands."""
+        if snapshot := self.snapshot:
+            lanes, ended = end_all(snapshot.lanes)
+            self._publish(self._write(replace(snapshot, lanes=lanes), {}, ended, has_final=False))
+
+    def enforce_limits(self) -> None:
+        """Evicts what a smaller capacity no longer has room for."""
+        if self.snapshot:
+            self._publish(self.snapshot)
+
+    def commit(self) -> Mark:
+        """Publishes all that is held in the store's commit record."""
+        mark = self.store.commit(self._attributes(self.snapshot))
+        self.snapshot = self.snapshot and replace(self.snapshot, arrays=self.store.arrays)
+        self.dirty = False
+        return mark
+
+    def checkpoint(self) -> dict[str, Any]:
+        """Commits, and gives the token that comes back to this point."""
+        return make_token(self.commit(), record.progress(self.random, self.snapshot))
+
+    def _attributes(self, snapshot: Snapshot | None) -> dict[str, Any]:
+        return record.attributes(self.settings.to_json(), self.random, snapshot)
+
+    def _create(self, schema: Schema) -> Snapshot:
+        snapshot = Snapshot(
+            schema,
+            arrays={},
+            finished=EpisodeIndex(has_own_goals=has_own_goals(schema, self.settings.relabel)),
+            lanes=LaneProgress.fresh(schema.lanes),
+            remap_dtype=self.settings.remap_dtype,
+            writer=self.store.writer,
+        )
+        self.store.create(choose_layouts(schema, self.settings), self._attributes(snapshot))
+        return snapshot
+
+    def _write(
+        self,
+        snapshot: Snapshot,
+        rows: dict[str, list[HostArray]],
+        ended: EndedEpisodes,
+        *,
+        has_final: bool,
+    ) -> Snapshot:
+        """Stores rows, the episodes that they finish, and the remaps of those episodes."""
+        if not len(ended.lane):
+            self.store.append(rows)
+            return snapshot
+        oldest = np.maximum(self._oldest_in_capacity(snapshot, ended.stop), snapshot.oldest_step)
+        first_row = np.maximum(ended.start, oldest)
+        episodes = self._ranges(snapshot.schema, ended, first_row, has_final)
+        self.store.append(rows | {EPISODES: [np.array(episodes).T.copy()]})
+
+        counts, relabel = snapshot.goal_counts, self.settings.relabel
+        if relabel and REMAPS in self.store.arrays:
+            stored = replace(snapshot, arrays=self.store.arrays)
+            for drawn in relabel.draw_remaps(stored, episodes, first_row, self.random.seed):
+                self.store.append({REMAPS: [remaps.to_stored(drawn.records)]})
+                counts = drawn.goal_counts
+        return replace(
+            snapshot,
+            finished=snapshot.finished.append(episodes),
+            evicted_early=snapshot.evicted_early + int((first_row - ended.start).sum()),
+            goal_counts=counts,
+        )
+
+    def _ranges(
+        self, schema: Schema, ended: EndedEpisodes, first_row: Ints, has_final: bool
+    ) -> EpisodeRanges:
+        """The index's rows for episodes whose final observations and remaps are stored next."""
+        arrays, zeros = self.store.arrays, np.zeros_like(ended.lane)
+        final_stop = remap_stop = zeros
+        if schema.has_final_obs:
+            finals = arrays[final_array(schema.final_leaves[0])]
+            final_stop = finals.stop + np.cumsum(zeros + has_final)
+        if REMAPS in arrays:
+            remap_stop = arrays[REMAPS].stop + np.cumsum(ended.stop - first_row)
+        flags = zeros + ended.terminated, zeros + has_final
+        return EpisodeRanges(ended.lane, ended.start, ended.stop, *flags, final_stop, remap_stop)
+
+    def _publish(self, snapshot: Snapshot) -> None:
+        """Evicts what there is no room for, and shows the rest to readers."""
+        now = snapshot.time
+        oldest = int(self._oldest_in_capacity(snapshot, np.array(now)))
+        index = self._evict(snapshot, snapshot.finished, oldest)
+        while self._over_max_bytes(index) and index.oldest_step < now - 2:
+            block = floor_pow2((now - index.oldest_step) // 16)
+            index = self._evict(snapshot, index, (index.oldest_step // block + 1) * block)
+        starts = snapshot.segment_starts
+        self.snapshot = replace(
+            snapshot,
+            finished=index,
+            arrays=self.store.arrays,
+            segment_starts=starts[np.searchsorted(starts, index.oldest_step) :],
+        )
+        self.dirty = True
+        if self.store.evicted_files():
+            self.commit()  # That deletes them.
+
+    def _oldest_in_capacity(self, snapshot: Snapshot, time: Ints) -> Ints:
+        """The first step that the capacity keeps at `time`. It moves a block at a time."""
+        steps = -(-self.settings.capacity // snapshot.schema.lanes)
+        block = floor_pow2(steps // 8)
+        return (time - steps) // block * block
+
+    def _over_max_bytes(self, index: EpisodeIndex) -> bool:
+        if self.settings.max_bytes is None:
+            return False
+        held = sum(array.nbytes for array in self.store.arrays.values())
+        return held + (0 if self.store.folder else index.memory.nbytes) > self.settings.max_bytes
+
+    def _evict(self, snapshot: Snapshot, index: EpisodeIndex, oldest: int) -> EpisodeIndex:
+        """Drops the steps before `oldest` from the store, and gives the index without them."""
+        schema, oldest = snapshot.schema, max(oldest, index.oldest_step)
+        gone = index.ended_by(oldest)
+        if oldest == index.oldest_step and not gone:
+            return index
+        starts = {steps_array(leaf): oldest for leaf in schema.leaves}
+        if state := schema.state.leaves:
+            kept = int((snapshot.segment_starts >= oldest).sum())
+            start = self.store.arrays[SEGMENTS].stop - kept
+            starts |= dict.fromkeys([SEGMENTS, *map(recurrent_array, state)], start)
+        if gone:
+            starts[EPISODES] = index.first_id + gone
+            starts[REMAPS] = int(index.episodes.remap_stop[gone - 1])
+            for leaf in schema.final_leaves:
+                starts[final_array(leaf)] = int(index.episodes.final_stop[gone - 1])
+        self.store.evict(starts)
+        return index.evict(oldest)

@@ -1,0 +1,32 @@
+"""What the writer thread does by the clock: it commits, and gives free memory back."""
+
+import time
+
+from stitcher._src.device import allocator
+from stitcher._src.write.stitching import Stitcher
+from stitcher_storage.parallel import in_background
+
+COMMIT_SECONDS = 5.0  # On disk, stitched steps wait this long at most for their commit to begin.
+_TRIM_SECONDS = 5.0
+
+
+class Upkeep:
+    def __init__(self, stitcher: Stitcher) -> None:
+        self._stitcher = stitcher
+        self._commit_due: float | None = None
+        self._trim_due = time.monotonic() + _TRIM_SECONDS
+
+    def commit_if_due(self) -> float | None:
+        """Gives the seconds until the next commit is due, if one is."""
+        if self._stitcher.dirty and self._stitcher.store.folder:
+            self._commit_due = self._commit_due or time.monotonic() + COMMIT_SECONDS
+            if (left := self._commit_due - time.monotonic()) > 0:
+                return left
+            self._stitcher.commit()
+        self._commit_due = None
+        return None
+
+    def trim_if_due(self) -> None:
+        if time.monotonic() > self._trim_due:
+            in_background(allocator.trim)
+            self._trim_due = time.monotonic() + _TRIM_SECONDS

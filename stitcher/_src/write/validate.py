@@ -1,0 +1,206 @@
+"""Checks a segment against the schema, or makes the schema from it. Nothing here reads values."""
+
+import json
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from stitcher._src.base import trees
+from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.base.dtypes import dtype_name
+from stitcher._src.base.segment import Segment, check_segment
+from stitcher._src.index.names import new_leaf_name
+from stitcher._src.index.schema import FIELDS, Field, Leaf, Schema
+from stitcher._src.packing.packed import Value, is_packed
+from stitcher._src.write.pack import leaf_packings
+from stitcher._src.write.settings import Settings
+from stitcher_storage.layout import MAX_LANES, MAX_ROW_AXES, MAX_ROW_BYTES
+
+_SKIPPED = "Nothing was added. If you skip this segment, call truncate() before the next."
+_MISSING_AXIS = (
+    "For the steps [T] of one environment, add a lane axis to every leaf: x[:, None]. For one step "
+    "of the environments [B], add a time axis: x[None]."
+)
+_FURTHER_AXES = "Put further values in extras. For the output of pmap, pass device_axis=True."
+
+
+class SegmentArrays(NamedTuple):
+    """A segment's arrays, as lists in the order of the schema's leaves.
+
+    Attributes:
+        steps: `[T, B, ...]`: those of `obs`, `action`, `reward`, `goal` and `extras`.
+        state: `[B, ...]`: those of the recurrent state.
+        finals: `[T, B, ...]`: those of `final_obs`.
+        flags: `[T, B]`: `terminated`, then `truncated` if there is one.
+    """
+
+    steps: list[Value]
+    state: list[Value]
+    finals: list[Value]
+    flags: list[Array]
+
+
+class ValidSegment(NamedTuple):
+    """A segment of `length` time steps that fits `schema`. Its arrays are still the caller's."""
+
+    schema: Schema
+    length: int
+    arrays: SegmentArrays
+
+
+def validate(segment: Segment, schema: Schema | None, settings: Settings) -> ValidSegment:
+    """Checks a segment, the first of a store if `schema` is `None`.
+
+    Raises:
+        ValueError: It has a wrong shape, dtype or tree.
+    """
+    check_segment(segment)
+    flags = [_per_row("terminated", segment.terminated)]
+    if segment.truncated is not None:
+        flags.append(_per_row("truncated", segment.truncated))
+    segment = replace(segment, reward=_per_row("reward", segment.reward))
+    steps, lanes = flags[0].shape
+    if schema is None:
+        schema = _infer(segment, lanes, settings)
+    try:
+        if lanes != schema.lanes:
+            raise ValueError(_lanes_changed(schema.lanes, steps, lanes))
+        if flags[-1].shape != (steps, lanes):
+            raise ValueError(f"truncated has shape {flags[-1].shape}; expected {(steps, lanes)}.")
+        if schema.has_final_obs != (segment.final_obs is not None):
+            was, now = ("it", "none") if schema.has_final_obs else ("none", "it")
+            raise ValueError(f"final_obs: earlier segments had {was}, and this one has {now}.")
+        leaves, finals, structures = list[Value](), list[Value](), {}
+        for name, field in schema.fields.items():
+            values, structures[name] = _match(name, segment, field, schema, (steps, lanes))
+            leaves += values
+        state, structures["state"] = _match("state", segment, schema.state, schema, (lanes,))
+        if schema.has_final_obs:
+            finals, _ = _match("final_obs", segment, schema.obs, schema, (steps, lanes))
+    except ValueError as error:
+        raise ValueError(f"{error} {_SKIPPED}") from None
+    if schema.from_store:
+        schema = schema.with_structures(structures)
+    return ValidSegment(schema, steps, SegmentArrays(leaves, state, finals, flags))
+
+
+def _infer(segment: Segment, lanes: int, settings: Settings) -> Schema:
+    if not 1 <= lanes <= MAX_LANES:
+        raise ValueError(f"A segment needs 1 to {MAX_LANES:,} lanes on axis 1, not {lanes:,}.")
+    if settings.autoreset == "next_step" and segment.final_obs is not None:
+        raise ValueError(
+            'With autoreset="next_step", the row after an ending holds the final observation. '
+            'Leave final_obs out, or use autoreset="same_step".'
+        )
+    if not jax.tree.leaves(segment.obs):
+        raise ValueError("obs holds no array.")
+    leading = dict.fromkeys(FIELDS, 2) | {"state": 1}
+    descriptions = {name: _describe(getattr(segment, name), name) for name in leading}
+    for name in leading:
+        tree = getattr(segment, name)
+        for (_, path), x in zip(trees.paths(tree), trees.flatten(tree)[0], strict=True):
+            _check_array(name + path, x)
+            _check_storable(name + path, x, leading[name])
+    packings = leaf_packings(segment, 2, settings)
+    fields, taken = {}, set[str]()
+    for name in leading:
+        tree = getattr(segment, name)
+        values, structure = trees.flatten(tree)
+        leaves = []
+        for i, ((keys, path), x) in enumerate(zip(trees.paths(tree), values, strict=True)):
+            packing = packings[name][i] if name in packings else None
+            array, shape = new_leaf_name(name, keys, taken), x.shape[leading[name] :]
+            leaves.append(Leaf(name + path, array, shape, dtype_name(x.dtype), packing))
+        fields[name] = Field(descriptions[name], tuple(leaves), structure)
+    state = fields.pop("state")
+    schema = Schema(lanes, fields, state, segment.final_obs is not None)
+    if settings.relabel:
+        settings.relabel.check_schema(schema)
+    return schema
+
+
+def _match(
+    name: str, segment: Segment, field: Field, schema: Schema, lead: tuple[int, ...]
+) -> tuple[list[Value], PyTreeDef]:
+    """The leaves and the structure of one field of a segment, if they are as expected."""
+    tree = getattr(segment, name)
+    values, structure = trees.flatten(tree)
+    same = structure == field.structure
+    if not same and not (schema.from_store and _describe(tree, name) == field.description):
+        raise ValueError(_tree_changed(name, tree, structure, field))
+    for i, (leaf, x) in enumerate(zip(field.leaves, values, strict=True)):
+        label = "final_" + leaf.label if name == "final_obs" else leaf.label
+        _check_array(label, x)
+        expected = (*lead, *leaf.shape)
+        if x.shape != expected:
+            swapped = x.shape[: len(lead)] == lead[::-1] != lead
+            hint = " It looks like [B, T]: swap the first two axes." if swapped else ""
+            if lead[1:] == (1,) and x.shape[:1] == lead[:1] and x.shape[1:2] != (1,):
+                hint = " For one environment, add a lane axis to every leaf: x[:, None]."
+            axes = "[B, ...]" if name == "state" else "[T, B, ...]"
+            raise ValueError(f"{label} has shape {x.shape}; expected {axes} {expected}.{hint}")
+        if dtype_name(x.dtype) != leaf.dtype:
+            raise ValueError(f"{label} has dtype {dtype_name(x.dtype)}; expected {leaf.dtype}.")
+        if is_packed(x):
+            if x.packing != leaf.packing or x.misfit_column is None:
+                raise ValueError(f"{label} was not packed by this buffer's pack().")
+            if x.row_shape != leaf.shape:  # `pack` took a row's axis of size 1 for a leading one.
+                values[i] = replace(jax.tree.map(lambda a: a[:, :, 0], x), row_shape=leaf.shape)
+    return values, structure
+
+
+def _describe(tree: PyTree, name: str) -> Any:
+    return json.loads(json.dumps(trees.describe(tree, name)))
+
+
+def _tree_changed(name: str, tree: PyTree, structure: PyTreeDef, field: Field) -> str:
+    ours = [path for _, path in trees.paths(field.build(field.leaves))]
+    theirs = [path for _, path in trees.paths(tree)]
+    notes = [f"{name}{path} is missing" for path in ours if path not in theirs]
+    notes += [f"{name}{path} is new" for path in theirs if path not in ours]
+    return "; ".join([f"{name} has the tree {structure}; expected {field.structure}", *notes]) + "."
+
+
+def _lanes_changed(expected: int, steps: int, lanes: int) -> str:
+    hint = "The number of environments cannot change: use a new buffer."
+    if steps == expected:
+        hint = "It looks like [B, T]: swap the first two axes, so that time comes first."
+    return (
+        f"terminated has shape {(steps, lanes)}, or {lanes} lanes; expected [T, B] with "
+        f"{expected} lanes. {hint}"
+    )
+
+
+def _per_row(label: str, x: Array) -> Array:
+    """Checks a flag or the reward, and gives it as `[T, B]`."""
+    _check_array(label, x)
+    if x.ndim < 2 or x.shape[2:] not in ((), (1,)):
+        hint = _MISSING_AXIS if x.ndim < 2 else _FURTHER_AXES
+        raise ValueError(f"{label} has shape {x.shape}; expected [T, B] or [T, B, 1]. {hint}")
+    if x.dtype.kind not in "biuf" and not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(f"{label} has dtype {x.dtype}; expected bool, an integer or a float.")
+    return x if x.ndim == 2 else x.reshape(x.shape[:2])
+
+
+def _check_array(label: str, x: object) -> None:
+    data = x.data if is_packed(x) else x
+    if not isinstance(data, np.ndarray | jax.Array):
+        raise ValueError(f"{label} is a {type(x).__name__}; expected a JAX or NumPy array.")
+
+
+def _check_storable(label: str, x: Value, leading: int) -> None:
+    numeric = (np.bool_, np.number, jax.dtypes.prng_key)
+    if getattr(x.dtype, "char", "") in tuple("gGm") or not any(
+        jnp.issubdtype(x.dtype, kind) for kind in numeric
+    ):
+        raise ValueError(f"{label} has dtype {x.dtype}; expected numbers, bools or PRNG keys.")
+    row_bytes = int(np.prod(x.shape[leading:])) * x.dtype.itemsize
+    if not 0 < row_bytes <= MAX_ROW_BYTES or len(x.shape) > MAX_ROW_AXES:
+        raise ValueError(
+            f"{label} has shape {x.shape}. A leaf may have {MAX_ROW_AXES} axes and rows of 1 to "
+            f"{MAX_ROW_BYTES:,} bytes. Use None in place of an empty one."
+        )

@@ -1,1 +1,0 @@
-"""From a segment to the store."""

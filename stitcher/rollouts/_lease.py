@@ -1,0 +1,60 @@
+"""Sees to it that every segment a collector adds continues the one before it."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+from stitcher._src.api.buffer import EpisodeBuffer, engine_of
+from stitcher._src.base.caller import refuse_tracing
+from stitcher._src.base.segment import Autoreset
+
+_HOLDERS: "weakref.WeakKeyDictionary[EpisodeBuffer, weakref.ref[BufferLease]]"
+_HOLDERS = weakref.WeakKeyDictionary()
+
+
+class BufferLease:
+    """A collector's claim on the running episodes of a buffer."""
+
+    def __init__(self, buffer: EpisodeBuffer | None, autoreset: Autoreset, why: str) -> None:
+        if not isinstance(buffer, EpisodeBuffer | None):
+            raise TypeError(f"buffer must be a stitcher.EpisodeBuffer or None, not {buffer!r}.")
+        if (
+            buffer is not None
+            and (theirs := engine_of(buffer).stitcher.settings.autoreset) != autoreset
+        ):
+            raise ValueError(
+                f'The buffer has autoreset="{theirs}", but {why}, so its episodes would be cut '
+                f'wrongly. Make the buffer with autoreset="{autoreset}".'
+            )
+        self.buffer = buffer
+        self.restart(continues=False)
+
+    def restart(self, *, continues: bool) -> None:
+        """Notes that the lanes were replaced, and whether they continue the buffer's episodes."""
+        self._continues, self._started, self._broken = continues, False, False
+
+    @contextlib.contextmanager
+    def segment(self) -> Iterator[None]:
+        """Surrounds the making and the adding of one segment."""
+        refuse_tracing("collect")
+        if self.buffer is not None:
+            engine_of(self.buffer).owner.refuse_fork("collect")
+        if self._broken:
+            raise RuntimeError(
+                "The last collect() failed, so steps may be missing from the running episodes. "
+                "Call reset() to close them and start new ones."
+            )
+        if self.buffer is not None:
+            if not self._started:
+                # A buffer that a collector has added to is not one that was just resumed.
+                if not self._continues or self.buffer in _HOLDERS:
+                    self.buffer.truncate()
+                _HOLDERS[self.buffer] = weakref.ref(self)
+            elif _HOLDERS[self.buffer]() is not self:
+                raise RuntimeError(
+                    "Another collector has added to this buffer since, and the running episodes "
+                    "are its own. Call reset() to take over, or give one of them buffer=None."
+                )
+        self._started = self._broken = True
+        yield
+        self._broken = False
