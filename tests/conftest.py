@@ -1,4 +1,5 @@
 import os
+import threading
 
 # Before any import: flax brings in cloud clients that would look for a metadata server.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
@@ -42,3 +43,14 @@ def lenient_jax():
     """JAX's defaults, for other people's code."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@pytest.fixture
+def go(monkeypatch):
+    """Stalls the writer until the event is set."""
+    from stitcher._write.stitching import Stitcher
+
+    event, append = threading.Event(), Stitcher.append
+    monkeypatch.setattr(Stitcher, "append", lambda *args: event.wait(60) and append(*args))
+    yield event
+    event.set()

@@ -1,5 +1,6 @@
 """Small segments and goals that tests can check by eye."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -43,6 +44,29 @@ def counting(start, stop, *, lanes=2, length=5, width=40):
     obs = np.repeat((1000 * time + lane)[..., None], width, axis=-1)
     done = (time + 1) % length == 0
     return stitcher.Segment(obs, time, lane.astype(np.float32), done, final_obs=-obs - 1)
+
+
+def lanes_from(first, segment):
+    """Lets `counting` carry the lane numbers that a sampler will give it."""
+    obs = segment.obs + first
+    return dataclasses.replace(segment, obs=obs, final_obs=-obs - 1)
+
+
+def with_masks(*masks, goals=4, own=0):
+    """One lane of episodes, each a list of states, each a set of the goals that hold."""
+    table = [np.array([[g in state for g in range(goals)] for state in m]) for m in masks]
+    obs, after = np.concatenate([m[:-1] for m in table]), np.concatenate([m[1:] for m in table])
+    done = np.concatenate([np.arange(1, len(m)) == len(m) - 1 for m in table])
+    segment = stitcher.Segment(
+        obs={"mask": obs},
+        action=np.zeros(len(obs), np.int32),
+        reward=np.full(len(obs), 7, np.float32),
+        terminated=np.zeros_like(done),
+        truncated=done,
+        final_obs={"mask": after},
+        goal=np.broadcast_to(np.int32(own), len(obs)),
+    )
+    return jax.tree.map(lambda x: x[:, None], segment)
 
 
 def check_counting(episodes, *, length=5):

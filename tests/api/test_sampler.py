@@ -1,14 +1,12 @@
 """Sampling from stores that are opened read-only: an old run, or those of living actors."""
 
 import contextlib
-import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 from scipy import stats
-from stitcher._table import Table
 
 import stitcher
 from helpers import (
@@ -19,21 +17,17 @@ from helpers import (
     counting,
     draw,
     filled,
+    lanes_from,
     python,
     same_first_column,
+    with_masks,
 )
 from stitcher import cli
-from test_goal_sets import episodes as with_masks
+from stitcher._table import Table
 
 
 def files(root):
     return {path: path.stat().st_mtime_ns for path in root.rglob("*")}
-
-
-def lanes_from(first, segment):
-    """Lets `counting` carry the lane numbers that a sampler will give it."""
-    obs = segment.obs + first
-    return dataclasses.replace(segment, obs=obs, final_obs=-obs - 1)
 
 
 @pytest.mark.parametrize("form", [{}, {"n_step": 3, "gamma": 0.5}, {"window": 7}])
@@ -93,7 +87,7 @@ def test_a_learner_may_start_first_and_follows_commits_new_stores_and_rollbacks(
 
 ACTOR = """
 import itertools, sys
-from test_sampler import *
+from helpers import *
 with filled(capacity=200, path=sys.argv[1]) as buffer:
     for start in itertools.count(0, 7):
         buffer.add(lanes_from(int(sys.argv[2]), counting(start, start + 7)))

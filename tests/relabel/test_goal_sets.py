@@ -9,25 +9,8 @@ import numpy as np
 import pytest
 
 import stitcher
-from helpers import assert_same_bits, draw, filled
+from helpers import assert_same_bits, draw, filled, with_masks
 from stitcher.packing import Bits
-
-
-def episodes(*masks, goals=4, own=0):
-    """One lane of episodes, each a list of states, each a set of the goals that hold."""
-    table = [np.array([[g in state for g in range(goals)] for state in m]) for m in masks]
-    obs, after = np.concatenate([m[:-1] for m in table]), np.concatenate([m[1:] for m in table])
-    done = np.concatenate([np.arange(1, len(m)) == len(m) - 1 for m in table])
-    segment = stitcher.Segment(
-        obs={"mask": obs},
-        action=np.zeros(len(obs), np.int32),
-        reward=np.full(len(obs), 7, np.float32),
-        terminated=np.zeros_like(done),
-        truncated=done,
-        final_obs={"mask": after},
-        goal=np.broadcast_to(np.int32(own), len(obs)),
-    )
-    return jax.tree.map(lambda x: x[:, None], segment)
 
 
 def by_buffer(segment, **options):
@@ -66,7 +49,7 @@ ways = pytest.mark.parametrize("way", [by_buffer, while_running, by_function])
 @ways
 def test_a_goal_is_false_now_and_true_later_and_its_step_is_the_first(way):
     # Goal 1 is lost again, and won back. The second episode's goal 3 is none of the first's.
-    segment = episodes([{0}, {0, 1}, {0}, {0, 1, 2}, {0, 1, 2}], [set(), {3}], own=3)
+    segment = with_masks([{0}, {0, 1}, {0}, {0, 1, 2}, {0, 1, 2}], [set(), {3}], own=3)
     batch = way(segment, fraction=1, rewards=(-1, 0))
     expected = [{(1, 1), (2, 3)}, {(2, 3)}, {(1, 3), (2, 3)}, set(), {(3, 1)}]
     assert [goals_at(batch, time) for time in range(5)] == expected
@@ -81,7 +64,7 @@ def test_a_goal_is_false_now_and_true_later_and_its_step_is_the_first(way):
 
 @ways
 def test_a_share_of_goals_is_never_reached(way):
-    batch = way(episodes([{0}, {0}, {0, 1}]), fraction=1, unreached=0.3)
+    batch = way(with_masks([{0}, {0}, {0, 1}]), fraction=1, unreached=0.3)
     shares = np.bincount(batch.goal, minlength=4) / len(batch.goal)
     assert shares == pytest.approx([0, 0.7, 0.15, 0.15], abs=0.06)
     missed = batch.goal > 1
@@ -93,12 +76,12 @@ def test_a_share_of_goals_is_never_reached(way):
 @pytest.mark.parametrize(("rarity", "share"), [(0, 0.5), (0.5, 0.75), (1, 0.9)])
 def test_rare_goals_can_be_preferred(way, rarity, share):
     common = [[set(), {0}]] * (8 + (way is while_running))  # A running episode is not counted.
-    batch = way(episodes(*common, [set()] * 8 + [{0, 1}]), fraction=1, rarity=rarity)
+    batch = way(with_masks(*common, [set()] * 8 + [{0, 1}]), fraction=1, rarity=rarity)
     assert batch.goal[batch.index[:, 0] >= len(common)].mean() == pytest.approx(share, abs=0.04)
 
 
 def test_the_commanded_goal_changes_on_success_without_a_reset():
-    segment = episodes([set(), {0}, {0}, {0, 2}, {0, 2}], own=[0, 2, 2, -1])
+    segment = with_masks([set(), {0}, {0}, {0, 2}, {0, 2}], own=[0, 2, 2, -1])
     batch = by_buffer(segment, fraction=0)
     rows = zip(batch.index[:, 0].tolist(), batch.goal.tolist(), batch.terminated, strict=True)
     assert set(rows) == {(0, 0, True), (1, 2, False), (2, 2, True), (3, -1, False)}
@@ -167,7 +150,7 @@ def test_goals_do_not_depend_on_segments_or_on_a_checkpoint(tmp_path):
     ],
 )
 def test_data_that_is_no_goal_set_is_refused(change, message):
-    segment = dataclasses.replace(episodes([set(), {1}], goals=200), **change)
+    segment = dataclasses.replace(with_masks([set(), {1}], goals=200), **change)
     with pytest.raises(ValueError, match=message):
         filled(segment, relabel=stitcher.GoalSet("mask"))
 

@@ -12,9 +12,8 @@ import pytest
 import stitcher
 from helpers import ROOT
 from stitcher.rollouts import Collector
-from test_rollouts import quick_compiles  # noqa: F401
 
-pytestmark = [pytest.mark.usefixtures("lenient_jax"), pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.usefixtures("lenient_jax", "quick_compiles"), pytest.mark.timeout(2400)]
 LANES, LIMIT = 2, 20
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import stitcher
+from counter_env import KEY, LANES, Counter, chance
 from helpers import assert_same_bits, counting, draw, filled
 from stitcher.rollouts import Collector, GymnasiumCollector
-from test_rollouts import KEY, LANES, Counter, chance
 
 TRANSFORMS = {
     "jit": lambda f: jax.jit(f)(1.0),

@@ -122,3 +122,12 @@ def test_soak_of_50_times_the_capacity(path, steps):
     early, late = laps[10:25].max(axis=0), laps[25:].max(axis=0)
     # A leak of what passes through would be 25 times the capacity: 100 MB in the short run.
     assert (late <= early * 1.05 + [40e6, 0, 8, 4, 0]).all(), (early, late)
+
+
+def test_episodes_that_outlive_the_buffer_warn_once():
+    with pytest.warns(UserWarning, match="Episodes outlive the buffer") as caught:
+        buffer = filled(*(counting(t, t + 10, length=30) for t in range(0, 90, 10)), capacity=20)
+    buffer.sample(1)
+    assert len(caught) == 1
+    assert buffer.stats().evicted_unfinished_steps == 3 * 2 * 20
+    assert [(e.evicted, e.length) for e in buffer.episodes] == [(20, 10)] * 2

@@ -255,60 +255,6 @@ def test_add_inside_jit_says_what_to_do():
         jax.jit(filled().add)(counting(0, 5))
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"reward_fn": lambda a, g, e: a == g}, r"reward_fn returned shape \(8, 40\).*\(8,\)"),
-        ({"reward_fn": lambda a, g, e: (a == g).all()}, r"reward_fn returned shape \(\)"),
-        ({"reward_fn": lambda a, g, e: None}, "reward_fn returned a NoneType"),
-        ({"reward_fn": lambda a, g, e: a - g, "jit": False}, "reward_fn returned shape"),
-        ({"reward_fn": lambda a, g, e: np.linalg.norm(a - g, axis=1)}, "traced.*jit=False"),
-        ({"reward_fn": lambda a, g, e: 1 if a.sum() else 0}, "traced.*jit=False"),
-        ({"done_fn": lambda a, g, e: a == g}, "done_fn returned shape"),
-        ({"achieved": lambda obs: obs[0]}, r"achieved returned shape \(40,\)"),
-        ({"achieved": lambda obs: obs[:, :3]}, r"own goal has the shape \(40,\).*\(3,\)"),
-    ],
-)
-def test_goal_functions_that_cannot_work(options, message):
-    segment = counting(0, 5)
-    relabel = Hindsight(**{"reward_fn": lambda a, g, e: a[:, 0]} | options)
-    with pytest.raises(ValueError, match=message):
-        filled(replace(segment, goal=segment.obs), relabel=relabel).sample(8)
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: filled(capacity=0), "capacity must be an integer of at least 1, not 0"),
-        (lambda: filled(capacity=1.5), "capacity must be an integer"),
-        (lambda: filled(autoreset="same"), "'same_step', 'next_step', not 'same'"),
-        (lambda: filled(resume=True), "resume needs the path"),
-        (lambda: filled(path=""), "path is empty"),
-        (lambda: filled(seed=-1), "seed must be"),
-        (lambda: filled(max_bytes=10), "max_bytes must be"),
-        (lambda: filled().sample(0), "batch_size must be"),
-        (lambda: filled().sample(1, gamma=99), "gamma must be a number from 0 to 1"),
-        (lambda: Hindsight(reward_if_equal, strategy="last"), "strategy must be one of"),
-        (lambda: Hindsight(reward_if_equal, k=0), "k must be"),
-        (lambda: Hindsight(reward_if_equal, fraction=80), "fraction must be"),
-        (lambda: Hindsight(reward_if_equal, goal_ends_episode=True), "needs done_fn"),
-        (lambda: Hindsight(reward_if_equal, desired="goal"), "`achieved` must be another key"),
-    ],
-)
-def test_arguments(make, message):
-    with pytest.raises(ValueError, match=message):
-        make()
-
-
-def test_episodes_that_outlive_the_buffer_warn_once():
-    with pytest.warns(UserWarning, match="Episodes outlive the buffer") as caught:
-        buffer = filled(*(counting(t, t + 10, length=30) for t in range(0, 90, 10)), capacity=20)
-    buffer.sample(1)
-    assert len(caught) == 1
-    assert buffer.stats().evicted_unfinished_steps == 3 * 2 * 20
-    assert [(e.evicted, e.length) for e in buffer.episodes] == [(20, 10)] * 2
-
-
 def test_one_environment_s_arrays_are_told_to_add_a_lane_axis():
     flat = jax.tree.map(lambda x: x[:, 0], counting(0, 5))
     with pytest.raises(ValueError, match=r"one environment, add a lane axis.*x\[:, None\]"):
@@ -316,16 +262,3 @@ def test_one_environment_s_arrays_are_told_to_add_a_lane_axis():
     with pytest.raises(ValueError, match=r"obs has shape.*one environment, add a lane axis"):
         filled(replace(flat, reward=flat.reward[:, None], terminated=flat.terminated[:, None]))
     assert check_counting(filled(jax.tree.map(lambda x: x[:, None], flat)).episodes) == 5
-
-
-def test_packing_on_the_writer_s_thread_follows_the_caller_s_default_device(monkeypatch):
-    seen, pack = [], transfer.pack_on_device
-
-    def spy(*arguments):
-        seen.append(jax.default_device.value)
-        return pack(*arguments)
-
-    monkeypatch.setattr(transfer, "pack_on_device", spy)
-    with jax.default_device(device := jax.devices("cpu")[-1]):
-        filled(counting(0, 5), pack=stitcher.packing.Raw())
-    assert seen == [device]

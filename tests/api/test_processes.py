@@ -15,10 +15,10 @@ from helpers import (
     counting,
     draw,
     filled,
+    lanes_from,
     run_python,
     same_first_column,
 )
-from test_sampler import lanes_from
 
 FORKS = """
 import json, multiprocessing, sys, warnings

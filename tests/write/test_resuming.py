@@ -226,3 +226,12 @@ for start in range(10, 10**6, 3):
             assert stitcher.verify(tmp_path, progress=False) == stitcher.Report([], {})
         finally:
             writer.kill()
+
+
+def test_exactly_capacity_steps_survive_saving_and_reopening_twice(tmp_path):
+    filled(counting(0, 50), capacity=100).save(tmp_path)
+    for _ in range(2):
+        with filled(capacity=100, path=tmp_path, resume=True) as buffer:
+            assert len(buffer) == buffer.stats().steps == 100
+    with filled(counting(50, 100), capacity=100, path=tmp_path, resume=True) as buffer:
+        assert 100 <= buffer.stats().steps <= 125

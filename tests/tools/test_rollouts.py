@@ -6,37 +6,11 @@ import numpy as np
 import pytest
 
 import stitcher
+from counter_env import KEY, LANES, Counter, chance
 from helpers import assert_same_bits, draw
 from stitcher.rollouts import Act, Collector
 
-KEY, LANES = jax.random.key(0), 4
-
-
-@pytest.fixture(autouse=True)
-def quick_compiles():
-    """These tests spend nearly all their time in the compiler."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
-class Counter:
-    """Counts steps in a numbered world. Action 1 is fatal, and time runs out after 5 steps."""
-
-    def reset(self, key):
-        return (self.observe(state := (jax.random.randint(key, (), 0, 2**30), 0)), state)
-
-    def step(self, key, state, action):
-        state = (state[0], state[1] + 1)
-        return self.observe(state), state, 1.0, action == 1, state[1] == 5, {"cost": 2 * state[1]}
-
-    def observe(self, state):
-        return {"world": state[0], "time": state[1], "mask": jnp.arange(8) < state[1]}
-
-
-def chance(params, obs, state, key):
-    return jax.random.bernoulli(key, 0.2, (LANES,)).astype(jnp.int32)
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def new_buffer(**options):

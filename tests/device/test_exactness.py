@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import stitcher
+from counter_env import KEY, LANES, Counter, chance
 from helpers import assert_same_bits, filled
 from stitcher.packing import Raw
 from stitcher.rollouts import Act, Collector
-from test_rollouts import KEY, LANES, Counter, chance
 
 BIG = 2**40 + 7
 ANY_GOAL = stitcher.Hindsight(lambda achieved, goal, extras: jnp.zeros(len(extras)))

@@ -9,6 +9,7 @@ import socket
 import struct
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,7 +26,9 @@ def isolated(function, *args):
     if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"], check=False).returncode:
         pytest.skip("needs Linux namespaces, since JAX's collectives may bind any interface")
     code = "import sys, test_hosts; test_hosts.enter(*sys.argv[1:])"
-    with python(code, function.__name__, *args, prefix=UNSHARE) as process:
+    with python(
+        code, function.__name__, *args, prefix=UNSHARE, cwd=Path(__file__).parent
+    ) as process:
         try:
             output, _ = process.communicate(timeout=280)
         finally:

@@ -1,19 +1,16 @@
-"""The advice on packing and chunks, and the settings that it and the threads have."""
+"""The advice on packing and chunks."""
 
 import dataclasses
 import json
-import platform
-import threading
 
 import numpy as np
 import pytest
 import zarr
 
 import stitcher
-from helpers import assert_same_bits, check_counting_batch, counting, draw, filled, run_python
+from helpers import assert_same_bits, counting, filled
 from stitcher import cli
 from stitcher.packing import Bits, Concat, Raw
-from stitcher_storage import decoding
 
 
 def frames(steps=256, lanes=4):
@@ -61,56 +58,3 @@ def test_noise_is_left_unpacked_in_short_chunks():
 def test_too_little_to_judge_is_refused(data):
     with pytest.raises(ValueError, match="advise needs"):
         stitcher.advise(data)
-
-
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_large_read_is_decoded_on_so_many_threads(count, monkeypatch):
-    buffer = filled(counting(0, 320, lanes=64, width=256))
-    threads, decode, together = set(), decoding.decode, threading.Barrier(count, timeout=60)
-
-    def spy(layout, *arguments):
-        if layout.lanes > 1 and layout.row_shape and threading.get_ident() not in threads:
-            threads.add(threading.get_ident())
-            together.wait()
-        return decode(layout, *arguments)
-
-    monkeypatch.setattr(decoding, "decode", spy)
-    stitcher.set_threads(count)
-    try:
-        check_counting_batch(draw(buffer, 4096))
-    finally:
-        stitcher.set_threads(None)
-    assert len(threads) == count
-
-
-def test_the_chunk_length_changes_no_batch():
-    buffers = [filled(counting(0, 600, lanes=16), chunk_steps=n) for n in (None, 1, 256)]
-    assert [b.episodes.to_zarr()["steps/action"].chunks[0] for b in buffers] == [16, 16, 256]
-    assert_same_bits([draw(b) for b in buffers[1:]], [draw(buffers[0])] * 2)
-
-
-def test_bad_settings_are_named():
-    with pytest.raises(ValueError, match="at least 1, or None"):
-        stitcher.set_threads(0)
-    with pytest.raises(ValueError, match="power of two"):
-        filled(chunk_steps=12)
-
-
-FAULTS = """
-import resource, stitcher
-def faults():
-    for _ in range(3):
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        batch = [bytearray(2**23) for _ in range(3)]
-        del batch
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-without = faults()
-with stitcher.EpisodeBuffer(100, autoreset="same_step"):
-    print(without, faults())
-"""
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is about glibc's allocator.")
-def test_a_freed_batch_leaves_its_pages_to_the_next():
-    without, with_a_buffer = map(int, run_python(FAULTS).split())
-    assert with_a_buffer <= without / 10
