@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 
@@ -8,6 +9,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["compiling"]
 pytest.register_assert_rewrite("helpers", "model_run")
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -23,19 +25,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    """The imports leave many objects that never die. The collector need not visit them again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @pytest.fixture(params=["ram", "disk"])
 def path(request, tmp_path):
     """Runs a test once in RAM and once on disk."""
     return None if request.param == "ram" else tmp_path / "store"
-
-
-@pytest.fixture
-def quick_compiles(request):
-    """For tests that compile many small programs. Their slow forms still get XLA's best."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", "slow" not in request.keywords)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -48,6 +48,7 @@ def test_uint8_images_come_back_and_a_held_batch_never_changes(side, path):
     assert_same_bits(held.obs, images[time, lanes])
 
 
+@pytest.mark.optimized
 def test_update_compiles_once_and_can_donate_its_batch():
     traces = []
 

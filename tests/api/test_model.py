@@ -6,10 +6,7 @@ from hypothesis import strategies as st
 
 from model_run import Run, programs, run_beside_model, runs
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:Segments have no final_obs", "ignore:Episodes out"),
-    pytest.mark.usefixtures("quick_compiles"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:Segments have no final_obs", "ignore:Episodes out")
 
 
 @settings(max_examples=60)

@@ -14,10 +14,7 @@ from helpers import draw
 from model_run import Run, hindsight, picture, programs, reward_fn, run_beside_model, runs
 from stitcher import Window
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:Segments have no final_obs", "ignore:Episodes out"),
-    pytest.mark.usefixtures("quick_compiles"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:Segments have no final_obs", "ignore:Episodes out")
 
 BATCH, GAMMA, ZEROS = 192, 0.5, (0, 0, 0)
 

@@ -67,7 +67,6 @@ def test_nor_of_an_iterator_that_was_made_outside(name):
     assert_same_bits(next(ours), next(twin))
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_nor_of_a_collector():
     import gymnasium as gym
 
@@ -84,7 +83,6 @@ def test_nor_of_a_collector():
         assert collector.collect().reward.shape == (8, LANES)
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_a_collector_can_be_made_and_rolled_out_inside_jit():
     buffer = filled()
 

@@ -77,7 +77,6 @@ def test_relabel_refuses_an_integer_that_would_wrap():
         assert relabeled(segment).goal["id"].tolist() == [[BIG], [BIG]]
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_a_collector_refuses_an_integer_that_would_wrap():
     ids = np.full(LANES, BIG)
 
@@ -113,6 +112,7 @@ def assert_every_value(*trees):
             assert tree[name].view(np.uint8).any()
 
 
+@pytest.mark.optimized
 def test_narrow_nans_pass_in_jit_add():
     buffer = filled()
     jax.jit(buffer.in_jit.add)(one_episode(every_value()))
@@ -123,6 +123,7 @@ def test_narrow_nans_pass_in_jit_add():
 
 
 @pytest.mark.parametrize("form", [{}, {"n_step": 2, "stack": 2}, {"window": 2}], ids=str)
+@pytest.mark.optimized
 def test_narrow_nans_pass_sample(form):
     segment = one_episode(every_value())
     buffer = filled(replace(segment, goal=segment.obs), relabel=ANY_GOAL)
@@ -131,6 +132,7 @@ def test_narrow_nans_pass_sample(form):
         assert_every_value(batch.obs, batch.action, batch.goal, last)
 
 
+@pytest.mark.optimized
 def test_narrow_nans_and_gradients_pass_relabel():
     batch = jax.jit(relabeled)(one_episode(every_value()))
     assert_every_value(batch.obs, batch.next_obs, batch.goal)

@@ -34,6 +34,7 @@ def same_frame(achieved, goal, extras):
 
 @pytest.mark.parametrize("run", [pack, pack_on_device])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16, np.int32, np.uint8, bool])
+@pytest.mark.optimized
 def test_round_trip(run, dtype):
     x = frames(6, 2, dtype=dtype)
     if jnp.issubdtype(dtype, jnp.floating):
@@ -62,6 +63,7 @@ def test_wide_one_hot(width):
 
 @pytest.mark.parametrize("run", [pack, pack_on_device])
 @pytest.mark.parametrize("value", [0.5, 2, -1, -0.0, np.nan, 1e-45, 1 + 2**-23])
+@pytest.mark.optimized
 def test_every_column_refuses_what_it_would_lose(run, value):
     x = np.where(np.eye(39, WIDTH, dtype=bool), np.float32(value), np.float32(0))
     packed = run(x, PACKING, 1)
@@ -174,6 +176,7 @@ def test_a_misfit_is_never_dropped_in_silence(tmp_path):
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 1), (-1, 1), (0, 255)])
+@pytest.mark.optimized
 def test_uint8_keeps_its_error_bound(low, high):
     packing = Uint8(low=low, high=high)
     pixels = np.random.default_rng(0).uniform(low, high, (5, 2, 30, 30, 3)).astype(np.float32)
@@ -188,6 +191,7 @@ def test_uint8_keeps_its_error_bound(low, high):
     assert not batch.next_obs[~batch.has_next].any()
 
 
+@pytest.mark.optimized
 def test_uint8_refuses_values_outside_its_range():
     x = np.array([[1.001], [-0.001], [np.nan], [np.inf], [1], [0]], np.float32)
     for run in (pack, pack_on_device):

@@ -128,6 +128,7 @@ def test_a_state_is_stored_once_a_segment_and_is_evicted_with_it(path):
     assert not path or stitcher.verify(path, progress=False).ok
 
 
+@pytest.mark.optimized
 def test_keys_and_narrow_floats_survive_a_window():
     keys = jax.random.split(jax.random.key(0), (10, 2))
     obs = {"key": keys, "half": np.arange(20).reshape(10, 2).astype(jax.numpy.bfloat16)}

@@ -13,8 +13,6 @@ from helpers import assert_same_bits, counting
 from model import Model
 from stitcher import Hindsight
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def id_reward(achieved, goal, extras):
     return (3 * achieved[:, 1] - goal[:, 1]).astype(np.float32)

@@ -9,8 +9,6 @@ import stitcher
 from helpers import draw, equal, filled, lane, reward_if_equal
 from stitcher import Hindsight, geometric
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 ROWS = 16_384
 
 

@@ -10,8 +10,6 @@ from counter_env import KEY, LANES, Counter, chance
 from helpers import assert_same_bits, draw
 from stitcher.rollouts import Act, Collector
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def new_buffer(**options):
     return stitcher.EpisodeBuffer(10_000, **{"autoreset": "same_step"} | options)

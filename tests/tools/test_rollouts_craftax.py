@@ -13,7 +13,7 @@ import stitcher
 from helpers import ROOT
 from stitcher.rollouts import Collector
 
-pytestmark = [pytest.mark.usefixtures("lenient_jax", "quick_compiles"), pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.usefixtures("lenient_jax"), pytest.mark.timeout(2400)]
 LANES, LIMIT = 2, 20
 
 

@@ -99,6 +99,7 @@ def test_keys_stay_data(tmp_path):
     "dtype", ["?", "u1", "i2", "u4", "f2", "f4", "c8", jnp.bfloat16, jnp.float8_e4m3fn], ids=str
 )
 @pytest.mark.parametrize("place", [np.asarray, jax.device_put])
+@pytest.mark.optimized
 def test_every_bit_pattern_comes_back(dtype, place, path):
     noise = np.random.default_rng(0).integers(0, 2 if dtype == "?" else 256, (40, 2, 256), np.uint8)
     obs = noise.view(dtype)

@@ -20,6 +20,7 @@ from stitcher.packing import Raw
 
 @pytest.mark.parametrize("pack", [None, Raw()])
 @pytest.mark.parametrize("width", [40, 30_000])
+@pytest.mark.optimized
 def test_the_caller_may_overwrite_or_donate_at_once(go, pack, width):
     buffer = filled(pack=pack)
     spoil = jax.jit(lambda tree: jax.tree.map(jnp.flip, tree), donate_argnums=0)
@@ -39,6 +40,7 @@ def test_the_caller_may_overwrite_or_donate_at_once(go, pack, width):
 
 
 @pytest.mark.parametrize("pack", [None, Raw()])
+@pytest.mark.optimized
 def test_add_does_not_wait_for_the_device(pack):
     size, effort = (512, 500) if jax.default_backend() == "cpu" else (8192, 100)
 
