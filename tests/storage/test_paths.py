@@ -10,7 +10,7 @@ from etils import epath
 import stitcher
 from helpers import counting, filled, run_python
 from stitcher import export
-from stitcher.plots._episode import Animation
+from stitcher.plots import Animation
 from stitcher_storage import locate
 
 
