@@ -1,19 +1,42 @@
 """Quick compiles. The tests' programs are tiny, so XLA spends far longer on them than they run."""
 
+import math
 import os
+import tempfile
 
 import jax
 import pytest
 
-# These take half of the time that is left. Later releases have no other emitters, and abort on
-# the flag.
+# In the key of JAX's caches, unlike the flags, so that no other test is handed a quick program.
+QUICK = jax.make_user_context(False)
+# The older emitters take half the time. JAX 0.12 no longer has them, and aborts on the flag.
 EMITTERS = "xla_cpu_use_fusion_emitters" if jax.__version_info__[:2] == (0, 10) else None
 
 
 def set_quick(quick):
+    QUICK.set_global(quick)
     jax.config.update("jax_disable_most_optimizations", quick)
-    # Unlike that flag, the level is in the key of `jit`'s cache: the two kinds share no program.
     jax.config.update("jax_optimization_level", "O0" if quick else "UNKNOWN")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0 if quick else math.inf)
+
+
+def without_emitters(original):
+    """XLA reads its flags once in a process, so this one goes in with each program."""
+
+    def get_compile_options(*args, **kwargs):
+        options = original(*args, **kwargs)
+        options.env_option_overrides = [*options.env_option_overrides, (EMITTERS, False)]
+        return options
+
+    return get_compile_options
+
+
+def pytest_configure(config):
+    """Different closures often give one program. Each process has its own cache, for one run."""
+    folder = tempfile.TemporaryDirectory(prefix="jax-cache-")
+    config.add_cleanup(folder.cleanup)
+    jax.config.update("jax_compilation_cache_dir", folder.name)
+    set_quick(False)
 
 
 @pytest.fixture(autouse=True)
@@ -27,19 +50,8 @@ def _quick_compiles(request):
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # For child processes.
         if EMITTERS:
             patch.setenv("XLA_FLAGS", f"{os.environ.get('XLA_FLAGS', '')} --{EMITTERS}=false")
-            patch.setattr(jax._src.compiler, "get_compile_options", without_emitters())
+            original = jax._src.compiler.get_compile_options
+            patch.setattr(jax._src.compiler, "get_compile_options", without_emitters(original))
         set_quick(True)
         yield
         set_quick(False)
-
-
-def without_emitters():
-    """XLA reads its flags once in a process, so this one goes in with each program."""
-    original = jax._src.compiler.get_compile_options
-
-    def get_compile_options(*args, **kwargs):
-        options = original(*args, **kwargs)
-        options.env_option_overrides = [*options.env_option_overrides, (EMITTERS, False)]
-        return options
-
-    return get_compile_options

@@ -4,6 +4,7 @@ import threading
 
 # Before any import: flax brings in cloud clients that would look for a metadata server.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # More would only spin, in every new process.
 
 import jax
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import HealthCheck, settings
 pytest_plugins = ["compiling"]
 pytest.register_assert_rewrite("helpers", "model_run")
 
+gc.set_threshold(20_000)  # At the default of 700, collecting takes 6% of the run.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
@@ -28,7 +30,6 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """The imports leave many objects that never die. The collector need not visit them again."""
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 @pytest.fixture(params=["ram", "disk"])

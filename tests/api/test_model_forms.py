@@ -1,5 +1,6 @@
 """Random runs beside the plain model: n-step returns, windows, stacks and passes."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -21,6 +22,12 @@ BATCH, GAMMA, ZEROS = 192, 0.5, (0, 0, 0)
 
 def done_fn(achieved, goal, extras):
     return achieved[:, 1] == goal[:, 1]
+
+
+@functools.lru_cache(1024)
+def observation(frames):
+    ids = np.array(frames, np.int32)
+    return {"id": ids.tolist(), "picture": picture(ids).tolist()}
 
 
 @dataclass(kw_only=True)
@@ -97,9 +104,7 @@ class FormRun(Run):
 
     def check_obs(self, obs, state):
         frames = [frame or ZEROS for frame in self.model.stack(state, self.stack, self.pad)]
-        frames = np.array(frames if self.stack > 1 else frames[0], np.int32)
-        assert obs["id"] == frames.tolist()
-        assert np.array_equal(obs["picture"], picture(frames))
+        assert obs == observation(tuple(frames) if self.stack > 1 else frames[0])
 
     def strip(self, state, length, across=False):
         transition = self.expected[state]

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.learning import NumpyBuffer
-from examples import bit_flipping, craftax_dqn
+from examples import bit_flipping
 from stitcher.rollouts import Collector
 
 pytestmark = [pytest.mark.usefixtures("lenient_jax"), pytest.mark.timeout(1200)]
@@ -33,6 +32,8 @@ def test_twenty_bits_need_hindsight(capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_the_numpy_buffer_draws_what_the_library_does(monkeypatch):
+    from benchmarks.learning import NumpyBuffer
+
     monkeypatch.setattr(bit_flipping, "CAPACITY", 64 * 64)
 
     def policy(params, obs, state, key):
@@ -57,6 +58,8 @@ def test_the_numpy_buffer_draws_what_the_library_does(monkeypatch):
 
 @pytest.mark.slow
 def test_craftax_dqn_beats_a_random_policy(capsys, monkeypatch):
+    from examples import craftax_dqn
+
     flags = "--steps=60000 --tests=1 --test-episodes=8 --test-steps=16"
     random, learned = successes(craftax_dqn, capsys, monkeypatch, flags)
     assert learned > 1.5 * random > 0

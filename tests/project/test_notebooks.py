@@ -2,10 +2,7 @@
 
 import re
 
-import nbformat
 import pytest
-from jupyter_client import AsyncKernelManager
-from nbclient import NotebookClient
 
 from helpers import ROOT
 
@@ -19,6 +16,10 @@ EXPECTED = {
 
 def execute(name, folder):
     """The notebook with new outputs. Its kernel talks through files in `folder`, not ports."""
+    import nbformat
+    from jupyter_client import AsyncKernelManager
+    from nbclient import NotebookClient
+
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
     kernel = AsyncKernelManager(transport="ipc", ip=str(folder / "k"))
     client = NotebookClient(notebook, kernel, timeout=900, record_timing=False)

@@ -1,7 +1,9 @@
 """A store that is stopped at any moment reopens whole, with all that was flushed."""
 
+import contextlib
 import errno
 import itertools
+import multiprocessing
 import random
 import re
 import shutil
@@ -22,7 +24,6 @@ from helpers import (
     check_counting_batch,
     counting,
     filled,
-    python,
     run_python,
 )
 from stitcher_storage import Directory
@@ -172,27 +173,45 @@ def test_steps_are_committed_in_time_without_a_flush(tmp_path, monkeypatch):
         assert check_counting(episodes) == 10
 
 
-RUN_UNTIL_KILLED = """
-import itertools, sys
-from helpers import *
-options = {"capacity": 64, "relabel": FUTURE}
-if sys.argv[2] == "save":
-    buffer = filled(counting(0, 43), **options)
-    print("ready", flush=True)
-    for i in itertools.count():
-        buffer.save(f"{sys.argv[1]}/{i}")
-        print(i, flush=True)
-filled(counting(0, 5), **options)
-print("ready", flush=True)
-while True:
-    with filled(path=sys.argv[1], resume=True, **options) as buffer:
-        now = buffer.stats().added_steps // 2
-        for size in (3, 17, 1, 40):
-            buffer.add(counting(now, now := now + size))
-            if size != 17:
-                buffer.flush()
-                print(now, flush=True)
-"""
+def run_until_killed(path, mode, pipe):
+    if mode == "save":
+        buffer = filled(counting(0, 43), **OPTIONS)
+        pipe.send("ready")
+        for i in itertools.count():
+            buffer.save(path / str(i))
+            pipe.send(i)
+    filled(counting(0, 5), **OPTIONS)
+    pipe.send("ready")
+    while True:
+        with filled(path=path, resume=True, **OPTIONS) as buffer:
+            now = buffer.stats().added_steps // 2
+            for size in (3, 17, 1, 40):
+                buffer.add(counting(now, now := now + size))
+                if size != 17:
+                    buffer.flush()
+                    pipe.send(now)
+
+
+def kill_after(seconds, *arguments):
+    """Gives all that the victim said. It comes from a server that has already imported JAX."""
+    context, said = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["jax", "pytest"])
+    ours, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=run_until_killed, args=(*arguments, theirs))
+    with ours:
+        with theirs:
+            child.start()
+        try:
+            assert ours.recv() == "ready"
+            time.sleep(seconds)
+        finally:
+            child.kill()
+            child.join()
+        with contextlib.suppress(EOFError):
+            while True:
+                said.append(ours.recv())
+    assert child.exitcode == -signal.SIGKILL
+    return said
 
 
 @pytest.mark.parametrize(
@@ -203,12 +222,7 @@ def test_sigkill(kills, tmp_path):
     for kill in range(kills):
         mode = "save" if kill % 5 == 4 else "write"
         path = tmp_path / (f"saves{kill}" if mode == "save" else "store")
-        with python(RUN_UNTIL_KILLED, path, mode) as child:
-            assert child.stdout.readline() == "ready\n"
-            time.sleep(delays.uniform(0, 0.3))
-            child.kill()
-            said = [int(line) for line in child.stdout if line.endswith("\n")]
-        assert child.returncode == -signal.SIGKILL
+        said = kill_after(delays.uniform(0, 0.3), path, mode)
         if mode == "write":
             now = check_and_resume(path, max([now, *said])) + 12
         else:
