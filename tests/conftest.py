@@ -48,7 +48,7 @@ def lenient_jax():
 @pytest.fixture
 def go(monkeypatch):
     """Stalls the writer until the event is set."""
-    from stitcher._write.stitching import Stitcher
+    from stitcher._src.write.stitching import Stitcher
 
     event, append = threading.Event(), Stitcher.append
     monkeypatch.setattr(Stitcher, "append", lambda *args: event.wait(60) and append(*args))

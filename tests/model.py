@@ -88,6 +88,8 @@ class Model:
             mine = [e for e in everyone if e.lane == episode.lane and e.start > episode.start]
             reset = {mine[0].states[0]} if mine else set()
             states = {state for e in everyone for state in e.states} - reset
+        elif strategy == "two ahead":
+            states = episode.states[: transition.step + 3][-1:]
         else:
             first = {"final": -1, "episode": 1}.get(strategy, transition.step + 1)
             states = episode.states[first:]

@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -14,9 +15,12 @@ from hypothesis import strategies as st
 import stitcher
 from helpers import draw
 from model import Model
+from stitcher._src.relabel.relabeler import Goals, Relabeler, TrajectoryGoals
+from stitcher._src.relabel.scoring import GoalFunction, score_with
 from stitcher.packing import Bits
 
 BATCH = 2048
+STRATEGIES = [None, "future", "final", "episode", "random", "no remaps", "two ahead"]
 
 
 def picture(ids):
@@ -29,8 +33,31 @@ def reward_fn(achieved, goal, extras):
     return (3 * achieved[:, 1] - goal[:, 1] + 1000 * extras["cost"]).astype(np.float32)
 
 
+@dataclass(frozen=True, eq=False)
+class TwoAhead(Relabeler):
+    """All that a new relabeler takes. Its goal is s_{t+2}, or the episode's last state."""
+
+    done_fn: GoalFunction | None = None
+    jit: bool = True
+    achieved, desired, k, fraction, strategy_name = "id", None, 3, None, "two ahead"
+
+    def draw_goals(self, snapshot, episode, time, wanted, uniform):
+        ahead = np.minimum(time + 2, episode.last_state)
+        return Goals(wanted, episode, np.where(wanted, ahead, time))
+
+    def draw_in_trajectories(self, rows, uniform):
+        ahead = jnp.clip(rows.last, rows.time + 1, rows.time + 2)
+        goal = rows.next_obs["id"][rows.lane, ahead - 1]
+        return TrajectoryGoals(rows.has_next, goal, ahead, rows.lane, rows.start)
+
+    def score(self, rows):
+        return score_with(rows, reward_fn, self.done_fn, goal_ends_episode=False)
+
+
 @functools.cache
-def hindsight(strategy, **options):
+def relabeler(strategy, **options):
+    if strategy == "two ahead":
+        return TwoAhead(**options)
     options |= {"remaps": False} if strategy == "no remaps" else {"strategy": strategy}
     return strategy and stitcher.Hindsight(reward_fn, achieved="id", k=3, **options)
 
@@ -66,7 +93,7 @@ class Run:
         )
 
     def relabel(self):
-        return hindsight(self.strategy)
+        return relabeler(self.strategy)
 
     def own_goal(self, ids):
         return -ids
@@ -215,7 +242,7 @@ runs = functools.partial(
     st.builds,
     lanes=st.sampled_from([1, 2, 3, 19]),
     reset=st.sampled_from(["final_obs", "no_final_obs", "next_step"]),
-    strategy=st.sampled_from([None, "future", "final", "episode", "random", "no remaps"]),
+    strategy=st.sampled_from(STRATEGIES),
     own_goals=st.booleans(),
     unfinished=st.booleans(),
     packed=st.booleans(),

@@ -126,6 +126,7 @@ def by_lane(chosen: Array, new: PyTree, old: PyTree) -> PyTree:
         on_host = not any(isinstance(x, jax.Array) for x in (chosen, a, b))
         if not on_host:
             a, b = narrow(a, "The state"), narrow(b, "The state")
-        return (np if on_host else jnp).where(chosen.reshape(-1, *[1] * (np.ndim(b) - 1)), a, b)
+        lanes = chosen.reshape(-1, *[1] * (np.ndim(b) - 1))
+        return np.where(lanes, a, b) if on_host else jnp.where(lanes, a, b)
 
     return jax.tree.map(pick, new, old)

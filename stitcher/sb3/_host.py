@@ -52,7 +52,7 @@ class Rewards:
 
 def jumps(last: Segment, row: Segment) -> dict[str, float]:
     """The keys of `obs` in which a running episode is not where it was left, and by how much."""
-    running, found = ~(last.terminated | last.truncated), {}
+    running, found = ~np.logical_or(last.terminated, np.asarray(last.truncated)), {}
     for key, x in row.obs.items():
         now, before = x[running], last.final_obs[key][running]
         if now.tobytes() != before.tobytes():

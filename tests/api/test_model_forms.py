@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import stitcher
 from helpers import draw
-from model_run import Run, hindsight, picture, programs, reward_fn, run_beside_model, runs
+from model_run import Run, picture, programs, relabeler, reward_fn, run_beside_model, runs
 from stitcher import Window
 
 pytestmark = pytest.mark.filterwarnings("ignore:Segments have no final_obs", "ignore:Episodes out")
@@ -42,7 +42,7 @@ class FormRun(Run):
         self.model.segments = set()
 
     def relabel(self):
-        return hindsight(self.strategy, done_fn=done_fn, jit=self.jit)
+        return relabeler(self.strategy, done_fn=done_fn, jit=self.jit)
 
     def own_goal(self, ids):
         """It changes every fourth step, and is reached in the middle of them."""

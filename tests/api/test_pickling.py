@@ -7,12 +7,12 @@ import pytest
 
 import stitcher
 from helpers import FUTURE, assert_same_bits, check_counting, counting, draw
-from stitcher import _pickling
+from stitcher._src.api import pickling
 
 
 @pytest.mark.parametrize(("capacity", "steps"), [(1000, 0), (1000, 23), (100, 333), (3000, 2503)])
 def test_a_thawed_buffer_gives_the_same_batches(capacity, steps, monkeypatch):
-    monkeypatch.setattr(_pickling, "_PIECE_BYTES", 20_000)
+    monkeypatch.setattr("stitcher_storage.array._COPY_BYTES", 20_000)
     make = partial(stitcher.EpisodeBuffer, capacity, autoreset="same_step", relabel=FUTURE, seed=3)
     original = make()
     original.add(counting(0, steps))
@@ -21,7 +21,7 @@ def test_a_thawed_buffer_gives_the_same_batches(capacity, steps, monkeypatch):
         draw(original)
     copy = original
     for _ in range(2):
-        copy = _pickling.thaw(pickle.loads(pickle.dumps(_pickling.freeze(copy))), make)
+        copy = pickling.thaw(pickle.loads(pickle.dumps(pickling.freeze(copy))), make)
     assert "RAM" in repr(copy)
     assert check_counting(copy.episodes) == check_counting(original.episodes)
     for start, stop in [(steps, steps + 7), (steps + 7, steps + 900)]:

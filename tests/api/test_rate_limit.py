@@ -106,7 +106,7 @@ def test_a_batch_that_is_waiting_counts_against_a_deadlock():
     buffer = filled(counting(0, 5), rate_limit=RateLimit(1, tolerance=40))
     with ThreadPoolExecutor() as pool, buffer:
         pool.submit(buffer.sample, 70)
-        while len(buffer._gate._sizes) < 2:
+        while not buffer._engine._limiter._under_way:
             time.sleep(0.01)
         with pytest.raises(ValueError, match="segments of 40 steps, batches of 70 rows"):
             buffer.add(counting(5, 25))

@@ -23,7 +23,7 @@ from helpers import (
     with_masks,
 )
 from stitcher import cli
-from stitcher._table import Table
+from stitcher._src.index.episode_index import EpisodeIndex
 
 
 def files(root):
@@ -146,8 +146,8 @@ def test_priorities_never_meet_an_older_view_after_a_newer_one(tmp_path, monkeyp
             wait(moves, timeout=0.5)  # It may have to wait for this draw.
         return evict(table, floor)
 
-    evict, moves = Table.evict, []
-    monkeypatch.setattr(Table, "evict", evict_slowly)
+    evict, moves = EpisodeIndex.evict, []
+    monkeypatch.setattr(EpisodeIndex, "evict", evict_slowly)
     with ThreadPoolExecutor() as pool:
         check_counting_batch(draw(sampler))
         moves[0].result()

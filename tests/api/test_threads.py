@@ -116,7 +116,7 @@ def test_a_dropped_buffer_flushes_and_its_threads_end(tmp_path):
 
 def test_a_buffer_may_be_collected_on_a_thread_that_its_writer_waits_for(tmp_path, monkeypatch):
     held, encode = [filled(path=tmp_path)], encoding.encode
-    writer, added, dropped = held[0]._writer, threading.Event(), threading.Event()
+    writer, added, dropped = held[0]._engine.writer, threading.Event(), threading.Event()
 
     def encode_and_drop(*args):
         if "codec" in threading.current_thread().name and added.wait(60):
@@ -202,7 +202,7 @@ def test_batches_are_never_stale_for_long(added, within):
     batches = buffer.batches(512, prefetch=8)
     for _ in range(21):
         next(batches)
-    batches._next_pass.result()
+    batches._next_read.result()
     buffer.add(counting(1000, 1000 + added))
     buffer.wait()
     late = [next(batches) for _ in range(within + (within > 1))][-1]
@@ -210,8 +210,8 @@ def test_batches_are_never_stale_for_long(added, within):
 
 
 def test_work_that_is_waited_for_gives_the_caller_no_head_start(monkeypatch):
-    for module in ("_write.writer", "_read.prefetch"):
-        monkeypatch.setattr(f"stitcher.{module}.HEAD_START", 100)
+    for module in ("write.queue", "read.prefetch"):
+        monkeypatch.setattr(f"stitcher._src.{module}.HEAD_START", 100)
     buffer = filled(queue_bytes=60_000)
     time.sleep(0.1)  # The writer falls idle.
     buffer.add(counting(0, 5))

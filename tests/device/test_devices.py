@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from stitcher._write import transfer as _transfer
 
 import stitcher
 from helpers import FUTURE, ROOT, assert_same_bits, counting, draw, filled, run_python
+from stitcher._src.write import transfer
 from stitcher.packing import Bits
 
 OPTIONS = {"relabel": stitcher.Hindsight(FUTURE.reward_fn, achieved="id"), "pack": {"bits": Bits()}}
@@ -103,7 +103,7 @@ class Sharded:
         self, layout, monkeypatch
     ):
         expected = filled(whole(), **OPTIONS).sample(64, window=WINDOW)
-        programs, take = [], _transfer._take
+        programs, take = [], transfer._pack_and_copy
 
         def spy(*arguments):
             programs.append(take.lower(*arguments).compile().as_text())
@@ -111,7 +111,7 @@ class Sharded:
             assert layout == "one device" or not any(x.is_fully_replicated for x in bundle.arrays)
             return bundle
 
-        monkeypatch.setattr(_transfer, "_take", spy)
+        monkeypatch.setattr(transfer, "_pack_and_copy", spy)
         segment, buffer = LAYOUTS[layout](whole()), filled(**OPTIONS)
         buffer.add(segment, device_axis=layout == "pmap")
         for x in jax.tree.leaves(segment):

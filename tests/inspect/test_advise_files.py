@@ -5,10 +5,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from stitcher._frame_files import read_frames
 
 import stitcher
 from stitcher import cli
+from stitcher._src.inspect.frame_files import read_frames
 
 FRAMES = np.random.default_rng(0).integers(0, 4, (64, 32, 32, 3)).astype(np.uint16)
 

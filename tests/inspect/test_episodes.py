@@ -6,7 +6,7 @@ import pytest
 
 import stitcher
 from helpers import FUTURE, assert_same_bits, check_counting, counting, filled
-from stitcher import _record
+from stitcher._src.index import loading
 from stitcher_storage import decoding
 
 
@@ -102,7 +102,7 @@ def test_rows_of_an_episode_stay_lazy(monkeypatch):
 
 
 def test_loops_end_with_the_episode(monkeypatch):
-    monkeypatch.setattr("stitcher._inspect.lazy._ITERATION_BYTES", 2 * 160)
+    monkeypatch.setattr("stitcher._src.inspect.lazy._ITERATION_BYTES", 2 * 160)
     episode = filled(counting(0, 5)).episodes[0]
     assert [row.action for row in episode] == [0, 1, 2, 3, 4]
     assert [obs[0] for obs in episode.obs] == [0, 1000, 2000, 3000, 4000]
@@ -121,7 +121,7 @@ def messy(steps, lanes, dtype=np.float32):
 )
 @pytest.mark.filterwarnings("ignore:Episodes outlive")
 def test_the_table_agrees_with_the_episodes(path, monkeypatch, autoreset, dtype, block):
-    monkeypatch.setattr("stitcher._inspect.columns._BLOCK_REWARDS", block)
+    monkeypatch.setattr("stitcher._src.inspect.columns._BLOCK_REWARDS", block)
     segment = messy(200, 5, dtype)
     with filled(segment, capacity=500, autoreset=autoreset, path=path) as buffer:
         episodes = buffer.episodes
@@ -169,10 +169,10 @@ def test_the_table_chooses_episodes_after_eviction():
 
 def test_opening_reads_no_long_table(tmp_path, monkeypatch):
     filled(counting(0, 500), path=tmp_path, capacity=800).close()
-    whole, read, reads = stitcher.open(tmp_path), _record.read_spans, []
-    monkeypatch.setattr("stitcher.episodes._AT_ONCE", 100)
-    monkeypatch.setattr("stitcher.episodes._PAGE", 64)
-    monkeypatch.setattr(_record, "read_spans", lambda *a: reads.append(a[1:]) or read(*a))
+    whole, read, reads = stitcher.open(tmp_path), loading.read_episodes, []
+    monkeypatch.setattr("stitcher._src.inspect.episodes._AT_ONCE", 100)
+    monkeypatch.setattr("stitcher._src.inspect.episodes._PAGE", 64)
+    monkeypatch.setattr(loading, "read_episodes", lambda *a: reads.append(a[1:]) or read(*a))
     episodes = stitcher.open(tmp_path)
     assert (len(episodes), reads) == (len(whole), [])
     assert list(map(repr, episodes)) == list(map(repr, whole))

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from stitcher._inspect.summary import size
 
 import stitcher
 from helpers import FUTURE, counting, filled
+from stitcher._src.base.units import format_bytes
 from stitcher.packing import Bits
 
 
@@ -35,7 +35,9 @@ def test_buffers_and_stores_show_counts_and_bytes(path):
         assert rows["obs"][:5] == ["(40,)", "int32", "", "406", "65 kB"]
         assert rows["final_obs"][3:5] == ["80", "12.8 kB"]
         assert rows["remaps"][3] == "400"
-        assert rows["total"][-3] == size(406 * 168 + 80 * 160) == size(stats.raw_bytes)
+        assert (
+            rows["total"][-3] == format_bytes(406 * 168 + 80 * 160) == format_bytes(stats.raw_bytes)
+        )
         assert float(rows["total"][-1][:-1]) == pytest.approx(stats.ratio, rel=0.05)
     assert shown(buffer)["settings"] == ["autoreset=same_step, strategy=future, k=4"]
 
@@ -88,4 +90,4 @@ def test_text_from_a_store_stays_text(tmp_path):
     ("nbytes", "text"), [(0, "0 B"), (999, "999 B"), (999_600, "1 MB"), (33_072, "33.1 kB")]
 )
 def test_sizes(nbytes, text):
-    assert size(nbytes) == text
+    assert format_bytes(nbytes) == text

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from stitcher._packed import pack, pack_on_device
 
 import stitcher
 from helpers import assert_same_bits, check_counting, counting, draw, filled
+from stitcher._src.packing.packed import pack, pack_on_device
 from stitcher.packing import Bits, Concat, OneHot, Raw, Repeat, Uint8, from_json
 
 PACKING = Concat(Repeat(3, Concat(OneHot(4), Bits(9))), Raw(2))

@@ -1,5 +1,7 @@
 """The code in the documentation runs, and the reference names all that is public."""
 
+import importlib
+import inspect
 import re
 
 import pytest
@@ -30,3 +32,31 @@ def test_every_public_name_is_documented():
     methods = [name for name in dir(stitcher.EpisodeBuffer) if not name.startswith("_")]
     names = [*stitcher.__all__, *stitcher.packing.__all__, *methods]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", reference)] == []
+
+
+def public_callables():
+    """The functions and classes that users call, and the methods of those classes."""
+    modules = ("", ".craftax", ".export", ".packing", ".plots", ".rollouts")
+    values = [stitcher.buffer.InJit, stitcher.episodes.Collection]
+    for module in (importlib.import_module(f"stitcher{name}") for name in modules):
+        values += filter(callable, (getattr(module, name) for name in module.__all__))
+    for value in values:
+        if value not in values[:2]:  # The library makes those.
+            yield value
+        if inspect.isclass(value):
+            methods = inspect.getmembers(value, inspect.isfunction)
+            yield from (method for name, method in methods if name[0] != "_")
+
+
+def test_every_argument_of_a_public_function_is_documented():
+    missing, checked = [], 0
+    for value in public_callables():
+        function = value.__init__ if inspect.isclass(value) else value
+        if inspect.isfunction(function) and value.__module__.startswith("stitcher"):
+            entries = re.findall(r"^ +([\w*, ]+):", inspect.getdoc(value) or "", re.M)
+            documented = {"self", *re.findall(r"\w+", " ".join(entries))}
+            names = {name for name in inspect.signature(function).parameters if name[0] != "_"}
+            missing += [f"{value.__qualname__}({name})" for name in sorted(names - documented)]
+            checked += 1
+    assert missing == []
+    assert checked > 60

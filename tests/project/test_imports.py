@@ -1,7 +1,7 @@
 """`import stitcher` loads nothing until a name is used, and then every name is there."""
 
-import ast
 import pkgutil
+import re
 
 import pytest
 
@@ -15,10 +15,9 @@ def test_the_package_alone_imports_no_library():
 
 
 def test_type_checkers_and_python_see_the_same_names():
-    tree = ast.parse((ROOT / "stitcher/__init__.py").read_text())
-    (typed,) = (node.body for node in tree.body if isinstance(node, ast.If))
-    names = {}
-    exec(ast.unparse(typed), names)
+    names = {"__package__": "stitcher"}
+    lines = (ROOT / "stitcher/__init__.pyi").read_text().splitlines()
+    exec("\n".join(line for line in lines if "sb3" not in line), names)  # It may not be installed.
     assert {name: getattr(stitcher, name) for name in stitcher.__all__}.items() <= names.items()
     assert set(stitcher.__all__) <= set(dir(stitcher))
 
@@ -27,10 +26,12 @@ def test_submodules_are_attributes():
     code = "import stitcher; print(stitcher.errors.__name__, stitcher.craftax.__name__)"
     assert run_python(code) == "stitcher.errors stitcher.craftax\n"
     modules = {module.name for module in pkgutil.iter_modules(stitcher.__path__)}
-    assert not modules & {name for names in stitcher._NAMES.values() for name in names}
+    stub = (ROOT / "stitcher/__init__.pyi").read_text()
+    assert {name for name in modules if name[0] != "_"} == set(re.findall(r"\. import (\w+)", stub))
+    assert not modules & set(re.findall(r"\w import (\w+)", stub))
 
 
 @pytest.mark.parametrize("name", ["Buffer", "__main__", "a.b"])
 def test_other_names_are_missing(name):
-    with pytest.raises(AttributeError, match="has no attribute"):
+    with pytest.raises(AttributeError, match=f"attribute {name}"):
         stitcher.__getattr__(name)

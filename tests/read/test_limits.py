@@ -12,7 +12,7 @@ import pytest
 
 import stitcher
 from helpers import assert_same_bits, check_counting_batch, counting, draw, filled, run_python
-from stitcher import _memory
+from stitcher._src.device import memory
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,9 @@ def test_the_limit_of_a_job_s_cgroup_counts(tmp_path, monkeypatch, line, folder,
     (tmp_path / folder / "job/step" / name).write_text("max\n")
     (tmp_path / folder / "job" / name).write_text(f"{2**31}\n")
     (tmp_path / "cgroup").write_text(f"1:cpu:/other\n{line}\n")
-    monkeypatch.setattr(_memory, "_MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(_memory, "_CGROUPS", tmp_path)
-    assert list(_memory._cgroup_limits()) == [2**31]
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    assert list(memory._cgroup_limits()) == [2**31]
 
 
 @pytest.mark.parametrize("timeout", [math.inf, 1e300, np.float32("inf")])

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from stitcher._read.priorities import SumTree
 
 import stitcher
 from helpers import assert_same_bits, check_counting_batch, counting, draw, filled
+from stitcher._src.read.selectors.sum_tree import SumTree
 
 
 def index_of(time, lane):

@@ -104,7 +104,7 @@ GOALS = stitcher.GoalSet("mask", desired="goal", rarity=0.5)
 
 
 def test_512_packed_goals_under_eviction(path, monkeypatch):
-    monkeypatch.setattr("stitcher._goal_sets._CELLS", 2**14)
+    monkeypatch.setattr("stitcher._src.relabel.mask_runs._CELLS", 2**14)
     whole = random_masks(400)
     segments = [cut(whole, t, t + 8) for t in range(0, 400, 8)]
     options = {"relabel": GOALS, "pack": {"mask": Bits()}, "capacity": 600, "unfinished": True}

@@ -1,5 +1,6 @@
 """The `stitcher` command."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -71,7 +72,13 @@ def test_an_empty_store(run, tmp_path):
     assert run("verify", "empty").out == "ok\n"
 
 
-def test_info_imports_no_jax(store):
+@pytest.mark.parametrize("odd_leaves", [False, True])
+def test_info_imports_no_jax(store, odd_leaves, tmp_path):
+    if odd_leaves:
+        keys = jax.random.split(jax.random.key(0), (5, 2))
+        extras = {"key": keys, "half": np.ones((5, 2, 3), jax.numpy.bfloat16)}
+        segment, store = dataclasses.replace(counting(0, 5), extras=extras), tmp_path / "odd"
+        filled(segment, path=store, pack=stitcher.packing.Raw()).close()
     code = "import sys, stitcher.cli; stitcher.cli.main(['info', sys.argv[1]]); print(*sys.modules)"
     output = run_python(code, store)
     assert "finished" in output

@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 import pytest
-from stitcher._write import writer as _writer
 
 import stitcher
 from helpers import (
@@ -165,7 +164,7 @@ except OSError as error:
 
 
 def test_steps_are_committed_in_time_without_a_flush(tmp_path, monkeypatch):
-    monkeypatch.setattr(_writer, "COMMIT_SECONDS", 0.05)
+    monkeypatch.setattr("stitcher._src.write.upkeep.COMMIT_SECONDS", 0.05)
     with filled(counting(0, 5), path=tmp_path):
         episodes, deadline = stitcher.open(tmp_path), time.monotonic() + 60
         while not episodes.refresh() and time.monotonic() < deadline:

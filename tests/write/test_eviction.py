@@ -65,7 +65,7 @@ def test_a_smaller_limit_takes_effect_on_resuming(tmp_path):
 
 
 def test_one_episode_of_100_000_steps(path, monkeypatch):
-    monkeypatch.setattr("stitcher._relabeling._SLICE", 2**16)
+    monkeypatch.setattr("stitcher._src.relabel.hindsight._GOALS_AT_ONCE", 2**16)
     shape = {"lanes": 1, "length": 100_000, "width": 2}
     segments = (counting(t, t + 500, **shape) for t in range(0, 100_000, 500))
     with filled(*segments, relabel=FUTURE, path=path) as buffer:
@@ -90,7 +90,7 @@ SOAK = """
 import dataclasses, json, sys
 import psutil
 from helpers import *
-from stitcher import _heap
+from stitcher._src.device import allocator
 path, steps, prefetch = sys.argv[1] or None, int(sys.argv[2]), int(sys.argv[3])
 noise = np.random.default_rng(0).integers(0, 256, (16, 64, 1000), np.uint8)
 process, laps = psutil.Process(), []
@@ -102,7 +102,7 @@ with filled(capacity=64 * steps, relabel=FUTURE, path=path, queue_bytes=2**23) a
             buffer.add(dataclasses.replace(segment, extras=noise))
             check_counting_batch(next(batches))
         buffer.wait()
-        _heap.trim()  # The writer's own falls on any lap, by the clock.
+        allocator.trim()  # The writer's own falls on any lap, by the clock.
         entries = list(Path(path).rglob("*")) if path else []
         laps.append([
             process.memory_info().rss, buffer.stats().stored_bytes, process.num_fds(),

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import zarr
-from stitcher._write import transfer
 
 import stitcher
 from helpers import assert_same_bits, check_counting, counting, draw, filled, reward_if_equal

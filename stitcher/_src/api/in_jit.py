@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from stitcher._src.api.buffer_engine import BufferEngine
-from stitcher._src.base.arrays import HostArray
+from stitcher._src.base.arrays import HostArray, KeyPath
 from stitcher._src.base.checks import check_share, check_timeout
 from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.segment import Segment
@@ -142,7 +142,7 @@ class InJit:
         return schema
 
 
-def _split_traced(options: Options) -> tuple[dict[str, Any], dict[str, jax.core.Tracer]]:
+def _split_traced(options: Options) -> tuple[dict[str, Any], dict[str, jax.Array]]:
     """The options that are known now, and `gamma` and `beta` where they are traced."""
     fixed: dict[str, Any] = dict(options)
     names = [name for name in ("gamma", "beta") if isinstance(fixed.get(name), jax.core.Tracer)]
@@ -159,7 +159,7 @@ def _narrow_if_exact(segment: Segment, schema: Schema | None) -> Segment:
     A leaf stays as it is if that would change a bit, or if the buffer stores it in 64 bits.
     """
 
-    def label(path: jax.tree_util.KeyPath) -> str:
+    def label(path: KeyPath) -> str:
         return jax.tree_util.keystr(path)[1:].removeprefix("final_")
 
     stored = (*schema.leaves, *schema.state.leaves) if schema else ()

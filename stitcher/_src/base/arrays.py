@@ -18,6 +18,7 @@ Mask: TypeAlias = NDArray[np.bool_]
 Array: TypeAlias = Union[HostArray, "jax.Array"]  # For code that runs on the host and in `jit`.
 
 PyTree: TypeAlias = Any
+KeyPath: TypeAlias = tuple[Any, ...]  # From the root of a pytree to a leaf.
 Key: TypeAlias = str | int  # Of a child in a pytree.
 
 

@@ -16,7 +16,7 @@ def to_words(x: Array) -> Array:
 
 
 def from_words(words: Array, dtype: DType) -> Array:
-    values: Array = words != 0 if dtype == np.bool_ else words.view(dtype)
+    values: Array = words != 0 if dtype == np.bool_ else words.view(np.dtype(dtype))
     return values
 
 
@@ -27,4 +27,6 @@ def to_bytes(words: Array) -> Array:
 
 def from_bytes(data: Array, dtype: DTypeLike) -> Array:
     """Joins the bytes along the last axis into words of `dtype`."""
-    return (np.ascontiguousarray(data) if isinstance(data, np.ndarray) else data).view(dtype)
+    return (np.ascontiguousarray(data) if isinstance(data, np.ndarray) else data).view(
+        np.dtype(dtype)
+    )

@@ -38,7 +38,7 @@ def call_host(function: Callable[[PyTree], None], tree: PyTree) -> None:
             arrays[i] = x.view(dtype).reshape(shape)
         for received in pieces.values():
             received.clear()
-        function(structure.unflatten(arrays[i] for i in range(len(arrays))))
+        function(jax.tree.unflatten(structure, [arrays[i] for i in range(len(arrays))]))
 
     small = {}
     for i in kinds:

@@ -1,13 +1,13 @@
 """Finds this process's lanes in a segment that lies on several devices or hosts."""
 
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.base.arrays import Array, KeyPath, PyTree
 from stitcher._src.base.segment import Segment
 from stitcher._src.device.placement import no_mesh
 
@@ -56,7 +56,7 @@ class _Lanes:
             self._parts = {(0, self._size): jax.local_devices()[0]}
         self._mesh = Mesh(list(self._parts.values()) or jax.local_devices()[:1], "lanes")
 
-    def take(self, path: jax.tree_util.KeyPath, x: Array) -> Array:
+    def take(self, path: KeyPath, x: Array) -> Array:
         lane_axis, label = int(path[0].name != "state"), jax.tree_util.keystr(path)[1:]
         axis = 0 if self._device_axis else lane_axis
         if np.ndim(x) <= lane_axis + self._device_axis:
@@ -74,7 +74,8 @@ class _Lanes:
         shape = list(pieces[0].shape)
         shape[lane_axis] *= len(pieces)
         sharding = NamedSharding(self._mesh, PartitionSpec(*[None] * lane_axis, "lanes"))
-        return jax.make_array_from_single_device_arrays(tuple(shape), sharding, pieces)
+        on_devices = cast(list[jax.Array], pieces)
+        return jax.make_array_from_single_device_arrays(tuple(shape), sharding, on_devices)
 
     def _merged(self, x: Array, lane_axis: int) -> Array:
         """Makes `pmap`'s axis part of the lanes."""
@@ -100,7 +101,8 @@ def _piece(x: Array, label: str, axis: int, part: tuple[int, int], device: Devic
             data = shard.data.reshape(*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
             if part != (start, stop):
                 data = jax.lax.slice_in_dim(data, part[0] - start, part[1] - start, axis=axis)
-            return data if shard.device == device else jax.device_put(data, device)
+            piece: Array = data if shard.device == device else jax.device_put(data, device)
+            return piece
     raise ValueError(
         f"{label} is split as {x.sharding}, so that no device of this process holds whole rows of "
         "the lanes that the other arrays have here. Shard all of a segment over its lanes alone."

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from stitcher._src.base.arrays import PyTree
+from stitcher._src.base.arrays import KeyPath, PyTree
 from stitcher._src.base.dtypes import fits_device
 from stitcher._src.packing.packed import Value, is_packed
 
@@ -24,7 +24,7 @@ def narrow(tree: PyTree, name: str = "") -> PyTree:
         ValueError: An integer does not fit.
     """
 
-    def narrow_leaf(path: jax.tree_util.KeyPath, x: Value) -> Value:
+    def narrow_leaf(path: KeyPath, x: Value) -> Value:
         if not is_wide(x):
             return x
         x = np.asarray(x.unpack() if is_packed(x) else x)

@@ -36,7 +36,7 @@ def to_stored(remaps: HostArray) -> HostArray:
 def read_remaps(snapshot: Snapshot, rows: Ints, wanted: Mask | None = None) -> HostArray:
     """The records `[rows, k]` in these rows of the array, with zeros where not `wanted`."""
     data = snapshot.arrays[REMAPS].read(rows, where=wanted)
-    return np.ascontiguousarray(data).view(snapshot.remap_dtype)[..., 0]
+    return _from_stored(snapshot, data)
 
 
 def pick_remap(
@@ -46,4 +46,9 @@ def pick_remap(
     stored = wanted & ~episode.running
     data = snapshot.arrays[REMAPS].read(remap_row(episode, time), where=stored)
     picked = data[np.arange(len(time)), (uniform * data.shape[1]).astype(np.int64)]
-    return stored, np.ascontiguousarray(picked).view(snapshot.remap_dtype)[:, 0]
+    return stored, _from_stored(snapshot, picked)
+
+
+def _from_stored(snapshot: Snapshot, data: HostArray) -> HostArray:
+    assert snapshot.remap_dtype is not None
+    return np.ascontiguousarray(data).view(snapshot.remap_dtype)[..., 0]

@@ -186,6 +186,22 @@ class Schema:
     def obs(self) -> Field:
         return self.fields["obs"]
 
+    @property
+    def action(self) -> Field:
+        return self.fields["action"]
+
+    @property
+    def reward(self) -> Field:
+        return self.fields["reward"]
+
+    @property
+    def goal(self) -> Field:
+        return self.fields["goal"]
+
+    @property
+    def extras(self) -> Field:
+        return self.fields["extras"]
+
     @cached_property
     def leaves(self) -> tuple[Leaf, ...]:
         """All that have a row for each step, those of `obs` first."""

@@ -31,7 +31,7 @@ def returns(snapshot: Snapshot, *, progress: bool) -> Floats:
 
     Each is summed alone: differences of a running total would spread one NaN over a whole lane.
     """
-    (leaf,), episodes = snapshot.schema.fields["reward"].leaves, snapshot.finished.episodes
+    (leaf,), episodes = snapshot.schema.reward.leaves, snapshot.finished.episodes
     array, totals = snapshot.arrays[steps_array(leaf)], np.zeros(len(episodes.lane))
     if not len(totals):
         return totals

@@ -75,9 +75,9 @@ class Packing(ABC):
         cell, mask, match = self._plan(width)
         if mask.any() or not np.array_equal(cell, np.arange(width)):
             cells = xp.take(cells, cell, axis=-1, mode="clip")
-            mask, match = (_last_axis(x.astype(cells.dtype), cells.ndim) for x in (mask, match))
+            bits, value = (_last_axis(x.astype(cells.dtype), cells.ndim) for x in (mask, match))
             one = to_words(np.ones(1, dtype)).astype(cells.dtype)[0]
-            cells = xp.where(mask == 0, cells, xp.where(cells & mask == match, one, 0))
+            cells = xp.where(bits == 0, cells, xp.where(cells & bits == value, one, 0))
         return cells.astype(word_dtype(dtype))
 
     def misfits(self, words: Array, restored: Array, dtype: DType) -> Array:
@@ -213,7 +213,8 @@ class Uint8(_Simple):
     def misfits(self, words: Array, restored: Array, dtype: DType) -> Array:
         values = self._values(words, dtype)
         low, high = np.array([self.low, self.high]).astype(dtype).astype(values.dtype)
-        return ~((values >= low) & (values <= high))
+        fits: Array = (values >= low) & (values <= high)
+        return ~fits
 
     def _cells(self, data: Array, width: int, dtype: DType) -> Array:
         # A table, since arithmetic would round differently on the host and on each device.

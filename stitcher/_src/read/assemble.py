@@ -61,10 +61,10 @@ def to_trees(stored: StoredBatch, schema: Schema, relabel: Relabeler | None) -> 
         return field.build([_to_value(leaf, rows, present) for leaf, rows in pairs])
 
     obs = tree(schema.obs, stored.obs, stored.has_frame)
-    action = tree(schema.fields["action"], stored.action)
-    reward = tree(schema.fields["reward"], stored.reward)
-    goal = tree(schema.fields["goal"], stored.goal)
-    extras = tree(schema.fields["extras"], stored.extras)
+    action = tree(schema.action, stored.action)
+    reward = tree(schema.reward, stored.reward)
+    goal = tree(schema.goal, stored.goal)
+    extras = tree(schema.extras, stored.extras)
     if stored.goal_ids is None:
         source = tree(relabel.goal_field(schema) if relabel else None, stored.goal_state)
     else:

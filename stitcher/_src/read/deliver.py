@@ -100,7 +100,9 @@ def _jit_without_copies(function: Callable[..., PyTree]) -> Callable[..., PyTree
     def call(tree: PyTree, *static: Hashable) -> PyTree:
         inputs = jax.tree.leaves(tree)
         leaves, structure = jax.tree.flatten(marked(tree, static), lambda x: type(x) is _Input)
-        return structure.unflatten(inputs[x.index] if type(x) is _Input else x for x in leaves)
+        return jax.tree.unflatten(
+            structure, [inputs[x.index] if type(x) is _Input else x for x in leaves]
+        )
 
     return call
 

@@ -45,8 +45,8 @@ class RowRandom(NamedTuple):
         numbers = random.uniform(rows, 2 + GOAL_NUMBERS)
         return cls(numbers[:, 0], numbers[:, 1], numbers[:, 2:])
 
-    def take(self, rows: Ints | slice) -> Self:
-        return self._make(numbers[rows] for numbers in self)
+    def take(self, rows: Ints | slice) -> "RowRandom":
+        return RowRandom(self.row[rows], self.relabel[rows], self.goal[rows])
 
 
 def gather(
@@ -72,17 +72,23 @@ def gather(
         batch = StoredBatch(
             origin,
             RowFlags(has_next, *snapshot.endings(episode, time)),
-            *(reads.order(field, here) for field in schema.fields.values()),
+            obs=reads.order(schema.obs, here),
+            action=reads.order(schema.action, here),
+            reward=reads.order(schema.reward, here),
+            goal=reads.order(schema.goal, here),
+            extras=reads.order(schema.extras, here),
             next_obs=reads.order(schema.obs, after),
         )
     else:
         plan = plan_sequences(snapshot, rows, spec, length, unfinished=unfinished)
-        obs, *others = schema.fields.values()
         batch = StoredBatch(
             origin,
             plan.info,
-            reads.order(obs, plan.frames, with_time=True),
-            *(reads.order(field, plan.rows, with_time=True) for field in others),
+            obs=reads.order(schema.obs, plan.frames, with_time=True),
+            action=reads.order(schema.action, plan.rows, with_time=True),
+            reward=reads.order(schema.reward, plan.rows, with_time=True),
+            goal=reads.order(schema.goal, plan.rows, with_time=True),
+            extras=reads.order(schema.extras, plan.rows, with_time=True),
             has_frame=plan.has_frame,
             state=_read_recurrent_state(snapshot, rows) if spec.start == "segment" else None,
         )

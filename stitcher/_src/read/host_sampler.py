@@ -170,7 +170,7 @@ class HostSampler:
             batch = batch._replace(origin=batch.origin._replace(weight=weight))
         arrays, structure = jax.tree.flatten(batch)
         arrays = [x.reshape(count, *request.shape, *x.shape[1:]) for x in arrays]
-        return [structure.unflatten([x[i] for x in arrays]) for i in range(count)]
+        return [jax.tree.unflatten(structure, [x[i] for x in arrays]) for i in range(count)]
 
     def _distributions(
         self, held: Sequence[StoreSnapshot], readable: Sequence[StoreSnapshot], spec: BatchSpec

@@ -60,17 +60,27 @@ class StoredBatch(NamedTuple):
         mask, index = np.zeros(shape, bool), np.zeros((*shape, 3), np.int32)
         origin = Origin(mask, index, index, np.zeros(shape, np.float32) if weighted else None)
         if spec.is_plain:
-            fields = map(leaves, schema.fields.values())
-            batch = cls(origin, RowFlags(mask, mask, mask), *fields, next_obs=leaves(schema.obs))
+            batch = cls(
+                origin,
+                RowFlags(mask, mask, mask),
+                obs=leaves(schema.obs),
+                action=leaves(schema.action),
+                reward=leaves(schema.reward),
+                goal=leaves(schema.goal),
+                extras=leaves(schema.extras),
+                next_obs=leaves(schema.obs),
+            )
         else:
             assert spec.length is not None
-            obs, *others = schema.fields.values()
             frames = frame_count(spec.length, spec.stack)
             batch = cls(
                 origin,
                 SequenceInfo.zeros(shape, spec.length, spec.stack),
-                leaves(obs, frames),
-                *(leaves(field, spec.length) for field in others),
+                obs=leaves(schema.obs, frames),
+                action=leaves(schema.action, spec.length),
+                reward=leaves(schema.reward, spec.length),
+                goal=leaves(schema.goal, spec.length),
+                extras=leaves(schema.extras, spec.length),
                 has_frame=np.zeros((*shape, frames), bool),
                 state=leaves(schema.state) if spec.start == "segment" else None,
             )
@@ -83,7 +93,8 @@ class StoredBatch(NamedTuple):
     def narrowed(self, schema: Schema, relabel: Relabeler | None) -> Self:
         """This batch in the dtypes that JAX would give it. An error names the user's leaf."""
         fields: dict[str, Field | None] = {**schema.fields, "next_obs": schema.obs}
-        fields |= {"state": schema.state, "goal_state": relabel and relabel.goal_field(schema)}
+        fields["state"] = schema.state
+        fields["goal_state"] = relabel.goal_field(schema) if relabel else None
         leaves: dict[str, Any] = {
             name: [narrow(x, leaf.label) for leaf, x in zip(field.leaves, arrays, strict=True)]
             for name, field in fields.items()

@@ -130,7 +130,7 @@ class GoalSet(Relabeler):
                 f"most {MAX_GOALS:,} goals. Its rows have the shape "
                 f"{masks.build([leaf.shape for leaf in masks.leaves])}."
             )
-        ids = schema.fields["goal"] if self.desired is None else schema.obs.part(self.desired)
+        ids = schema.goal if self.desired is None else schema.obs.part(self.desired)
         own = ids.build(ids.leaves)
         if not isinstance(own, Leaf) or own.shape or own.host_dtype.kind not in "iu":
             found = ids.build([f"{leaf.dtype}{list(leaf.shape)}" for leaf in ids.leaves])

@@ -48,7 +48,7 @@ class MaskRuns:
 
     def run_at(self, episode: Ints, time: Ints) -> Ints:
         """The run that each state is in."""
-        return self._run_of_state[self._time_to_state[episode] + time]
+        return np.take(self._run_of_state, self._time_to_state[episode] + time)
 
     def steps_until(self, goal: Ints, episode: Ints, time: Ints) -> Ints:
         """The steps from each state until a goal first holds. It must be ahead there."""
@@ -56,7 +56,8 @@ class MaskRuns:
         # Each goal's true runs, in order. The first after the state's own is where it turns true.
         true_runs = np.append(np.flatnonzero(self.true.T), 0)
         after = np.searchsorted(true_runs[:-1], goal * runs + self.run_at(episode, time))
-        return self._first_states[true_runs[after] % runs] - (self._time_to_state[episode] + time)
+        reached: Ints = self._first_states[true_runs[after] % runs] - self._time_to_state[episode]
+        return reached - time
 
 
 def read_runs(

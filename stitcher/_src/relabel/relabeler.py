@@ -121,7 +121,7 @@ class Relabeler(ABC):
         obs = schema.obs.build(schema.obs.leaves)
         check_key("achieved", self.achieved_key, obs)
         check_key("desired", self.desired, obs)
-        if self.desired is not None and schema.fields["goal"].leaves:
+        if self.desired is not None and schema.goal.leaves:
             raise ValueError(
                 f"Both Segment.goal and desired={self.desired!r} give the row's own goal. "
                 "Use one of them."
@@ -201,4 +201,4 @@ def check_key(name: str, key: Key | None, obs: PyTree) -> None:
 
 def has_own_goals(schema: Schema, relabel: Relabeler | None) -> bool:
     """Whether a row can be drawn as it is: it has a goal of its own, or needs none."""
-    return relabel is None or relabel.desired is not None or bool(schema.fields["goal"].leaves)
+    return relabel is None or relabel.desired is not None or bool(schema.goal.leaves)

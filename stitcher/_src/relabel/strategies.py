@@ -76,8 +76,8 @@ def shares(strategy: Strategy) -> Mapping[Name | IndexFunction, float]:
 
 def split_rows(strategy: Strategy, uniform: A) -> Iterator[tuple[Name | IndexFunction, A]]:
     """Each part of a mixture, with a mask of the rows that it is for."""
-    mixture = shares(strategy)
-    stops = np.cumsum([0, *mixture.values()], dtype=float)
+    mixture: Mapping[Name | IndexFunction, float] = shares(strategy)
+    stops = np.array([0, *mixture.values()], float).cumsum()
     for part, (low, high) in zip(mixture, pairwise(stops / stops[-1]), strict=True):
         yield part, (uniform >= float(low)) & (uniform < float(high))
 

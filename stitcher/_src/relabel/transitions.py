@@ -20,7 +20,7 @@ class Origin(NamedTuple):
     """Where a batch's rows and goals came from. `Batch` has the same fields."""
 
     relabeled: Array
-    index: Array
+    index: Array  # type: ignore[assignment]  # It hides `tuple.index`.
     goal_index: Array
     weight: Array | None = None
 
