@@ -25,7 +25,9 @@ def browser(
 
     Args:
         episodes: Any sequence of them, such as a selection from the table.
-        names: As for `goals`, like `key` and `render`.
+        names: For a goal set, the name of each id.
+        key: As for `filmstrip`.
+        render: As for `filmstrip`.
     """
     try:
         import ipywidgets as widgets

@@ -25,6 +25,9 @@ def craftax_map(obs: ArrayLike) -> Pixels:
     It shows the map around the player, dimmed at night, and below it the vitals and the
     inventory. Without Craftax and its sprites, tiles are coloured squares with names.
 
+    Args:
+        obs: `[8268]` or `[1345]`, unpacked, such as `episode.obs["symbolic"][t]`.
+
     Raises:
         ValueError: It is not such an observation.
     """

@@ -29,7 +29,11 @@ _GOAL_COLUMNS = 5
 
 @dataclass(frozen=True)
 class Animation:
-    """A GIF, which plays in Jupyter."""
+    """A GIF, which plays in Jupyter.
+
+    Attributes:
+        gif: The bytes of its file.
+    """
 
     gif: bytes = field(repr=False)
 

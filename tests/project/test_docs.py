@@ -8,6 +8,7 @@ import pytest
 
 import stitcher
 from helpers import ROOT
+from stitcher._src.relabel.relabeler import Relabeler
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -40,12 +41,13 @@ def public_callables():
     values = [stitcher.buffer.InJit, stitcher.episodes.Collection]
     for module in (importlib.import_module(f"stitcher{name}") for name in modules):
         values += filter(callable, (getattr(module, name) for name in module.__all__))
+    values.remove(stitcher.rollouts.Environment)  # Users write those, and we call them.
+    internal = {*dir(Relabeler), *dir(stitcher.packing.Packing)}  # Only the library calls these.
     for value in values:
         if value not in values[:2]:  # The library makes those.
             yield value
-        if inspect.isclass(value):
-            methods = inspect.getmembers(value, inspect.isfunction)
-            yield from (method for name, method in methods if name[0] != "_")
+        methods = inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else []
+        yield from (method for name, method in methods if name[0] != "_" and name not in internal)
 
 
 def test_every_argument_of_a_public_function_is_documented():
@@ -58,5 +60,5 @@ def test_every_argument_of_a_public_function_is_documented():
             names = {name for name in inspect.signature(function).parameters if name[0] != "_"}
             missing += [f"{value.__qualname__}({name})" for name in sorted(names - documented)]
             checked += 1
-    assert missing == []
+    assert not missing, " ".join(missing)
     assert checked > 60

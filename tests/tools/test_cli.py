@@ -82,7 +82,7 @@ def test_info_imports_no_jax(store, odd_leaves, tmp_path):
     code = "import sys, stitcher.cli; stitcher.cli.main(['info', sys.argv[1]]); print(*sys.modules)"
     output = run_python(code, store)
     assert "finished" in output
-    assert not {"jax", "zarr", "matplotlib", "pandas"} & set(output.split())
+    assert not {"jax", "ml_dtypes", "zarr", "matplotlib", "pandas"} & set(output.split())
 
 
 def test_episodes_are_filtered_and_sorted(run, store):

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-import ml_dtypes  # noqa: F401  # It teaches NumPy names such as "bfloat16".
 import numpy as np
 
 from stitcher._src.base.arrays import DType, HostArray, Key, PyTree
@@ -65,7 +64,11 @@ class Leaf:
 
     @cached_property
     def host_dtype(self) -> DType:
-        return np.dtype(np.uint32 if self.key_impl else self.dtype)
+        if self.key_impl:
+            return np.dtype(np.uint32)
+        if self.dtype not in np.sctypeDict:
+            import ml_dtypes  # noqa: F401  # It teaches NumPy "bfloat16", and can take a second.
+        return np.dtype(self.dtype)
 
     @cached_property
     def stored_shape(self) -> tuple[int, ...]:

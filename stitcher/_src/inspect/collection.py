@@ -44,7 +44,11 @@ class Collection(EpisodeSequence):
         }
 
     def by_id(self, id: int) -> NoReturn:
-        """Raises a `ValueError`, since an `id` counts within a store. Use one of `stores`."""
+        """Raises a `ValueError`. Call it on one of `stores` instead.
+
+        Args:
+            id: It counts within a store, so it names no single episode here.
+        """
         raise needs_one_store(self, "An id")
 
     def to_zarr(self) -> NoReturn:

@@ -49,7 +49,11 @@ class Episodes(EpisodeSequence):
         return self
 
     def by_id(self, id: int) -> Episode:
-        """The episode with this `id`, which is its position too until something is evicted."""
+        """One episode, by the number that never changes.
+
+        Args:
+            id: Its `Episode.id`, which is its position too until something is evicted.
+        """
         ids = self._ids
         if operator.index(id) not in ids:
             held = f"The ids are {ids[0]} to {ids[-1]}" if ids else "None has finished yet"

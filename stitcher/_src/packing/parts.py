@@ -117,7 +117,11 @@ class _Simple(Packing):
 @_register
 @dataclass(frozen=True)
 class Raw(_Simple):
-    """`width` columns that are kept as they are."""
+    """Columns that are kept as they are.
+
+    Args:
+        width: The number of columns. `None` is the whole row.
+    """
 
     def nbytes(self, width: int, dtype: DType) -> int:
         return width * dtype.itemsize
@@ -132,7 +136,11 @@ class Raw(_Simple):
 @_register
 @dataclass(frozen=True)
 class Bits(_Simple):
-    """`width` columns that are each 0 or 1, as one bit each."""
+    """Columns that are each 0 or 1, as one bit each.
+
+    Args:
+        width: The number of columns. `None` is the whole row.
+    """
 
     def nbytes(self, width: int, dtype: DType) -> int:
         return -(-width // 8)
@@ -151,7 +159,11 @@ class Bits(_Simple):
 @_register
 @dataclass(frozen=True)
 class OneHot(_Simple):
-    """`width` columns of which at most one is 1 and the others are 0, as an index (0 for none)."""
+    """Columns of which at most one is 1 and the others are 0, as an index (0 for none).
+
+    Args:
+        width: The number of columns. `None` is the whole row.
+    """
 
     def nbytes(self, width: int, dtype: DType) -> int:
         return np.min_scalar_type(width).itemsize
@@ -171,12 +183,17 @@ class OneHot(_Simple):
 @_register
 @dataclass(frozen=True)
 class Uint8(_Simple):
-    """`width` floats from `low` to `high`, each as the nearest of 256 levels. This part is lossy.
+    """Floats from `low` to `high`, each as the nearest of 256 levels. This part is lossy.
 
         level = round(255 * (x - low) / (high - low))
 
     A value changes by at most `error_bound`, plus the rounding of its own dtype. NaN and values
     outside the range are refused.
+
+    Args:
+        width: The number of columns. `None` is the whole row.
+        low: The value of level 0.
+        high: The value of level 255.
     """
 
     _: KW_ONLY
@@ -229,7 +246,11 @@ class Uint8(_Simple):
 @_register
 @dataclass(frozen=True, init=False)
 class Concat(Packing):
-    """`parts` that take consecutive columns, in order. Each must state its width."""
+    """Several packings, side by side.
+
+    Args:
+        parts: They take consecutive columns, in order. Each must state its width.
+    """
 
     parts: tuple[Packing, ...]
 
@@ -288,10 +309,14 @@ class Concat(Packing):
 @_register
 @dataclass(frozen=True)
 class Repeat(Packing):
-    """One `part`, `count` times over, as for the tiles of a map.
+    """One packing several times over, as for the tiles of a map.
 
     The bytes are stored as planes: the first byte of every tile, then the second, and so on.
     That puts like values together, which compresses better.
+
+    Args:
+        count: The number of tiles, which lie one after the other in the row.
+        part: The packing of one tile. It must state its width.
     """
 
     count: int

@@ -108,7 +108,13 @@ class GoalSet(Relabeler):
         return held[..., 0].astype(bool) & (goal >= 0) & (goal < achieved.shape[-1])
 
     def reward_fn(self, achieved: Array, goal: Array, extras: PyTree = None) -> Array:
-        """`rewards[1]` where `done_fn(achieved, goal, extras)`, and otherwise `rewards[0]`."""
+        """`[N]`: `rewards[1]` where the goal holds, and otherwise `rewards[0]`.
+
+        Args:
+            achieved: `[N, G]`: the masks of s_{t+1}.
+            goal: `[N]`: ids.
+            extras: Not used.
+        """
         miss, hit = np.float32(self.rewards[0]), np.float32(self.rewards[1])
         return namespace(achieved).where(self.done_fn(achieved, goal), hit, miss)
 
