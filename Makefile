@@ -12,8 +12,6 @@ demo: $(VENV)/.craftax
 # The quick tests sync many small files, so they do that in RAM where 2 GB are free.
 # `make test-all` runs them on the disk.
 IN_RAM = $(shell df -Pk /dev/shm 2>/dev/null | awk 'NR == 2 && $$4 > 2^21 {print "TMPDIR=/dev/shm"}')
-# Some 50 processes import the library. Container images often keep them from sharing its bytecode.
-test: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)/.dev
 	$(IN_RAM) $(RUN) -m pytest -n 2 --dist worksteal -m "not slow"
 

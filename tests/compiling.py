@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 
 import jax
 import pytest
@@ -32,10 +31,9 @@ def without_emitters(original):
 
 
 def pytest_configure(config):
-    """Different closures often give one program. Each process has its own cache, for one run."""
-    folder = tempfile.TemporaryDirectory(prefix="jax-cache-")
-    config.add_cleanup(folder.cleanup)
-    jax.config.update("jax_compilation_cache_dir", folder.name)
+    """Different closures often give one program. All processes and runs share the quick ones."""
+    folder = config.rootpath / ".cache" / f"test-programs-{jax.__version__}"
+    jax.config.update("jax_compilation_cache_dir", str(folder))
     set_quick(False)
 
 
@@ -48,6 +46,8 @@ def _quick_compiles(request):
         return
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # For child processes.
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", jax.config.jax_compilation_cache_dir)
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         if EMITTERS:
             patch.setenv("XLA_FLAGS", f"{os.environ.get('XLA_FLAGS', '')} --{EMITTERS}=false")
             original = jax._src.compiler.get_compile_options
