@@ -2,6 +2,18 @@
 
 from stitcher._src.base.arrays import PyTree
 from stitcher._src.inspect.advice import Advice, Trial, advise
+from stitcher._src.inspect.episode import Episode
 from stitcher._src.packing.parts import Bits, Concat, Packing, Raw, Uint8
 
-__all__ = ["Advice", "Bits", "Concat", "Packing", "PyTree", "Raw", "Trial", "Uint8", "advise"]
+__all__ = [
+    "Advice",
+    "Bits",
+    "Concat",
+    "Episode",
+    "Packing",
+    "PyTree",
+    "Raw",
+    "Trial",
+    "Uint8",
+    "advise",
+]

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.checks import check_choice
 from stitcher._src.packing.craftax import packing, plain_name
+from stitcher.packing import Bits, Concat, OneHot, Packing, Raw, Repeat  # noqa: F401  # Released.
 
 __all__ = ["Env", "packing"]
 

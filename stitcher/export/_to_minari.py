@@ -16,9 +16,9 @@ from minari.dataset.minari_dataset import DATASET_ID_RE
 from minari.dataset.minari_storage import MinariStorage
 from minari.namespace import NAMESPACE_METADATA_FILENAME
 from minari.storage.datasets_root_dir import get_dataset_path
-from numpy.typing import NDArray
 
 from stitcher._src.base import trees
+from stitcher._src.base.arrays import HostArray
 from stitcher.episodes import Episode
 from stitcher.export._exporting import Advance, final_obs_of, leaves_of, plain_dtype, rows_per_piece
 from stitcher.segment import PyTree
@@ -144,7 +144,7 @@ def _pieces(episode: Episode, final: PyTree, count: int, number: int) -> Iterato
         )
 
 
-def _read(tree: PyTree, rows: NDArray[Any] | None) -> PyTree:
+def _read(tree: PyTree, rows: HostArray | None) -> PyTree:
     return jax.tree.map(lambda x: x[rows].astype(plain_dtype(x.dtype), copy=False), tree)
 
 

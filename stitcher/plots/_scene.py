@@ -1,9 +1,11 @@
 """Reads a symbolic observation of Craftax or Craftax-Classic. Things are named by their sprites."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from stitcher._src.base.arrays import HostArray
 
 CLASSIC_WIDTH, FULL_WIDTH = 1345, 8268
 
@@ -61,7 +63,7 @@ class Scene(NamedTuple):
     daylight: float
 
 
-def is_symbolic(obs: NDArray[Any]) -> bool:
+def is_symbolic(obs: HostArray) -> bool:
     """Whether an array has the size of such an observation, and a binary map."""
     if obs.shape not in ((CLASSIC_WIDTH,), (FULL_WIDTH,)):
         return False
@@ -69,7 +71,7 @@ def is_symbolic(obs: NDArray[Any]) -> bool:
     return bool(obs.any() and np.all((tiles == 0) | (tiles == 1)))
 
 
-def read(obs: NDArray[Any]) -> Scene:
+def read(obs: HostArray) -> Scene:
     return (_classic if len(obs) == CLASSIC_WIDTH else _full)(obs.astype(np.float64))
 
 

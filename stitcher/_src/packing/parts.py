@@ -297,7 +297,7 @@ class Concat(Packing):
         for part in self.parts:
             cell, mask, match = part._plan(_stated_width(part))
             plans.append(_Lookup.of(cells + cell, mask, match))
-            cells += cell.max() + 1
+            cells += int(cell.max()) + 1
         return _Lookup(*np.concatenate(plans, axis=1))
 
     def _columns(self) -> Iterator[tuple[Packing, slice]]:

@@ -95,9 +95,17 @@ class HostSampler:
         self, shares: Sequence[Share], random: RowRandom, spec: BatchSpec, length: int
     ) -> StoredBatch:
         """Reads each store's rows into their places in one flat batch."""
-        options: Any = {"relabel": self.relabel, "unfinished": self.selector.unfinished}
+        relabel, unfinished = self.relabel, self.selector.unfinished
         parts = [
-            gather(store, rows, random.take(places), spec, length, **options)
+            gather(
+                store,
+                rows,
+                random.take(places),
+                spec,
+                length,
+                relabel=relabel,
+                unfinished=unfinished,
+            )
             for store, places, rows in shares
         ]
 
