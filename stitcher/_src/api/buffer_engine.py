@@ -70,10 +70,11 @@ class BufferEngine(Engine):
 
     def enqueue(self, segment: ValidSegment, *, copy: bool, timeout: float | None) -> None:
         """Waits for room and for the rate limit, then queues the segment and starts its copy."""
-        self.writer.wait_for_room(queued_bytes(segment), timeout)
-        steps = segment.length * segment.schema.lanes
+        nbytes, steps = queued_bytes(segment), segment.length * segment.schema.lanes
+        self.writer.wait_for_room(nbytes, timeout)
         with self._limiter.add(steps, timeout) if self._limiter else contextlib.nullcontext():
-            self.writer.put(send(segment, copy=copy, writer_is_idle=not self.writer.queue.nbytes))
+            idle = not self.writer.queue.nbytes
+            self.writer.put(send(segment, nbytes, copy=copy, writer_is_idle=idle))
 
     def wait(self, timeout: float | None) -> None:
         self.finish_callbacks()
@@ -169,9 +170,6 @@ class _Published(SnapshotProvider):
 
     def poll(self) -> None:
         self._writer.check_failure()
-
-    def refresh(self) -> None:
-        self._writer.catch_up(TIMEOUT)
 
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
         self._writer.wait_for(condition, timeout, what)

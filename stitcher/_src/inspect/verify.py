@@ -122,10 +122,8 @@ def _readable_episodes(snapshot: Snapshot) -> tuple[Ints, EpisodeRanges]:
 
 def _touched(snapshot: Snapshot, episodes: EpisodeRanges, name: str, fault: Fault) -> Mask:
     """Which episodes have a row in the fault."""
-    first, mine = (
-        np.maximum(episodes.start, snapshot.oldest_step),
-        np.ones(len(episodes.lane), bool),
-    )
+    first = np.maximum(episodes.start, snapshot.oldest_step)
+    mine = np.ones(len(episodes.lane), bool)
     if name in (EPISODES, SEGMENTS, *map(recurrent_array, snapshot.schema.state.leaves)):
         return ~mine
     if name == REMAPS:

@@ -37,9 +37,9 @@ class SnapshotProvider(ABC):
     def poll(self) -> None:
         """Called before each batch. It may look for new steps, and raises if it has failed."""
 
-    @abstractmethod
     def refresh(self) -> None:
-        """Takes in all that has been added so far."""
+        """Looks for new steps now. A buffer's writer publishes them unasked."""
+        return
 
     @abstractmethod
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:

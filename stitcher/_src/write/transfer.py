@@ -76,11 +76,14 @@ def queued_bytes(segment: ValidSegment) -> int:
     return ((row + len(arrays.flags)) * length + state) * schema.lanes + _OBJECT_BYTES
 
 
-def send(segment: ValidSegment, *, copy: bool, writer_is_idle: bool) -> PendingSegment:
+def send(segment: ValidSegment, nbytes: int, *, copy: bool, writer_is_idle: bool) -> PendingSegment:
     """Takes the segment from its caller and starts the copy to the host. Waits for no device.
 
     Starting one array's copy takes a GPU's host 0.15 ms, so small ones are left to an idle writer.
     A busy one would fetch them at half its speed, behind the large ones of later segments.
+
+    Args:
+        nbytes: Its `queued_bytes`.
     """
     schema, _, arrays = segment
     selected = all(
@@ -107,7 +110,7 @@ def send(segment: ValidSegment, *, copy: bool, writer_is_idle: bool) -> PendingS
     for x in jax.tree.leaves([early, bundled]):
         if isinstance(x, jax.Array):
             x.copy_to_host_async()
-    nbytes, device = queued_bytes(segment), jax.default_device.value
+    device = jax.default_device.value
     return PendingSegment(schema, structure, direct, bundled, selected, nbytes, device)
 
 
