@@ -108,6 +108,18 @@ class Snapshot:
         """The episode and time of the n-th states. Those of running episodes come last."""
         return self._find(EpisodeIndex.find_states, positions, self.finished.states)
 
+    def state_positions(self, episode: EpisodeRanges, time: Ints) -> Ints:
+        """The inverse of `find_states`."""
+        positions = np.empty_like(time)
+        for index, mine, first in (
+            (self.finished, ~episode.running, 0),
+            (self.running, episode.running, self.finished.states),
+        ):
+            if mine.any():
+                which = index.following(episode.stop[mine] - 1, episode.lane[mine])
+                positions[mine] = first + index.state_positions(which, time[mine])
+        return positions
+
     def endings(self, episode: EpisodeRanges, time: Ints) -> tuple[Mask, Mask]:
         """Whether the rows at these times are terminated, and whether they are truncated."""
         ending = np.where(episode.terminated, TERMINATED, TRUNCATED)
