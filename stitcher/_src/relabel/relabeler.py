@@ -1,8 +1,10 @@
 """The one interface through which the writer, the samplers and `stitcher.relabel` get goals."""
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 
@@ -21,6 +23,7 @@ from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.schema import Field, Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.relabel.scoring import Outcome, ScoredRows, call_on_rows
+from stitcher._src.relabel.values import setting_value
 
 MAX_K = 256
 GOAL_NUMBERS = 3  # The random numbers that `draw_goals` gets for each row.
@@ -89,7 +92,10 @@ class TrajectoryGoals(NamedTuple):
 
 
 class Relabeler(ABC):
-    """A way to give rows new goals. It is immutable, and `jit` tells two apart by identity.
+    """A way to give rows new goals. It is immutable.
+
+    Two of one dataclass are equal if their settings are, and any other equals only itself. Two
+    functions are equal if they are one object, or a `partial` of one with equal arguments.
 
     Attributes:
         achieved: The key of `obs`, or the function of it, that gives the goal which a state
@@ -105,6 +111,30 @@ class Relabeler(ABC):
     k: int
     fraction: float | None
     jit: bool
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Relabeler):
+            return NotImplemented
+        return self is other or self.value() == other.value()
+
+    def __hash__(self) -> int:
+        return hash(self.value()[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "programs"}
+
+    def value(self) -> tuple[Hashable, Hashable]:
+        """What `==` compares: the class and its fields, then what a subclass has set besides."""
+        if not dataclasses.is_dataclass(self):
+            return id(self), None
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        rest = {name: x for name, x in Relabeler.__getstate__(self).items() if name not in fields}
+        return (type(self), setting_value(fields)), setting_value(rest)
+
+    @cached_property
+    def programs(self) -> dict[Hashable, Callable[..., PyTree]]:
+        """The programs that `read/programs.py` has made for it. They last as long as it does."""
+        return {}
 
     @property
     @abstractmethod
