@@ -74,6 +74,32 @@ def test_what_cannot_work_is_refused_while_tracing():
     check_counting_batch(jax.jit(lambda: buffer.in_jit.sample(4)[0])())
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["bare", "jit"])
+def test_under_vmap_the_error_names_runs(wrap):
+    buffer = filled(counting(0, 5), prioritize=1)
+    calls = [
+        (buffer.in_jit.add, stacked([counting(5, 10)] * 2)),
+        (lambda beta: buffer.in_jit.sample(4, beta=beta), jnp.ones(2)),
+        (lambda x: buffer.in_jit.update_priorities(np.zeros(3, int), x), jnp.ones(2)),
+    ]
+    for call, argument in calls:
+        with pytest.raises(ValueError, match=r"under vmap.*stitcher\.Runs"):
+            jax.vmap(wrap(call))(argument)
+    buffer.wait()
+    assert buffer.stats().steps == 10
+
+
+def test_priorities_change_only_if_the_batch_is_ready():
+    buffer = filled(counting(0, 5), prioritize=1)
+    update = jax.jit(lambda x: buffer.in_jit.update_priorities(np.zeros(3, int), 1e9, ready=x))
+    for ready in (False, True):
+        update(ready)
+        buffer.wait()
+        assert (not buffer.sample(64).index.any()) == ready
+    with pytest.raises(ValueError, match="ready must be the one flag"):
+        update(np.ones(2, bool))
+
+
 def test_gamma_and_beta_can_be_annealed_in_a_scan_also_on_a_closed_buffer():
     inside, outside = (filled(counting(0, 20), relabel=FUTURE, prioritize=1) for _ in range(2))
     index = np.array([[t, 0, 0] for t in range(20)])

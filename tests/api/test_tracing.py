@@ -33,7 +33,7 @@ def assert_refused(name, call):
         return x
 
     for transform in TRANSFORMS.values():
-        with pytest.raises(ValueError, match=rf"{name}\)? is being traced.*in_jit"):
+        with pytest.raises(ValueError, match=rf"{name}\)? is being traced.*in_jit.*vmap.*Runs"):
             transform(body)
 
 

@@ -4,6 +4,7 @@ A callback holds one of JAX's threads, which may be its only one. So nothing her
 that a callback waits for, may ask JAX for any work: both see small arguments or NumPy arrays alone.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
@@ -11,16 +12,16 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 
 from stitcher._src.api.buffer_engine import BufferEngine
-from stitcher._src.base.arrays import HostArray, KeyPath
+from stitcher._src.base.arrays import HostArray, KeyPath, PyTree
 from stitcher._src.base.checks import check_share, check_timeout
 from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
-from stitcher._src.device.callbacks import call_host, for_callback
+from stitcher._src.device.callbacks import call_host
 from stitcher._src.device.narrowing import is_wide
+from stitcher._src.device.per_run import call_host_per_run, refuse_vmap
 from stitcher._src.index.schema import Schema
 from stitcher._src.packing.masking import masked
 from stitcher._src.packing.packed import is_packed, unpack_tree
@@ -35,13 +36,16 @@ from stitcher._src.write.validate import SegmentArrays, ValidSegment
 class InJit:
     """A buffer's calls as effects of a jitted function. They run in the order of the program.
 
-    They work under `scan`, `cond` and `while_loop`, on one device, and not under `vmap`. An error
-    that is found while the program runs comes as a `JaxRuntimeError` with the same message.
+    They work under `scan`, `cond` and `while_loop`, on one device. Under `vmap`, each seed needs
+    its own buffer: see `Runs`. An error that is found while the program runs comes as a
+    `JaxRuntimeError` with the same message.
     """
 
-    def __init__(self, engine: BufferEngine) -> None:
-        self._engine = engine
-        engine.has_callbacks = True
+    def __init__(self, *engines: BufferEngine, run: int | jax.Array | None = None) -> None:
+        """Takes the engine of one buffer, or those of a `Runs` and which of them to call."""
+        self._engines, self._run = engines, run
+        for engine in engines:
+            engine.has_callbacks = True
 
     def add(self, segment: Segment, *, timeout: float | None = TIMEOUT) -> None:
         """Packs a segment on the device, and queues it. Shapes are checked while it is traced.
@@ -51,18 +55,20 @@ class InJit:
                 and keep every bit.
             timeout: The seconds to wait for room, or `None` for no limit.
         """
-        engine, timeout = self._engine, check_timeout(timeout)
-        engine.owner.refuse_fork("in_jit.add")
-        valid = engine.validate(_narrow_if_exact(segment, engine.schema))
+        timeout = check_timeout(timeout)
+        self._refuse_fork("add")
+        segment = _narrow_if_exact(segment, shared_schema(self._engines))
+        # Those with a schema go first, so that a segment that they refuse sets no other's.
+        for engine in sorted(self._engines, key=lambda engine: engine.schema is None):
+            valid = engine.validate(segment)
         schema, length = valid.schema, valid.length  # The callback must not hold on to tracers.
 
-        def enqueue(arrays: SegmentArrays) -> None:
-            engine.owner.refuse_fork("in_jit.add")
+        def enqueue(engine: BufferEngine, arrays: SegmentArrays) -> None:
             engine.writer.check_packing()
             engine.enqueue(ValidSegment(schema, length, arrays), copy=False, timeout=timeout)
 
         if length:
-            call_host(enqueue, pack_arrays(valid))
+            self._call("add", enqueue, pack_arrays(valid))
 
     def sample(
         self,
@@ -81,57 +87,98 @@ class InJit:
             options: Those of `EpisodeBuffer.sample`, but `sharding` and `window="episode"`.
                 `gamma` and `beta` may be traced.
         """
-        engine, timeout = self._engine, check_timeout(timeout)
-        engine.owner.refuse_fork("in_jit.sample")
+        timeout = check_timeout(timeout)
+        self._refuse_fork("sample")
         fixed, traced = _split_traced(options)
-        request, sampler = Request.of(batch_size, **fixed), engine.sampler
+        request, sampler = Request.of(batch_size, **fixed), self._engines[0].sampler
         schema, relabel, spec = self._checked_schema(request), sampler.relabel, request.spec
         weighted = sampler.selector.weighted
         zeros = StoredBatch.zeros(schema, relabel, request.shape, spec, weighted=weighted)
         zeros = zeros.narrowed(schema, relabel)
 
-        def draw(numbers: dict[str, HostArray]) -> tuple[StoredBatch, np.bool_]:
-            engine.owner.refuse_fork("in_jit.sample")
+        def draw(engine: BufferEngine, numbers: dict[str, HostArray]) -> tuple[StoredBatch, Any]:
             shares = {name: check_share(name, np.asarray(x).item()) for name, x in numbers.items()}
             if wait:
                 engine.writer.catch_up(timeout)
             engine.writer.check_failure()
-            if not (engine.has_enough(request.size) and sampler.can_draw(spec)):
+            if not (engine.has_enough(request.size) and engine.sampler.can_draw(spec)):
                 return zeros, np.False_
             asked = replace(request, beta=shares.get("beta", request.beta))
             with engine.turn(request.size, timeout):
-                (stored,) = sampler.draw_stored(engine.random, asked)
+                (stored,) = engine.sampler.draw_stored(engine.random, asked)
                 return stored.narrowed(schema, relabel), np.True_
 
-        numbers = for_callback(jax.lax.stop_gradient(traced))
-        stored, ready = io_callback(draw, (zeros, np.False_), numbers, ordered=True)
+        numbers = jax.lax.stop_gradient(traced)
+        stored, ready = self._call("sample", draw, numbers, (zeros, np.False_))
         gamma = jnp.asarray(traced.get("gamma", request.gamma), float)
         batch = assemble(to_trees(stored, schema, relabel), gamma, relabel, spec)
         batch = jax.tree.map(partial(masked, ready), batch)
         return (unpack_tree(batch) if request.unpack else batch), ready
 
-    def update_priorities(self, index: jax.Array, priorities: jax.Array) -> None:
-        """As `EpisodeBuffer.update_priorities`. Leave it out for a batch that is not real.
+    def update_priorities(
+        self, index: jax.Array, priorities: jax.Array, *, ready: bool | jax.Array = True
+    ) -> None:
+        """As `EpisodeBuffer.update_priorities`.
 
         Args:
             index: `[..., 3]`: the `index` of a batch.
             priorities: `[...]`, none negative.
+            ready: Whether the batch is real, as `sample` said. If not, nothing changes.
         """
-        engine = self._engine
+        if np.ndim(ready):
+            raise ValueError(
+                f"ready must be the one flag of sample, not of shape {np.shape(ready)}."
+            )
 
-        def update(arrays: tuple[HostArray, HostArray]) -> None:
-            engine.owner.refuse_fork("in_jit.update_priorities")
-            engine.update_priorities(*arrays)
+        def update(engine: BufferEngine, arrays: tuple[HostArray, HostArray, HostArray]) -> None:
+            index, priorities, ready = arrays
+            if ready:
+                engine.update_priorities(index, priorities)
 
-        call_host(update, (index, priorities))
+        self._call("update_priorities", update, (index, priorities, ready))
+
+    def _call(
+        self,
+        name: str,
+        function: Callable[[BufferEngine, PyTree], PyTree],
+        arguments: PyTree,
+        like: PyTree = None,
+    ) -> PyTree:
+        """Has the program call `function(engine, arguments)` on the host, with the run's engine.
+
+        Under `vmap` it is called once for each run, and sees that run's arguments alone.
+
+        Args:
+            name: Of the public method, for errors.
+            function: It gets and gives NumPy arrays, and must not hold on to tracers or to `self`.
+            like: The shapes and dtypes of what it gives, and so of the result.
+        """
+        engines = self._engines
+
+        def on_host(run: int, arguments: PyTree) -> PyTree:
+            engines[run].owner.refuse_fork(f"in_jit.{name}")
+            return function(engines[run], arguments)
+
+        if self._run is not None:
+            return call_host_per_run(on_host, self._run, len(engines), arguments, like)
+        refuse_vmap(
+            arguments,
+            f"buffer.in_jit.{name} is under vmap, where all seeds would share one buffer. Give "
+            f"each its own: make runs = stitcher.Runs(buffers), and call runs.in_jit(run).{name}.",
+        )
+        return call_host(partial(on_host, 0), arguments, like)
+
+    def _refuse_fork(self, name: str) -> None:
+        for engine in self._engines:
+            engine.owner.refuse_fork(f"in_jit.{name}")
 
     def _checked_schema(self, request: Request) -> Schema:
         """The buffer's schema, if the shapes of such a batch can be known while tracing."""
-        schema, relabel = self._engine.schema, self._engine.sampler.relabel
-        if schema is None:
+        schema, relabel = shared_schema(self._engines), self._engines[0].sampler.relabel
+        if schema is None or any(engine.schema is None for engine in self._engines):
             raise ValueError(
                 "The shapes of a batch are not known yet. Put in_jit.add before in_jit.sample in "
-                "your function, or add one segment before you trace it."
+                "your function, or add one segment to each buffer before you trace it."
             )
         if request.placement or request.spec.length is None or (relabel and not relabel.jit):
             raise ValueError(
@@ -140,6 +187,22 @@ class InJit:
             )
         check_fits(request, request.spec.length, schema, relabel)
         return schema
+
+
+def shared_schema(engines: Sequence[BufferEngine]) -> Schema | None:
+    """The schema of those engines that have one. It raises a `ValueError` if they differ."""
+    known = [(run, engine.schema) for run, engine in enumerate(engines) if engine.schema]
+    if not known:
+        return None
+    # One that was read from a store lacks the user's classes, so it is compared without them.
+    first, schema = min(known, key=lambda pair: pair[1].from_store)
+    for run, other in known:
+        if not (other.to_json() == schema.to_json() if other.from_store else other == schema):
+            raise ValueError(
+                f"Runs {first} and {run} hold segments that differ in their lanes, trees, shapes "
+                "or dtypes. They share one program, so make a Runs for each kind of segment."
+            )
+    return schema
 
 
 def _split_traced(options: Options) -> tuple[dict[str, Any], dict[str, jax.Array]]:

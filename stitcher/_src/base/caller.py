@@ -24,7 +24,8 @@ def refuse_tracing(call: str) -> None:
             f"{call} is being traced by jit, scan, vmap or the like. It runs on the host, so it "
             f"would run once, now, and never when the program does. Either call {call} outside, "
             "or use an EpisodeBuffer's in_jit.add, in_jit.update_priorities and in_jit.sample, "
-            "which also says whether a batch is ready."
+            "which also says whether a batch is ready. Under vmap, give each seed its own buffer "
+            "with stitcher.Runs."
         )
 
 

@@ -1,0 +1,120 @@
+"""Callbacks under `vmap`: one for each run, or a refusal.
+
+JAX cannot batch an ordered callback. Here `vmap` only lengthens a leading axis of runs, and one
+callback gets them all. Under `vmap`, JAX itself refuses a `cond` or `while_loop` that holds one.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import custom_vmap
+
+from stitcher._src.base.arrays import HostArray, PyTree
+from stitcher._src.device.callbacks import call_host, split_constants
+
+_NEEDED_JAX = (0, 8, 2)  # Before it, `custom_vmap` loses the effects of its function.
+_OWN_RUN = "Give each seed a run of its own, as in jax.vmap(train)(jnp.arange(len(runs)), keys)."
+_SHARED_RUN = (
+    "Under vmap, the data differs from seed to seed, but the run of runs.in_jit(run) does not. So "
+    f"all would share one buffer. {_OWN_RUN} With nested vmaps, run must vary along each."
+)
+
+
+def check_run(run: Any, count: int) -> int | jax.Array:
+    """Gives the index of one of `count` runs: as an `int`, unless it is traced."""
+    traced = isinstance(run, jax.core.Tracer)
+    x = run if isinstance(run, jax.Array) else np.asarray(run)
+    if x.ndim or not jnp.issubdtype(x.dtype, jnp.integer):
+        raise ValueError(
+            f"run must be one integer, not {x.dtype} of shape {x.shape}. For several runs, map "
+            "your function over jnp.arange(len(runs)), with jax.vmap or jax.lax.map."
+        )
+    if not traced:
+        run = int(x)
+        _check_runs([run], count)
+    return run  # type: ignore[no-any-return]
+
+
+def call_host_per_run(
+    function: Callable[[int, PyTree], PyTree],
+    run: int | jax.Array,
+    count: int,
+    tree: PyTree,
+    like: PyTree,
+) -> PyTree:
+    """As `call_host`, but the function also gets the run. Under `vmap`, it is called for each.
+
+    Args:
+        run: From `check_run`.
+        count: How many runs there are.
+    """
+    if isinstance(run, int):
+        refuse_vmap(tree, _SHARED_RUN)
+        return call_host(lambda tree: function(run, tree), tree, like)
+
+    arrays, rebuild = split_constants(tree)
+
+    def on_host(arguments: tuple[HostArray, list[HostArray]]) -> PyTree:
+        runs, arrays = arguments[0].tolist(), arguments[1]
+        _check_runs(runs, count)
+        results = [function(r, rebuild([x[i, ...] for x in arrays])) for i, r in enumerate(runs)]
+        return jax.tree.map(lambda *xs: np.stack(xs), *results)
+
+    def call(runs: jax.Array, arrays: list[jax.Array]) -> PyTree:
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(runs), *x.shape), x.dtype), like)
+        return call_host(on_host, (runs, arrays), shapes)
+
+    if jax.version.__version_info__ >= _NEEDED_JAX:
+        call = _merging_vmaps(call, count)
+    else:
+        refuse_vmap(
+            (run, arrays),
+            f"Runs under vmap needs JAX {'.'.join(map(str, _NEEDED_JAX))} or newer, and this is "
+            f"{jax.__version__}. Upgrade JAX, or use jax.lax.map or one call for each run.",
+        )
+    return jax.tree.map(lambda x: x[0], call(run[None], [x[None] for x in arrays]))
+
+
+def refuse_vmap(tree: PyTree, message: str) -> None:
+    """Raises a `ValueError` if a `vmap` maps any array of the tree, now or once it is traced."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise ValueError(message)
+
+    if tracers := [x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]:
+        guard = custom_vmap(lambda _: None)
+        guard.def_vmap(refuse)
+        guard(jax.lax.stop_gradient(tracers))
+
+
+def _merging_vmaps(function: Callable[..., PyTree], count: int) -> Callable[..., PyTree]:
+    """Has each `vmap` merge its axis into the leading one of `function(runs, arrays)`."""
+    merging = custom_vmap(function)
+
+    @merging.def_vmap
+    def rule(size: int, mapped: list[Any], runs: jax.Array, arrays: list[jax.Array]) -> PyTree:
+        if not mapped[0]:
+            raise ValueError(_SHARED_RUN)
+        if not 0 < runs.size <= count:
+            raise ValueError(f"vmap maps {runs.size} seeds, and there are {count} runs. {_OWN_RUN}")
+
+        def merge(x: jax.Array, is_mapped: bool) -> jax.Array:
+            return jax.lax.collapse(x if is_mapped else jax.lax.broadcast(x, (size,)), 0, 2)
+
+        merged = merging(runs.ravel(), jax.tree.map(merge, arrays, mapped[1]))
+        results = jax.tree.map(lambda x: x.reshape(*runs.shape, *x.shape[1:]), merged)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return merging
+
+
+def _check_runs(runs: list[int], count: int) -> None:
+    for run, times in Counter(runs).items():
+        if not 0 <= run < count:
+            raise ValueError(f"run is {run}, and there are {count} runs. Pass 0 to {count - 1}.")
+        if times > 1:
+            raise ValueError(f"Run {run} comes {times} times in one vmap. {_OWN_RUN}")
