@@ -20,7 +20,7 @@ _NAMES = [
 
 
 class Env:
-    """One of Craftax's four environments, for `stitcher.rollouts.Collector`.
+    """One of Craftax's four environments, for a `Collector` or an `OptimisticResetVecEnvWrapper`.
 
     It never resets itself, so the final observation is kept. A death, or beating the boss, is
     `terminated`, and the time limit is `truncated`. An observation is a dict of `"symbolic"` or

@@ -1,5 +1,8 @@
 """An environment for collectors, whose observations say where they come from."""
 
+import functools
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -22,3 +25,30 @@ class Counter:
 
 def chance(params, obs, state, key):
     return jax.random.bernoulli(key, 0.2, (LANES,)).astype(jnp.int32)
+
+
+class Logged(NamedTuple):
+    env_state: Any
+    returns: float
+    timestep: int  # The wrapper's own clock, under the name of Craftax's.
+
+
+class Log:
+    """A logging wrapper as Craftax's users have: five values, nested state and static params."""
+
+    def __init__(self, env):
+        self._env = env
+
+    def __getattr__(self, name):
+        return getattr(self._env, name)
+
+    @functools.partial(jax.jit, static_argnums=(0, 2))
+    def reset(self, key, params=None):
+        obs, state = self._env.reset(key, params)
+        return obs, Logged(state, 0.0, 1_000_000)
+
+    @functools.partial(jax.jit, static_argnums=(0, 4))
+    def step(self, key, state, action, params=None):
+        obs, inner, reward, done, info = self._env.step(key, state.env_state, action, params)
+        state = Logged(inner, state.returns + reward, state.timestep + 1)
+        return obs, state, reward, done, info | {"returns": state.returns}

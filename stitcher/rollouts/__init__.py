@@ -3,5 +3,13 @@
 from stitcher.rollouts._device import Collector, Environment
 from stitcher.rollouts._host import GymnasiumCollector
 from stitcher.rollouts._rows import Act, Step
+from stitcher.rollouts._vector import OptimisticResetVecEnvWrapper
 
-__all__ = ["Act", "Collector", "Environment", "GymnasiumCollector", "Step"]
+__all__ = [
+    "Act",
+    "Collector",
+    "Environment",
+    "GymnasiumCollector",
+    "OptimisticResetVecEnvWrapper",
+    "Step",
+]

@@ -1,7 +1,6 @@
 """`Collector`: a jitted scan over an environment that is written in JAX."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -13,8 +12,11 @@ from stitcher._src.base.checks import check_int, check_timeout
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.narrowing import narrow
 from stitcher.buffer import EpisodeBuffer
+from stitcher.rollouts._endings import step_lane
+from stitcher.rollouts._lanes import hand_out, in_lanes, own_copy
 from stitcher.rollouts._lease import BufferLease
 from stitcher.rollouts._rows import Agent, Policy, StepFunction, by_lane
+from stitcher.rollouts._vector import OptimisticResetVecEnvWrapper
 from stitcher.segment import PyTree, Segment
 
 
@@ -22,13 +24,14 @@ class Environment(Protocol):
     """One lane, as pure functions: the interface of gymnax 1.x.
 
     `step` need not reset. If it does, `info["final_observation"]` must be the observation before.
+    One that never resets may give five values, with one `done`, as Craftax does.
     """
 
     def reset(self, key: jax.Array, /) -> tuple[PyTree, PyTree]:
         """Gives `(obs, state)`."""
 
     def step(self, key: jax.Array, state: PyTree, action: PyTree, /) -> tuple[Any, ...]:
-        """Gives `(obs, state, reward, terminated, truncated, info)`."""
+        """Gives `(obs, state, reward, terminated, truncated, info)`, or `done` for both flags."""
 
 
 class Carry(NamedTuple):
@@ -48,7 +51,8 @@ class Collector:
 
     Args:
         buffer: With `autoreset="same_step"`. `None` stores nothing, as for an evaluation.
-        env: A gymnax environment, a `stitcher.craftax.Env`, or any other `Environment`.
+        env: A gymnax environment, a `stitcher.craftax.Env`, or any other `Environment`, such
+            as Craftax with `auto_reset=False` under a logging wrapper.
         policy: `(params, obs, state, key) -> action`, or `-> Act`, for all lanes at once.
         lanes: The number of environments, B.
         key: For the environments and the policy.
@@ -88,6 +92,11 @@ class Collector:
                 f"env must have reset(key) and step(key, state, action) in JAX, unlike {env!r}. "
                 "For Craftax, pass stitcher.craftax.Env(name). For Gymnasium, use "
                 "GymnasiumCollector."
+            )
+        if isinstance(env, OptimisticResetVecEnvWrapper):
+            raise TypeError(
+                "env must be one lane, not an OptimisticResetVecEnvWrapper. Pass the environment "
+                "that it wraps, and resets= for optimistic resets."
             )
         self._lease = BufferLease(
             buffer, "same_step", "a Collector resets a lane in the step that ends it"
@@ -151,7 +160,7 @@ class Collector:
         Set it to continue the running episodes of a buffer that was resumed from that checkpoint.
         If a collector has already added to the buffer, they are truncated instead.
         """
-        return Carry(*_copy(self._carry))
+        return Carry(*own_copy(self._carry))
 
     @carry.setter
     def carry(self, carry: Carry) -> None:
@@ -162,7 +171,7 @@ class Collector:
                 f"The carry has the shapes {given}; expected {expected}. Restore it into the tree "
                 "that `collector.carry` gives, with the same environment, lanes and policy_state."
             )
-        self._carry = Carry(*_copy(narrow(carry, "carry")))
+        self._carry = Carry(*own_copy(narrow(carry, "carry")))
         self._lease.restart(continues=True)
 
     def _reset(self, key: jax.Array) -> None:
@@ -172,23 +181,16 @@ class Collector:
         self._carry = carry
         self._lease.restart(continues=False)
 
-    def _in_lanes(
-        self, method: Callable[..., PyTree], key: jax.Array, lanes: int, *arguments: PyTree
-    ) -> PyTree:
-        """Calls the environment's `reset` or `step` with a key for each lane."""
-
-        def call(*arguments: PyTree) -> PyTree:
-            return narrow(tuple(method(*arguments, *self._env_params)), "The environment's result")
-
-        return jax.vmap(call)(jax.random.split(key, lanes), *arguments)
+    def _new_episodes(self, key: jax.Array, count: int) -> PyTree:
+        return in_lanes(self._env.reset, self._env_params, key, count)
 
     def _make_pool(self, key: jax.Array) -> tuple[PyTree, jax.Array]:
         pool_key, next_key, _ = jax.random.split(key, 3)  # The last is for the steps.
-        return self._in_lanes(self._env.reset, pool_key, self._resets or self._lanes), next_key
+        return self._new_episodes(pool_key, self._resets or self._lanes), next_key
 
     def _first_carry(self, pool: PyTree, key: jax.Array) -> Carry:
         obs, env_state = jax.tree.map(lambda x: x[jnp.arange(self._lanes) % len(x)], pool)
-        return Carry(*_copy((obs, env_state, self._agent.policy_state, key)))
+        return Carry(*own_copy((obs, env_state, self._agent.policy_state, key)))
 
     def _run(self, carry: Carry, params: PyTree, pool: PyTree) -> tuple[Carry, Segment]:
         _, next_key, steps_key = jax.random.split(carry.key, 3)
@@ -199,7 +201,7 @@ class Collector:
         )
         if self._agent.record_state:
             segment = replace(segment, state=carry.policy_state)
-        return Carry(*_copy((*lanes, next_key))), segment
+        return Carry(*own_copy((*lanes, next_key))), segment
 
     def _step(
         self, params: PyTree, pool: PyTree, lanes: PyTree, used: jax.Array, key: jax.Array
@@ -208,25 +210,19 @@ class Collector:
         obs, env_state, policy_state = lanes
         policy_key, step_key, reset_key = jax.random.split(key, 3)
         act = narrow(self._agent.act(params, obs, policy_state, policy_key), "The policy's Act")
-        result = self._in_lanes(self._env.step, step_key, self._lanes, env_state, act.action)
-        if len(result) != 6:
-            raise ValueError(
-                f"env.step gave {len(result)} values; expected (obs, state, reward, terminated, "
-                "truncated, info). For Craftax, pass stitcher.craftax.Env(name). gymnax must be "
-                "1.0 or newer: older ones drop the final observation."
-            )
-        next_obs, env_state, reward, terminated, truncated, info = result
+        step = functools.partial(step_lane, self._env)
+        next_obs, env_state, reward, terminated, truncated, info = in_lanes(
+            step, self._env_params, step_key, self._lanes, env_state, act.action
+        )
         done, after = terminated.astype(bool) | truncated.astype(bool), (next_obs, env_state)
         if "final_observation" in (info or ()):
             if self._resets:
                 raise ValueError("This environment resets itself at every step. Leave resets out.")
             next_obs = info["final_observation"]
         elif self._resets:
-            turn = used + jnp.cumsum(done, dtype=jnp.int32)
-            picks, used = (turn - 1) % self._resets, turn[-1]
-            after = by_lane(done, jax.tree.map(lambda x: x[picks], pool), after)
+            after, used = hand_out(pool, used, done, after)
         else:
-            after = by_lane(done, self._in_lanes(self._env.reset, reset_key, self._lanes), after)
+            after = by_lane(done, self._new_episodes(reset_key, self._lanes), after)
         row = narrow(self._agent.row(obs, act, next_obs, reward, terminated, truncated, info))
         if self._lease.buffer is not None:
             row = self._lease.buffer.pack(row)
@@ -240,8 +236,3 @@ def _fill(carry: Carry, first: int, pool: PyTree, key: jax.Array) -> Carry:
         lambda x, new: x.at[first + jnp.arange(len(new))].set(new, mode="drop"), carry[:2], pool
     )
     return Carry(obs, env_state, carry.policy_state, key)
-
-
-def _copy(tree: PyTree) -> PyTree:
-    """Arrays of their own, to donate, and without weak types, which would compile twice."""
-    return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype), tree)

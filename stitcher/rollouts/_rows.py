@@ -75,13 +75,13 @@ class Agent:
             )
         if self.record_state and self.policy_state is None:
             raise ValueError("record_state=True needs policy_state, the state to start from.")
-        self._check_lanes("policy_state", self.policy_state)
+        check_lanes("policy_state", self.policy_state, self.lanes)
 
     def act(self, params: PyTree, obs: PyTree, state: PyTree, key: jax.Array) -> Act:
         result = self.policy(params, obs, state, key)
         act = result if isinstance(result, Act) else Act(result)
         for name in ("action", "goal", "extras"):
-            self._check_lanes(f"The policy's {name}", getattr(act, name))
+            check_lanes(f"The policy's {name}", getattr(act, name), self.lanes)
         new, first = (jax.tree.map(np.shape, x) for x in (act.state, self.policy_state))
         if new != first:
             raise ValueError(
@@ -106,17 +106,19 @@ class Agent:
         )
         reward = self.reward_fn(step) if self.reward_fn else reward
         extras = self.extras_fn(step) if self.extras_fn else act.extras
-        self._check_lanes("The reward", reward)
-        self._check_lanes("extras_fn's result", extras)
+        check_lanes("The reward", reward, self.lanes)
+        check_lanes("extras_fn's result", extras, self.lanes)
         return Segment(obs, act.action, reward, terminated, truncated, next_obs, act.goal, extras)
 
-    def _check_lanes(self, name: str, tree: PyTree) -> None:
-        for path, x in jax.tree.leaves_with_path(tree):
-            if np.shape(x)[:1] != (self.lanes,):
-                raise ValueError(
-                    f"{name}{jax.tree_util.keystr(path)} has shape {np.shape(x)}; expected "
-                    f"[B, ...], with one row for each of the {self.lanes} lanes."
-                )
+
+def check_lanes(name: str, tree: PyTree, lanes: int) -> None:
+    """Raises unless every leaf is `[lanes, ...]`."""
+    for path, x in jax.tree.leaves_with_path(tree):
+        if np.shape(x)[:1] != (lanes,):
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)} has shape {np.shape(x)}; expected "
+                f"[B, ...], with one row for each of the {lanes} lanes."
+            )
 
 
 def by_lane(chosen: Array, new: PyTree, old: PyTree) -> PyTree:

@@ -1,0 +1,50 @@
+"""One lane's functions in many lanes, and new episodes for the lanes that ended."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from stitcher._src.device.narrowing import narrow
+from stitcher.rollouts._rows import by_lane
+from stitcher.segment import PyTree
+
+
+def in_lanes(
+    method: Callable[..., PyTree],
+    params: tuple[PyTree, ...],
+    key: jax.Array,
+    lanes: int,
+    *arguments: PyTree,
+) -> PyTree:
+    """Calls `method(key, *arguments, *params)` in each lane, with a key of its own."""
+
+    def call(*arguments: PyTree) -> PyTree:
+        return narrow(tuple(method(*arguments, *params)), "The environment's result")
+
+    return jax.vmap(call)(jax.random.split(key, lanes), *arguments)
+
+
+def hand_out(
+    pool: PyTree, used: jax.Array, done: jax.Array, lanes: PyTree
+) -> tuple[PyTree, jax.Array]:
+    """Optimistic resets: the lanes that are `done` take the pool's episodes in turn.
+
+    No episode is given twice before all have been given once.
+
+    Args:
+        pool: The `(obs, state)` of some new episodes, `[N, ...]`.
+        used: How many the pool has handed out so far.
+        done: `[B]`.
+        lanes: The `(obs, state)` after the step, `[B, ...]`.
+
+    Returns:
+        The new `lanes` and `used`.
+    """
+    turn = used + jnp.cumsum(done, dtype=jnp.int32)
+    return by_lane(done, jax.tree.map(lambda x: x[(turn - 1) % len(x)], pool), lanes), turn[-1]
+
+
+def own_copy(tree: PyTree) -> PyTree:
+    """Arrays of their own, to donate, and without weak types, which would compile twice."""
+    return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype), tree)
