@@ -19,8 +19,11 @@ class _Earlier:
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {self.renamed.get(name, name): value for name, value in state.items()}
         names = {field.name for field in dataclasses.fields(self.today)}
-        vars(self).update({name: state[name] for name in names & state.keys()})
+        kept = {name: state[name] for name in names & state.keys()}
+        vars(self).update(kept)
         self.__class__ = self.today
+        if finish := getattr(self, "__setstate__", None):  # That of today's class.
+            finish(kept)
 
 
 class Episode(_Earlier):

@@ -1,12 +1,13 @@
 """The list of episodes, with running totals that let a row be found by binary search."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from stitcher._src.base.arrays import Ints, Mask
+from stitcher._src.index.lane_order import LaneOrder
+from stitcher._src.index.memo import Memo
 
 _STILL_RUNNING = -1  # In place of `remap_stop`.
 
@@ -67,6 +68,7 @@ class EpisodeIndex:
         count: The episodes in it.
         memory: `[COLUMNS + 2, room]`: the columns of `EpisodeRanges`, then the running totals of
             `rows` and of `states`. Later indexes share it, and write only beyond `count`.
+        memo: Later indexes share it until the next eviction, so positions in it stay valid.
     """
 
     oldest_step: int = 0
@@ -74,6 +76,10 @@ class EpisodeIndex:
     first_id: int = 0
     count: int = 0
     memory: Ints = field(default_factory=lambda: np.zeros((COLUMNS + 2, 0), np.int64))
+    memo: Memo = field(default_factory=Memo, compare=False, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, memo=Memo())  # Not every pickle has one.
 
     @property
     def episodes(self) -> EpisodeRanges:
@@ -88,6 +94,17 @@ class EpisodeIndex:
     def states(self) -> int:
         """How many states are held, final ones included."""
         return int(self.memory[_STATE_TOTALS, self.count - 1]) if self.count else 0
+
+    @property
+    def longest(self) -> int:
+        """The rows of the longest episode that is held whole, or 0."""
+        counted, longest = self.memo.get("longest", (0, 0))
+        if counted > self.count:
+            counted = longest = 0
+        new = self.episodes.take(slice(counted, None))
+        longest = np.max(new.stop - new.start, where=new.start >= self.oldest_step, initial=longest)
+        self.memo["longest"] = self.count, longest
+        return int(longest)
 
     def append(self, new: EpisodeRanges) -> Self:
         count = self.count + len(new.lane)
@@ -113,6 +130,8 @@ class EpisodeIndex:
         """This index without the steps before `oldest_step`."""
         gone = self.ended_by(oldest_step)
         empty = EpisodeIndex(oldest_step, self.has_own_goals, self.first_id + gone)
+        if order := self.memo.get(LaneOrder):
+            empty.memo[LaneOrder] = order.dropped_before(empty.first_id)
         return empty.append(self.episodes.take(slice(gone, None)))
 
     def find_rows(self, positions: Ints) -> tuple[EpisodeRanges, Ints]:
@@ -133,9 +152,14 @@ class EpisodeIndex:
 
     def following(self, time: Ints, lane: Ints) -> Ints:
         """The position of each lane's first episode that has a row from `time` on, or -1."""
-        order, keys = self._by_lane
-        at = np.searchsorted(keys, lane << 32 | time, side="right")
-        return np.where(keys[at] >> 32 == lane, order[at], -1)
+        episodes, order = self.episodes, self.memo.get(LaneOrder, LaneOrder())
+        if order.stop < self.first_id + self.count:
+            order = self.memo[LaneOrder] = order.extended(self.first_id, episodes.lane)
+        time, lane = np.broadcast_arrays(time, lane)
+        ids = self.first_id + np.searchsorted(episodes.stop, time.ravel(), side="right")
+        found: Ints = order.next_ids(ids, lane.ravel()) - self.first_id
+        found[(found < 0) | (found >= self.count)] = -1  # The order may be that of a later index.
+        return found.reshape(time.shape)
 
     def drawable_stop(self, episodes: EpisodeRanges) -> Ints:
         """For each episode, the time after its last row that can be drawn."""
@@ -148,11 +172,3 @@ class EpisodeIndex:
         which = np.searchsorted(self.memory[totals, : self.count], positions, side="right")
         found = self.memory.take(which, axis=1)
         return EpisodeRanges(*found[:COLUMNS]), found[totals] - positions
-
-    @cached_property
-    def _by_lane(self) -> tuple[Ints, Ints]:
-        """The episodes' order by lane and then by time, and a sorted key for each."""
-        lane, stop = self.episodes.lane, self.episodes.stop
-        # NumPy sorts narrow integers in linear time.
-        order = np.argsort(lane.astype(np.min_scalar_type(lane.max(initial=0))), kind="stable")
-        return np.append(order, -1), np.append((lane << 32 | stop)[order], 2**62)

@@ -21,13 +21,14 @@ def open_snapshot(folder: Folder) -> Snapshot | None:
 
 
 def with_episodes(snapshot: Snapshot) -> Snapshot:
-    """The snapshot with the episodes that it lacks, and its segments' starts, read from disk."""
+    """The snapshot with the episodes and the segments' starts that it lacks, read from disk."""
     array, finished = snapshot.arrays[EPISODES], snapshot.finished
     step = max(array.layout.shard_rows, 2**18)
     for start in range(finished.first_id + finished.count, array.stop, step):
         finished = finished.append(read_episodes(snapshot, start, min(start + step, array.stop)))
-    if times := snapshot.arrays.get(SEGMENTS):
-        starts = times.read_range(times.start, times.stop).ravel()
+    times, known = snapshot.arrays.get(SEGMENTS), snapshot.segment_starts
+    if times and (first := times.start + len(known)) < times.stop:
+        starts = np.append(known, times.read_range(first, times.stop))
         snapshot = replace(snapshot, segment_starts=starts)
     return replace(snapshot, finished=finished)
 

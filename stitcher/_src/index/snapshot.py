@@ -11,6 +11,7 @@ import stitcher_storage as storage
 from stitcher._src.base.arrays import DType, Ints, Mask
 from stitcher._src.index.boundaries import RUNNING, TERMINATED, TRUNCATED, LaneProgress
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
+from stitcher._src.index.memo import Memo
 from stitcher._src.index.names import EPISODES
 from stitcher._src.index.schema import Schema
 
@@ -31,6 +32,7 @@ class Snapshot:
         remap_dtype: What each stored goal consists of, or `None` if none are stored.
         goal_counts: `[G]`: how many episodes have reached each goal, if the relabeler counts that.
         writer: The name of the store's last writer. Under one name, no episode id is reused.
+        memo: Later snapshots share it while the store only grows and evicts.
     """
 
     schema: Schema
@@ -42,6 +44,13 @@ class Snapshot:
     remap_dtype: DType | None = None
     goal_counts: Ints | None = None
     writer: str = ""
+    memo: Memo = field(default_factory=Memo, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_cache"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, memo=Memo())  # Not every pickle has one.
 
     @property
     def time(self) -> int:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from stitcher._src.base.timing import POLL
 from stitcher._src.index.loading import with_episodes
 from stitcher._src.index.names import REMAPS
@@ -151,6 +153,9 @@ class StoreFollower(SnapshotProvider):
         arrays.pop(REMAPS, None)  # They were drawn by another relabeler.
         snapshot = record.snapshot(schema, arrays, has_own_goals=has_own_goals(schema, relabel))
         ids, oldest = snapshot.episode_ids, snapshot.oldest_step
+        if earlier:
+            starts = earlier.segment_starts[np.searchsorted(earlier.segment_starts, oldest) :]
+            snapshot = replace(snapshot, segment_starts=starts, memo=earlier.memo)
         if earlier and earlier.episode_ids.stop > ids.start:
             kept = earlier.finished
             kept = kept if kept.oldest_step == oldest else kept.evict(oldest)

@@ -105,7 +105,8 @@ class _RowWeights:
             lane = episodes.lane[part][which]
             if self._start != "any":
                 if self._start == "segment":
-                    keep = np.isin(time, snapshot.segment_starts)
+                    starts = snapshot.segment_starts
+                    keep = np.searchsorted(starts, time, "right") > np.searchsorted(starts, time)
                 else:
                     keep = time == episodes.start[part][which]
                 time, lane = time[keep], lane[keep]

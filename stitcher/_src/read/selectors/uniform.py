@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stitcher._src.base.arrays import Floats
+from stitcher._src.base.arrays import Floats, Ints
 from stitcher._src.base.window import Start
+from stitcher._src.index.episode_index import COLUMNS, EpisodeIndex, EpisodeRanges
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.provider import StoreSnapshot
 from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
@@ -42,20 +43,51 @@ class _SomeRows:
     """The rows from `first_time` on at which a window may start, counted episode by episode."""
 
     def __init__(self, snapshot: Snapshot, start: Start, first_time: int, unfinished: bool) -> None:
-        self._episodes = episodes = snapshot.episodes(unfinished=unfinished)
-        self._segment_starts = snapshot.segment_starts if start == "segment" else None
-        low = np.maximum(episodes.start, first_time)
-        high = snapshot.finished.drawable_stop(episodes)
-        if start == "episode":
-            high = np.minimum(high, episodes.start + 1)
-        elif start == "segment":  # Count in segments, not in time steps.
-            low, high = np.searchsorted(snapshot.segment_starts, (low, high))
-        self._high, self._totals = high, np.cumsum(np.maximum(high - low, 0))
-        self.total = int(self._totals[-1]) if len(high) else 0
+        self._start, self._first_time = start, first_time
+        self._finished, self._segment_starts = snapshot.finished, snapshot.segment_starts
+        self._running = snapshot.running if unfinished else EpisodeIndex()
+        self._finished_totals = self._totals(self._finished)
+        self._running_totals = self._finished_totals[-1] + self._totals(self._running)
+        self.total = int(self._running_totals[-1])
 
     def at(self, positions: Floats) -> Selection:
         numbers = positions.astype(np.int64)
-        which = np.searchsorted(self._totals, numbers, side="right")
-        found = self._high[which] - (self._totals[which] - numbers)
-        time = found if self._segment_starts is None else self._segment_starts[found]
-        return Selection(self._episodes.take(which), time)
+        columns = np.empty((COLUMNS, len(numbers)), np.int64)
+        from_end, is_running = np.empty_like(numbers), numbers >= self._finished_totals[-1]
+        for index, totals, mine in (
+            (self._finished, self._finished_totals, ~is_running),
+            (self._running, self._running_totals, is_running),
+        ):
+            after = np.searchsorted(totals, numbers[mine], side="right")
+            columns[:, mine] = index.episodes.take(after - 1)
+            from_end[mine] = totals[after] - numbers[mine]
+        episodes = EpisodeRanges(*columns)
+        found = self._bounds(episodes)[1] - from_end
+        time = self._segment_starts[found] if self._start == "segment" else found
+        return Selection(episodes, time)
+
+    def _bounds(self, episodes: EpisodeRanges) -> tuple[Ints, Ints]:
+        """The range of each episode's rows: in time steps, or in segments if it starts at those."""
+        low = np.maximum(episodes.start, self._first_time)
+        high = self._finished.drawable_stop(episodes)
+        if self._start == "episode":
+            high = np.minimum(high, episodes.start + 1)
+        elif self._start == "segment":
+            low, high = np.searchsorted(self._segment_starts, (low, high))
+        return low, high
+
+    def _totals(self, index: EpisodeIndex) -> Ints:
+        """`[count + 1]`: the rows before each episode. It counts only those that are new.
+
+        Like the index's own memory, the array is shared, and is written only beyond its count.
+        """
+        key = _SomeRows, self._start, self._first_time
+        counted, totals = index.memo.get(key, (0, np.zeros(1, np.int64)))
+        if counted < index.count:
+            if len(totals) <= index.count:
+                totals = np.pad(totals[: counted + 1], (0, index.count * 5 // 4 - counted))
+            low, high = self._bounds(index.episodes.take(slice(counted, None)))
+            new = totals[counted] + np.cumsum(np.maximum(high - low, 0))
+            totals[counted + 1 : index.count + 1] = new
+            index.memo[key] = index.count, totals
+        return np.asarray(totals[: index.count + 1])
