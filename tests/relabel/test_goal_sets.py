@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -10,7 +11,9 @@ import pytest
 
 import stitcher
 from helpers import assert_same_bits, draw, filled, with_masks
+from stitcher._src.relabel import mask_history
 from stitcher.packing import Bits
+from stitcher_storage import Array
 
 
 def by_buffer(segment, **options):
@@ -189,3 +192,126 @@ def test_a_rollback_to_running_episodes_that_are_all_evicted(tmp_path, autoreset
     assert set(batch.goal.tolist()) == {1, 2}
     assert np.array_equal(batch.goal_index[:, 0] % (10 + 10 * batch.index[:, 1]), 3 * batch.goal)
     assert stitcher.verify(tmp_path, progress=False).ok
+
+
+def running(masks, ends=False):
+    """A segment with the masks `[T, B, G]`."""
+    zeros, obs = np.zeros(masks.shape[:2], np.int32), {"mask": masks}
+    return stitcher.Segment(obs, zeros, zeros, (zeros > 0) | ends, final_obs=obs, goal=zeros)
+
+
+def changing(steps, seed=0):
+    """Three lanes, whose goals change at every step, now and then, or hardly ever."""
+    chances = [1, 0.5, 0.1, 0.05, 0.02, 0.01, 0.003, 0]
+    return np.logical_xor.accumulate(np.random.default_rng(seed).random((steps, 3, 8)) < chances)
+
+
+def snapshot_of(reader):
+    return reader._engine.sampler.provider.stores()[0].snapshot
+
+
+def some_goals(relabel, snapshot, rng, size=64, newest=10**9):
+    """The goals of some rows of running episodes, and the arguments of the plain way."""
+    rows = snapshot.running.rows
+    episode, time = snapshot.running.find_rows(rng.integers(0, max(rows, 1), size * (rows > 0)))
+    time, uniform = np.maximum(time, snapshot.time - newest), rng.random((len(time), 3))
+    goals = relabel.draw_goals(snapshot, episode, time, time >= 0, uniform)
+    return goals, (snapshot, episode, time, uniform[:, 1:])
+
+
+def check_goals(relabel, snapshot, seed):
+    rng = np.random.default_rng(seed)
+    goals, rows = some_goals(relabel, snapshot, rng, rng.choice([1, 200]), rng.choice([5, 10**9]))
+    if len(goals.time):
+        plain = relabel._draw_now(*rows)
+        assert np.array_equal(goals.ids, plain["id"])
+        assert np.array_equal(goals.time, rows[2] + plain["offset"])
+
+
+SHARED = stitcher.GoalSet("mask", rarity=0.5, unreached=0.2)
+
+
+@pytest.mark.parametrize(
+    ("autoreset", "tight"),
+    [
+        ("same_step", False),
+        ("next_step", True),
+        pytest.param("same_step", True, marks=pytest.mark.slow),
+        pytest.param("next_step", False, marks=pytest.mark.slow),
+    ],
+)
+def test_running_episodes_get_the_goals_of_a_full_reading(autoreset, tight, monkeypatch):
+    if tight:
+        monkeypatch.setattr(mask_history, "_SPARE_GAPS", -20)
+        monkeypatch.setattr("stitcher._src.relabel.mask_runs._CELLS", 2**12)
+    rng, seen = np.random.default_rng(0), []
+    options = {"relabel": SHARED, "unfinished": True, "autoreset": autoreset, "capacity": 900}
+    buffers = [filled(**options), filled(pack={"mask": Bits()}, **options)]
+    masks = [changing(600, seed) for seed in (0, 1)]
+    with ThreadPoolExecutor(3) as pool:
+        jobs = []
+        for time in range(0, 600, 30):
+            for buffer, mask in zip(buffers, masks, strict=True):
+                segment = running(mask[time : time + 30], rng.random((30, 3)) < [0.02, 0.003, 0])
+                if autoreset == "next_step":
+                    segment = dataclasses.replace(segment, final_obs=None)
+                buffer.add(segment)
+                if time == 450:
+                    buffer.truncate()
+                buffer.wait()
+                seen.append(snapshot_of(buffer))
+                for snapshot in (seen[-1], seen[-1], seen[rng.integers(len(seen))]):
+                    jobs.append(pool.submit(check_goals, SHARED, snapshot, len(jobs)))
+        for job in jobs:
+            job.result()
+
+
+def test_masks_from_before_a_rollback_are_forgotten(tmp_path):
+    options = {"relabel": SHARED, "unfinished": True, "path": tmp_path}
+    with filled(running(changing(50)), **options) as buffer:
+        token = buffer.checkpoint()
+        buffer.add(running(changing(100, seed=1)))
+    sampler = stitcher.Sampler(tmp_path, relabel=SHARED, unfinished=True)
+    some_goals(SHARED, snapshot_of(sampler), np.random.default_rng(0))
+    with filled(running(changing(110, seed=2)), resume=token, **options) as buffer:
+        buffer.flush()
+        sampler.refresh()
+        for seed in range(8):
+            check_goals(SHARED, snapshot_of(sampler), seed)
+            check_goals(SHARED, snapshot_of(buffer), seed)
+
+
+@pytest.mark.parametrize("follow", [False, True])
+def test_a_batch_reads_as_few_masks_of_long_running_episodes_as_of_short_ones(
+    tmp_path, monkeypatch, follow
+):
+    rows, read, rng = [], Array.read, np.random.default_rng(0)
+    monkeypatch.setattr(Array, "read", lambda *x, **y: rows.append(len(x[1])) or read(*x, **y))
+    for length in (1000, 20_000):
+        time, won = np.arange(length + 32)[:, None, None], rng.integers(0, length, (3, 8))
+        masks = (time >= won) & (time < won + length // 4)
+        masks[..., :1] = time % 2
+        path = tmp_path / str(length)
+        with filled(running(masks[:length]), relabel=SHARED, path=path) as buffer:
+            buffer.flush()
+            reader = stitcher.Sampler(path, relabel=SHARED) if follow else buffer
+            some_goals(SHARED, snapshot_of(reader), rng)
+            for start in range(length, length + 32, 8):
+                buffer.add(running(masks[start : start + 8]))
+                buffer.flush()
+                reader._engine.catch_up()
+                rows.clear()
+                some_goals(SHARED, snapshot_of(reader), rng)
+                assert 0 < sum(rows) < 500
+
+
+def test_what_is_remembered_of_masks_that_keep_changing_is_bounded(monkeypatch):
+    monkeypatch.setattr(mask_history, "_SPARE_GAPS", 100)
+    buffer = filled(relabel=SHARED, unfinished=True)
+    for seed in range(10):
+        buffer.add(running(changing(1000, seed)))
+        buffer.wait()
+        some_goals(SHARED, snapshot := snapshot_of(buffer), np.random.default_rng(seed))
+    (versions,) = snapshot.memo.values()
+    assert 0 < sum(x.nbytes for history in versions.values() for x in history) < 10_000
+    check_goals(SHARED, snapshot, 0)

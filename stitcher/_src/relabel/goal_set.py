@@ -1,5 +1,6 @@
 """Relabeling for goals that are ids, of which many can hold in one state."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -28,7 +29,8 @@ from stitcher._src.index.names import REMAPS
 from stitcher._src.index.remaps import ID_REMAP, pick_remap, remap_row
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.index.snapshot import Snapshot
-from stitcher._src.relabel.mask_runs import MaskRuns, read_runs
+from stitcher._src.relabel.mask_history import history_for, rows_by_run
+from stitcher._src.relabel.mask_runs import MaskRuns, read_runs, states_at_once
 from stitcher._src.relabel.relabeler import (
     MAX_K,
     Goals,
@@ -38,6 +40,7 @@ from stitcher._src.relabel.relabeler import (
     TrajectoryGoals,
 )
 from stitcher._src.relabel.scoring import Outcome, ScoredRows, score_with
+from stitcher_storage import Evicted
 
 NO_GOAL = -1
 MAX_GOALS = 2**16
@@ -185,7 +188,16 @@ class GoalSet(Relabeler):
         if REMAPS in snapshot.arrays:
             stored, remap = pick_remap(snapshot, episode, time, wanted, choice)
         remap["id"][~stored] = NO_GOAL
-        if len(rows := np.flatnonzero(wanted & ~stored)):
+        missing = wanted & ~stored
+        running = episode.running & (episode.stop == snapshot.time)
+        if len(rows := np.flatnonzero(missing & running)):
+            # A history also reads earlier states, whose files may be gone while the rows' are not.
+            with contextlib.suppress(Evicted):
+                remap[rows] = self._draw_running(
+                    snapshot, episode.lane[rows], time[rows], for_new_goal[rows]
+                )
+                missing[rows] = False
+        if len(rows := np.flatnonzero(missing)):
             remap[rows] = self._draw_now(
                 snapshot, episode.take(rows), time[rows], for_new_goal[rows]
             )
@@ -246,7 +258,7 @@ class GoalSet(Relabeler):
     ) -> HostArray:
         """Remaps `[N, k]` for N rows, from `counts[episode, G]` and `uniform[N, k, 2]`."""
         episode, time, (number, coin) = episode[:, None], time[:, None], np.moveaxis(uniform, -1, 0)
-        weights = np.ceil(_WEIGHT * np.maximum(counts, 1.0) ** -self.rarity).astype(np.int64)
+        weights = self._weights(counts)
         pick = partial(_pick_on_host, number, runs.run_at(episode, time))
         ids, arrives = self._choose(runs.true, runs.ahead, weights[runs.episode], coin, pick)
         remaps = np.empty(ids.shape, ID_REMAP)
@@ -272,6 +284,28 @@ class GoalSet(Relabeler):
                 runs, counts, in_part, time[rows], uniform[rows, None]
             )
         return remaps[:, 0]
+
+    def _draw_running(
+        self, snapshot: Snapshot, lane: Ints, time: Ints, uniform: Floats
+    ) -> HostArray:
+        """`_draw_now` for rows of running episodes, at a cost that their length does not change."""
+        mask, order = self._mask(snapshot), np.lexsort((time, lane))
+        earliest = order[np.diff(lane[order], prepend=-1) != 0]
+        history = history_for(snapshot, mask, lane[earliest], time[earliest])
+        weights, remaps = self._weights(self._counts(snapshot)), np.zeros(len(time), ID_REMAP)
+        for rows in np.split(order, range(states_at_once(mask), len(order), states_at_once(mask))):
+            run, true, ahead = rows_by_run(snapshot, mask, history, lane[rows], time[rows])
+            number, coin = uniform[rows].T
+            pick = partial(_pick_on_host, number, run)
+            remaps["id"][rows], arrives = self._choose(true, ahead, weights, coin, pick)
+            at = rows[arrives]
+            arrival = history.arrivals(snapshot, mask, lane[at], time[at], remaps["id"][at])
+            remaps["offset"][at] = arrival - time[at]
+        return remaps
+
+    def _weights(self, counts: Ints) -> Ints:
+        weights: Floats = np.ceil(_WEIGHT * np.maximum(counts, 1.0) ** -self.rarity)
+        return weights.astype(np.int64)
 
     def _read_runs(
         self, snapshot: Snapshot, episodes: EpisodeRanges, first: Ints

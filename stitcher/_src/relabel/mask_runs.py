@@ -60,6 +60,11 @@ class MaskRuns:
         return reached - time
 
 
+def states_at_once(mask: Leaf) -> int:
+    """How many states' masks, with their indices, take a bounded memory."""
+    return max(_CELLS // max(mask.shape[0], 32), 1)
+
+
 def read_runs(
     snapshot: Snapshot, mask: Leaf, episodes: EpisodeRanges, first: Ints, k: int
 ) -> Iterator[tuple[slice, MaskRuns]]:
