@@ -40,6 +40,7 @@ from ._src.inspect.episodes import Episodes as Episodes
 from ._src.inspect.stats import Stats as Stats
 from ._src.inspect.verify import Report as Report
 from ._src.inspect.verify import verify as verify
+from ._src.read.pool.pool import Pool as Pool
 from ._src.relabel.goal_set import GoalSet as GoalSet
 from ._src.relabel.hindsight import Hindsight as Hindsight
 from ._src.relabel.strategies import geometric as geometric

@@ -73,6 +73,7 @@ class Run:
     capacity: int
     prioritize: float | None
     path: str | None = None
+    pool_rows: int = 0  # With any, batches come from a pool of that size.
 
     def start(self):
         next_step, final_obs = self.reset == "next_step", self.reset == "final_obs"
@@ -171,12 +172,19 @@ class Run:
         assert len(self.buffer) == len(expected)
         self.check_sampling(expected)
 
+    def draw(self, size, gamma=1.0, **form):
+        if not self.pool_rows:
+            return draw(self.buffer, size, gamma=gamma, **form)
+        pool = self.buffer.pool(self.pool_rows, **form)
+        pool = self.buffer.refill(pool, self.pool_rows // 3)
+        return jax.device_get(pool.sample(jax.random.key(self.model.time), size, gamma))
+
     def check_sampling(self, expected):
         if expected:
-            self.check_batch(draw(self.buffer, BATCH, gamma=0.5), expected)
+            self.check_batch(self.draw(BATCH, gamma=0.5), expected)
         else:
             with pytest.raises(stitcher.NotReady):
-                self.buffer.sample(BATCH)
+                self.draw(BATCH)
 
     def check_episodes(self, episodes, remaps=False):
         held = self.model.held(self.floor)
@@ -234,7 +242,7 @@ class Run:
                 assert transition.next
                 assert tuple(goal) in allowed[state]
                 assert rows["goal_index"][i][:2] == [goal[1], goal[0]]
-        if len(expected) <= BATCH // 20:
+        if len(expected) <= BATCH // 20 and not 0 < self.pool_rows < BATCH:
             assert seen == expected.keys()
 
 

@@ -1,4 +1,4 @@
-"""Random runs beside the plain model: n-step returns, windows, stacks and passes."""
+"""Random runs beside the plain model: n-step returns, windows, stacks, passes and pools."""
 
 import functools
 from collections import Counter
@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stitcher
-from helpers import draw
 from model_run import Run, picture, programs, relabeler, reward_fn, run_beside_model, runs
 from stitcher import Window
 
@@ -70,16 +69,16 @@ class FormRun(Run):
         }
         if not allowed:
             with pytest.raises(stitcher.NotReady):
-                self.buffer.sample(BATCH, **options, **self.form)
+                self.draw(BATCH, **options, **self.form)
             return None
-        batch, seen = draw(self.buffer, BATCH, **options, **self.form), set()
+        batch, seen = self.draw(BATCH, **options, **self.form), set()
         for row in rows_of(batch):
             state = (row.index[1], row.index[0], 1)
             seen.add(state)
             self.check_origin(row, expected[state])
             (self.check_window if "window" in self.form else self.check_return)(row, state)
         assert seen <= allowed
-        assert seen == allowed or len(allowed) > BATCH // 20
+        assert seen == allowed or len(allowed) > BATCH // 20 or 0 < self.pool_rows < BATCH
         return None
 
     def check_origin(self, row, transition):
@@ -212,6 +211,23 @@ def test_each_form_agrees_with_model(form, examples, scale):
 
     @settings(max_examples=examples * scale)
     @given(runs(FormRun, form=FORMS[form], jit=st.booleans(), **options), st.booleans(), programs)
+    def check(run, on_disk, operations):
+        run_beside_model(run, on_disk, operations)
+
+    check()
+
+
+@pytest.mark.parametrize("scale", [1, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("form", "examples"), [("plain", 5), ("n_step", 4), ("window", 8)])
+@pytest.mark.timeout(1800)
+def test_each_form_of_pool_agrees_with_model(form, examples, scale):
+    kind, options = Run, {"prioritize": st.none(), "pool_rows": st.sampled_from([3, 8192, 8192])}
+    if form != "plain":
+        kind, options = FormRun, options | {"form": FORMS[form], "jit": st.just(True)}
+        options |= {"stack": st.sampled_from([1, 3]), "pad": st.sampled_from(["zeros", "first"])}
+
+    @settings(max_examples=examples * scale)
+    @given(runs(kind, **options), st.booleans(), programs)
     def check(run, on_disk, operations):
         run_beside_model(run, on_disk, operations)
 

@@ -12,11 +12,21 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import stitcher
-from helpers import FUTURE, ROOT, assert_same_bits, counting, draw, filled, run_python
+from helpers import (
+    FUTURE,
+    ROOT,
+    assert_same_bits,
+    check_counting_batch,
+    counting,
+    draw,
+    filled,
+    run_python,
+)
 from stitcher._src.write import transfer
 from stitcher.packing import Bits
 
 OPTIONS = {"relabel": stitcher.Hindsight(FUTURE.reward_fn, achieved="id"), "pack": {"bits": Bits()}}
+NAMES, COLLECTIVES = ("model", "data"), "all-gather|all-to-all|all-reduce|collective-permute"
 WINDOW = stitcher.Window(7, start="segment", across=True)
 
 
@@ -85,7 +95,7 @@ LAYOUTS = {
     "named": lambda s: over_lanes(s, mesh()),
     "explicit": lambda s: over_lanes(s, mesh(kind=AxisType.Explicit)),
     "one device": lambda s: over_lanes(s, mesh((1,), kind=AxisType.Explicit)),
-    "replicas": lambda s: over_lanes(s, mesh((2, 2), ("model", "data"))),
+    "replicas": lambda s: over_lanes(s, mesh((2, 2), NAMES)),
     "packed": lambda s: jax.jit(filled(**OPTIONS).pack)(
         over_lanes(s, mesh(kind=AxisType.Explicit))
     ),
@@ -120,7 +130,7 @@ class Sharded:
         buffer.wait()
         assert_same_bits(plain(buffer.sample(64, window=WINDOW)), plain(expected))
         assert len(programs) == 1
-        assert not re.search("all-gather|all-to-all|all-reduce|collective-permute", programs[0])
+        assert not re.search(COLLECTIVES, programs[0])
 
     def test_segments_that_are_not_split_over_lanes_are_refused(self):
         with pytest.raises(ValueError, match="pass device_axis=True"):
@@ -156,7 +166,7 @@ class Sharded:
     def test_under_a_mesh_that_is_set_for_the_whole_program(self, kind):
         expected, ambient = (
             filled(whole(), whole(), **OPTIONS),
-            mesh((2, 2), ("model", "data"), kind),
+            mesh((2, 2), NAMES, kind),
         )
         expected = [plain(expected.sample(8, n_step=2)) for _ in range(2)]
         segments = whole(), over_lanes(whole(), ambient)
@@ -164,6 +174,48 @@ class Sharded:
             buffer, sharding = filled(*segments, **OPTIONS), NamedSharding(ambient, P("data"))
             batches = [buffer.sample(8, n_step=2, sharding=s) for s in (None, sharding)]
         assert_same_bits(list(map(plain, batches)), expected)
+
+    @pytest.mark.parametrize(
+        ("shape", "spec", "kind"),
+        [
+            (256, P("data"), AxisType.Auto),
+            ((2, 128), P(None, ("model", "data")), AxisType.Explicit),
+        ],
+    )
+    def test_each_device_draws_from_its_own_part_of_a_pool(self, shape, spec, kind):
+        buffer, devices = filled(counting(0, 500), relabel=FUTURE), mesh((2, 2), NAMES, kind)
+        sharding, key = NamedSharding(devices, spec), jax.random.key(0)
+        with jax.set_mesh(devices):
+            pool = buffer.refill(buffer.refill(buffer.pool(2048, sharding=sharding), 700), 700)
+            program = jax.jit(lambda pool: pool.sample(key, shape)).lower(pool).compile()
+            batch = program(pool)
+        check_counting_batch(batch)
+        assert not re.search(COLLECTIVES, program.as_text())
+        assert all(x.sharding.is_equivalent_to(sharding, x.ndim) for x in jax.tree.leaves(batch))
+        shards = pool.layout.shards
+        for x in jax.tree.leaves(pool):
+            assert len(x.addressable_shards[0].data) * shards == len(x)
+        parts = {np.asarray(x.data).tobytes() for x in batch.index.addressable_shards}
+        assert len(parts) == shards
+        with pytest.raises(ValueError, match="a size that the devices divide"):
+            pool.sample(key, 7)
+
+    @pytest.mark.parametrize(("split", "spec"), [(True, P("data")), (True, P()), (False, P())])
+    def test_a_pool_inside_shard_map(self, split, spec):
+        sharding = NamedSharding(mesh(), P("data") if split else P())
+        buffer, keys = filled(counting(0, 500)), jax.random.split(jax.random.key(0), 4)
+        pool = buffer.pool(2048, like=counting(0, 1), **{"sharding": sharding} if split else {})
+        pool = buffer.refill(pool if split else jax.device_put(pool, sharding), 100)
+        options = {"mesh": mesh(), "in_specs": (spec, P("data")), "out_specs": P("data")}
+        batch = jax.jit(jax.shard_map(lambda p, k: p.sample(k[0], 64), **options))(pool, keys)
+        assert batch.obs.shape == (256, 40)
+        check_counting_batch(batch)
+
+    def test_a_pool_stays_on_the_device_that_it_was_made_on(self):
+        buffer, device = filled(counting(0, 10)), jax.devices()[3]
+        with jax.default_device(device):
+            pool = buffer.refill(buffer.refill(buffer.pool(64), 16), 16)
+            assert pool.sample(jax.random.key(0), 4).obs.devices() == {device}
 
     def test_one_device_and_passes(self):
         buffer, device = filled(counting(0, 10)), jax.devices()[3]

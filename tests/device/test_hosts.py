@@ -92,7 +92,20 @@ with filled(relabel=FUTURE, path=f"{sys.argv[2]}/host-{host}", seed=host, priori
     share = jax.jit(lambda b: (b.weight * (b.obs[:, 0] % 1000 < 4)).sum() / b.weight.sum())(batch)
     buffer.update_priorities(batch.index, jax.jit(lambda b: 1e9 * (b.action == 7) + 1)(batch))
     assert (mine(buffer.sample(8, sharding=rows).action) == 7).all()
-    print(json.dumps([len(buffer), np.unique(mine(batch.weight)).tolist(), float(share)]))
+    figures = [len(buffer), np.unique(mine(batch.weight)).tolist(), float(share)]
+
+with filled(relabel=FUTURE, seed=host) as buffer:
+    add(0, 10)
+    with pytest.raises(stitcher.NotReady):
+        buffer.pool(512, sharding=rows)
+    pool = buffer.refill(buffer.pool(512, like=counting(0, 1), sharding=rows), 128)
+    assert not pool.ready
+    add(10, 30)
+    pooled = buffer.refill(buffer.refill(pool, 128), 128).sample(jax.random.key(0), 64)
+    time, lane, _ = mine(pooled.index).T
+    assert (mine(pooled.obs) == (1000 * time + lane + 4 * host)[:, None]).all()
+    assert np.allclose(mine(pooled.weight), figures[1])
+print(json.dumps(figures))
 """
 
 

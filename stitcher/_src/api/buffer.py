@@ -177,6 +177,7 @@ class EpisodeBuffer(Reader):
         """
         timeout = self._engine.check_call("checkpoint", timeout)
         token = self._engine.on_writer(self._engine.stitcher.checkpoint, timeout)
+        self._engine.feeder.forget()  # A run that resumes here has read nothing ahead.
         self._engine.writer.check_packing()
         return token
 
@@ -231,6 +232,7 @@ class EpisodeBuffer(Reader):
         try:
             self._engine.finish_callbacks()
         finally:
+            self._engine.feeder.forget()
             self._engine.writer.close(timeout)
 
     def __enter__(self) -> Self:

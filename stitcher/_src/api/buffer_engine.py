@@ -13,12 +13,15 @@ from stitcher._src.api.engine import Engine
 from stitcher._src.api.rate_limiter import RateLimit, RateLimiter
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
+from stitcher._src.index.schema import Schema
 from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.pool.feeder import Feeder
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.write import opening
 from stitcher._src.write.forgotten import close_if_forgotten
+from stitcher._src.write.settings import Settings
 from stitcher._src.write.stitching import Stitcher
 from stitcher._src.write.transfer import queued_bytes, send
 from stitcher._src.write.validate import ValidSegment, validate
@@ -111,6 +114,12 @@ class BufferEngine(Engine):
     def check_open(self) -> None:
         self.writer.check_open()
 
+    def known_schema(self) -> Schema | None:
+        return self.schema
+
+    def settings_for(self, example: Segment) -> Settings:
+        return self.stitcher.settings
+
     def catch_up(self) -> None:
         self.wait(TIMEOUT)
 
@@ -118,6 +127,10 @@ class BufferEngine(Engine):
         if self._limiter and not self.writer.stopped:  # Once closed, there is no actor to wait for.
             return self._limiter.lets_sample(rows)
         return super().has_enough(rows)
+
+    def may_refill(self, rows: int) -> bool:
+        """Whether a refill of so many rows would not have to wait for the rate limit."""
+        return not self._limiter or self.writer.stopped or self._limiter.lets_sample(rows)
 
     def turn(self, rows: int, timeout: float | None) -> AbstractContextManager[None]:
         self.warn_of_eviction(stacklevel=3)
@@ -131,6 +144,7 @@ class BufferEngine(Engine):
         """Takes over what another stitcher holds. Only for a new buffer, whose writer is idle."""
         self.stitcher.store, self.stitcher.snapshot = other.store, other.snapshot
         self.stitcher.random = self.random = other.random
+        self.feeder = Feeder(self.sampler, self.random)
         self.schema = other.snapshot.schema if other.snapshot else None
 
     def warn_of_eviction(self, *, stacklevel: int) -> None:
@@ -174,8 +188,12 @@ class _Published(SnapshotProvider):
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
         self._writer.wait_for(condition, timeout, what)
 
+    def hold(self) -> AbstractContextManager[object]:
+        store = self._writer.stitcher.store
+        return store.deleting if store.folder else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def retry(self) -> Iterator[dict[Hashable, int]]:
-        """Keeps the writer from deleting files. A first try does not, since that seldom matters."""
-        with self._writer.stitcher.store.deleting:
+        """Holds the files. A batch's first try does not, since that seldom matters."""
+        with self.hold():
             yield {}

@@ -6,18 +6,23 @@ from contextlib import AbstractContextManager
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stitcher._src.base import trees
 from stitcher._src.base.arrays import Array
 from stitcher._src.base.caller import Owner
 from stitcher._src.base.checks import check_share, check_timeout
 from stitcher._src.base.errors import NotReady
 from stitcher._src.base.random_stream import RandomStream
+from stitcher._src.base.segment import Segment
 from stitcher._src.device import allocator
 from stitcher._src.device.placement import on_all_hosts, own_rows
+from stitcher._src.index.schema import Schema
 from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.pool.feeder import Feeder
 from stitcher._src.read.request import BatchSpec
 from stitcher._src.read.selectors.prioritized import PrioritizedSelector
 from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.read.selectors.uniform import UniformSelector
+from stitcher._src.write.settings import Settings
 
 _HIGHEST_PRIORITY = 1e30  # A sum tree holds float32.
 
@@ -34,6 +39,7 @@ class Engine:
 
     def __init__(self, sampler: HostSampler, random: RandomStream) -> None:
         self.sampler, self.random, self.owner = sampler, random, Owner()
+        self.feeder = Feeder(sampler, random)
         self._agreed: set[BatchSpec] = set()
         allocator.reuse_large_blocks()
 
@@ -44,6 +50,20 @@ class Engine:
 
     def check_open(self) -> None:
         """Raises if no endless iterator may be made any more."""
+
+    def known_schema(self) -> Schema | None:
+        """That of the stores, if any has had a segment."""
+        stores = self.sampler.provider.stores()
+        return stores[0].snapshot.schema if stores else None
+
+    def settings_for(self, example: Segment) -> Settings:
+        """Those under which segments like this one are stored, as far as they decide its schema."""
+        settings, schema = Settings(1, "same_step", self.sampler.relabel), self.known_schema()
+        obs = schema.obs.build(schema.obs.leaves) if schema else example.obs
+        for (keys, _), leaf in zip(trees.paths(obs), trees.flatten(obs)[0], strict=True):
+            if packing := getattr(leaf, "packing", None):
+                settings.packings[keys] = packing
+        return settings
 
     def catch_up(self) -> None:
         """Takes in the newest steps."""

@@ -1,4 +1,4 @@
-"""`add` and `sample` for training loops that are one jitted program, through `io_callback`.
+"""A buffer's calls for training loops that are one jitted program, through `io_callback`.
 
 A callback holds one of JAX's threads, which may be its only one. So nothing here, nor the writer
 that a callback waits for, may ask JAX for any work: both see small arguments or NumPy arrays alone.
@@ -7,12 +7,14 @@ that a callback waits for, may ask JAX for any work: both see small arguments or
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from itertools import chain
+from typing import Any, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from stitcher._src.api import pools
 from stitcher._src.api.buffer_engine import BufferEngine
 from stitcher._src.base.arrays import HostArray, KeyPath, PyTree
 from stitcher._src.base.checks import check_share, check_timeout
@@ -27,10 +29,17 @@ from stitcher._src.packing.masking import masked
 from stitcher._src.packing.packed import is_packed, unpack_tree
 from stitcher._src.read.assemble import assemble, to_trees
 from stitcher._src.read.footprint import check_fits
-from stitcher._src.read.request import Options, Request, Size
+from stitcher._src.read.pool.layout import Form, PoolLayout
+from stitcher._src.read.pool.pieces import joined, stay
+from stitcher._src.read.pool.pool import Pool, empty_pool, insert
+from stitcher._src.read.request import BatchSpec, Options, Request, Size
 from stitcher._src.read.stored_batch import StoredBatch
 from stitcher._src.write.transfer import pack_arrays
 from stitcher._src.write.validate import SegmentArrays, ValidSegment
+
+S = TypeVar("S", bound=Segment | None)
+
+_POOL_PIECES = 8  # A new pool is filled with so many pieces at a time.
 
 
 class InJit:
@@ -98,10 +107,7 @@ class InJit:
 
         def draw(engine: BufferEngine, numbers: dict[str, HostArray]) -> tuple[StoredBatch, Any]:
             shares = {name: check_share(name, np.asarray(x).item()) for name, x in numbers.items()}
-            if wait:
-                engine.writer.catch_up(timeout)
-            engine.writer.check_failure()
-            if not (engine.has_enough(request.size) and engine.sampler.can_draw(spec)):
+            if not (_can_draw(engine, spec, wait, timeout) and engine.has_enough(request.size)):
                 return zeros, np.False_
             asked = replace(request, beta=shares.get("beta", request.beta))
             with engine.turn(request.size, timeout):
@@ -114,6 +120,79 @@ class InJit:
         batch = assemble(to_trees(stored, schema, relabel), gamma, relabel, spec)
         batch = jax.tree.map(partial(masked, ready), batch)
         return (unpack_tree(batch) if request.unpack else batch), ready
+
+    def pool(
+        self,
+        rows: int,
+        like: Segment | None = None,
+        *,
+        wait: bool = True,
+        timeout: float | None = TIMEOUT,
+        **form: Unpack[Form],
+    ) -> Pool:
+        """A pool that is filled when the program runs. With nothing to draw, it is not `ready`.
+
+        Args:
+            rows: How many to hold.
+            like: An example of a segment, or its `jax.eval_shape`. It is needed unless `add` has
+                been traced, or the buffer has a segment.
+            wait: Whether to wait for all that was added, so that a seed always gives the same run.
+            timeout: The seconds to wait for that, or `None` for no limit.
+            form: That of `EpisodeBuffer.pool`, but `sharding`.
+        """
+        timeout = check_timeout(timeout)
+        self._refuse_fork("pool")
+        engine = min(self._engines, key=lambda engine: engine.schema is None)
+        if like is None and engine.schema is None:
+            raise ValueError(
+                "The shapes of a pool are not known yet. Pass an example segment as `like`, such "
+                "as the jax.eval_shape of your rollout's."
+            )
+        layout = pools.layout_for(engine, rows, _narrow_if_exact(like, engine.schema), form)
+        _refuse_sharding(layout)
+        most = min(_POOL_PIECES * layout.piece, layout.capacity)
+
+        def read(engine: BufferEngine, count: HostArray) -> PyTree:
+            if not _can_draw(engine, layout.spec, wait, timeout):
+                return joined([], layout, most)
+            return joined(chain(*engine.feeder.fill(layout, int(count), stay)), layout, most)
+
+        def fill(pool: Pool, done: jax.Array) -> tuple[Pool, None]:
+            count = jnp.minimum(most, layout.capacity - done)
+            return insert(pool, *self._call("pool", read, count, _shapes(layout, most))), None
+
+        starts = np.arange(0, layout.capacity, most, dtype=np.int32)
+        return jax.lax.scan(fill, empty_pool(layout), starts)[0]
+
+    def refill(
+        self, pool: Pool, rows: int, *, wait: bool = True, timeout: float | None = TIMEOUT
+    ) -> Pool:
+        """As `EpisodeBuffer.refill`. Carry the pool through a scan, and it is written in place.
+
+        Args:
+            pool: One with no sharding.
+            rows: About how many to replace. It cannot be traced.
+            wait: Whether to wait for all that was added, so that a seed always gives the same run.
+            timeout: The seconds to wait for that, or `None` for no limit.
+        """
+        timeout = check_timeout(timeout)
+        self._refuse_fork("refill")
+        for engine in self._engines:
+            rows = pools.check_refill(engine, pool, rows, "in_jit.refill")
+        layout, count = pool.layout, pool.layout.stretches_for(rows)
+        _refuse_sharding(layout)
+
+        def read(engine: BufferEngine, _: HostArray) -> PyTree:
+            if not (_can_draw(engine, layout.spec, wait, timeout) and engine.may_refill(rows)):
+                return joined([], layout, count)
+            with engine.turn(rows, timeout):
+                return joined(chain(*engine.feeder.refill(layout, count, stay)), layout, count)
+
+        if not count:
+            return pool
+        # The argument tells a vmap of several pools from that of one.
+        new: Pool = insert(pool, *self._call("refill", read, pool.held, _shapes(layout, count)))
+        return new
 
     def update_priorities(
         self, index: jax.Array, priorities: jax.Array, *, ready: bool | jax.Array = True
@@ -205,6 +284,26 @@ def shared_schema(engines: Sequence[BufferEngine]) -> Schema | None:
     return schema
 
 
+def _can_draw(engine: BufferEngine, spec: BatchSpec, wait: bool, timeout: float | None) -> bool:
+    if wait:
+        engine.writer.catch_up(timeout)
+    engine.writer.check_failure()
+    return engine.sampler.can_draw(spec)
+
+
+def _shapes(layout: PoolLayout, count: int) -> PyTree:
+    """Those of what `joined` gives."""
+    return layout.shapes(count), np.int32(0)
+
+
+def _refuse_sharding(layout: PoolLayout) -> None:
+    if layout.sharding:
+        raise ValueError(
+            "in_jit works on one device, so its pool takes no sharding. Call the buffer's own pool "
+            "and refill between your jitted steps."
+        )
+
+
 def _split_traced(options: Options) -> tuple[dict[str, Any], dict[str, jax.Array]]:
     """The options that are known now, and `gamma` and `beta` where they are traced."""
     fixed: dict[str, Any] = dict(options)
@@ -216,7 +315,7 @@ def _split_traced(options: Options) -> tuple[dict[str, Any], dict[str, jax.Array
     return fixed, traced
 
 
-def _narrow_if_exact(segment: Segment, schema: Schema | None) -> Segment:
+def _narrow_if_exact(segment: S, schema: Schema | None) -> S:
     """Gives 64-bit NumPy leaves the dtypes that they would have as arguments of the program.
 
     A leaf stays as it is if that would change a bit, or if the buffer stores it in 64 bits.

@@ -8,15 +8,18 @@ import numpy as np
 from jax.sharding import Sharding
 from numpy.typing import ArrayLike
 
+from stitcher._src.api import pools
 from stitcher._src.api.engine import Engine
 from stitcher._src.base.arrays import Array
 from stitcher._src.base.checks import check_int
-from stitcher._src.base.segment import Batch
+from stitcher._src.base.segment import Batch, Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.base.window import Window, WindowBatch
 from stitcher._src.device.placement import on_all_hosts
 from stitcher._src.read.deliver import deliver, unpack_on_device
 from stitcher._src.read.passes import Passes
+from stitcher._src.read.pool.layout import Form
+from stitcher._src.read.pool.pool import Pool
 from stitcher._src.read.prefetch import Batches
 from stitcher._src.read.request import Options, Pad, Request, Size
 
@@ -159,6 +162,40 @@ class Reader:
             raise ValueError("A pass is over single rows of one host. Use sample or batches.")
         self._engine.catch_up()
         return Passes(self._engine.sampler, self._engine.random, request, newest, count)
+
+    def pool(self, rows: int, like: Segment | None = None, **form: Unpack[Form]) -> Pool:
+        """Puts many rows on the device, still packed, for a jitted learner to draw from.
+
+        Each row, with its goal, reward and ending, is distributed as from `sample`. But rows arrive
+        in stretches of up to 128 neighbours, and stay until `refill` replaces them.
+
+        Args:
+            rows: How many to hold. The last state of each episode takes the place of one.
+            like: An example of a segment, or its `jax.eval_shape`. With it, a buffer that has
+                nothing to draw gives an empty pool, such as for the first carry of a scan.
+            form: `n_step`, `window`, `stack`, `pad` and `sharding`, as in `sample`. They hold for
+                every batch of this pool. A window needs a length.
+
+        Raises:
+            NotReady: There is nothing to draw, and no `like`.
+            ValueError: There are priorities, or the pool cannot fit in memory.
+        """
+        self._engine.owner.check("pool")
+        return pools.make_pool(self._engine, rows, like, form)
+
+    def refill(self, pool: Pool, rows: int, *, timeout: float | None = TIMEOUT) -> Pool:
+        """The pool with its oldest rows replaced. With nothing to draw, it comes back unchanged.
+
+        The rows of the next refill are then drawn, and read while your learner runs. So steps
+        reach the pool one refill after they could be drawn.
+
+        Args:
+            pool: It is donated: go on with the one that is returned.
+            rows: About how many to replace. It is rounded up to whole stretches. A `RateLimit`
+                counts these rows, and not those that you draw from the pool.
+            timeout: The seconds to wait for a `RateLimit`, or `None` for no limit.
+        """
+        return pools.refill(self._engine, pool, rows, self._engine.check_call("refill", timeout))
 
     def update_priorities(self, index: Array, priorities: ArrayLike) -> None:
         """Sets the priorities of rows, such as their absolute TD errors. It waits for both arrays.

@@ -25,13 +25,7 @@ class Placement:
 
     @staticmethod
     def of(sharding: Any, shape: tuple[int, ...]) -> "Placement":
-        if not isinstance(sharding, NamedSharding) and getattr(sharding, "num_devices", 0) == 1:
-            sharding = NamedSharding(Mesh(list(sharding.device_set), "device"), PartitionSpec())
-        if not isinstance(sharding, NamedSharding):
-            raise TypeError(
-                "sharding must be a NamedSharding of the batch's axes, such as "
-                f'NamedSharding(mesh, P("data")), or that of one device, not {sharding!r}.'
-            )
+        sharding = named(sharding)
         return Placement(sharding, shape, _local_shape(sharding, shape))
 
     def put(self, tree: PyTree) -> PyTree:
@@ -48,6 +42,18 @@ class Placement:
         shape = (*self.shape, *x.shape[len(self.shape) :])
         part: jax.Array = jax.make_array_from_process_local_data(self.sharding, x, shape)
         return part
+
+
+def named(sharding: Any) -> NamedSharding:
+    """A user's sharding, with a mesh even if it is that of one device."""
+    if isinstance(sharding, NamedSharding):
+        return sharding
+    if getattr(sharding, "num_devices", 0) == 1:
+        return NamedSharding(Mesh(list(sharding.device_set), "device"), PartitionSpec())
+    raise TypeError(
+        "sharding must be a NamedSharding of the batch's axes, such as "
+        f'NamedSharding(mesh, P("data")), or that of one device, not {sharding!r}.'
+    )
 
 
 @contextlib.contextmanager

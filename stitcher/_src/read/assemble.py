@@ -93,7 +93,8 @@ def _to_value(leaf: Leaf, rows: Array, present: Array | None) -> Value:
     if leaf.key_impl:
         keys: jax.Array = jax.random.wrap_key_data(jax.device_put(rows), impl=leaf.key_impl)
         return keys
-    return rows.view(leaf.host_dtype)
+    # Only narrow floats are stored as another dtype. A 64-bit leaf may have been narrowed by now.
+    return rows if leaf.stored_dtype == leaf.host_dtype else rows.view(leaf.host_dtype)
 
 
 class _ScoredSequences:

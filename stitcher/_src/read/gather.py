@@ -61,11 +61,11 @@ def gather(
 ) -> StoredBatch:
     """Reads the rows, or the sequences of `length` that begin at them, and draws their goals."""
     snapshot, (episode, time, _) = store.snapshot, rows
-    schema, reads = snapshot.schema, _Reads(snapshot, len(time))
+    schema, reads = snapshot.schema, Reads(snapshot, len(time))
     has_next = time < episode.last_state
-    goals = _draw_goals(snapshot, relabel, rows, has_next, random)
-    index, goal_index = _index(store, episode, time), _index(store, goals.episode, goals.time)
-    origin = Origin(goals.relabeled, index, goal_index)
+    goals = draw_goals(snapshot, relabel, rows, has_next, random)
+    goal_index = batch_index(store, goals.episode, goals.time)
+    origin = Origin(goals.relabeled, batch_index(store, episode, time), goal_index)
 
     if spec.is_plain:
         here, after = locate(snapshot, episode, time), locate(snapshot, episode, time + 1, has_next)
@@ -90,7 +90,7 @@ def gather(
             goal=reads.order(schema.goal, plan.rows, with_time=True),
             extras=reads.order(schema.extras, plan.rows, with_time=True),
             has_frame=plan.has_frame,
-            state=_read_recurrent_state(snapshot, rows) if spec.start == "segment" else None,
+            state=read_recurrent_state(snapshot, rows) if spec.start == "segment" else None,
         )
     if relabel and (field := relabel.goal_field(schema)):
         at_goal = locate(snapshot, goals.episode, goals.time, goals.relabeled)
@@ -101,13 +101,14 @@ def gather(
     return batch
 
 
-def _draw_goals(
+def draw_goals(
     snapshot: Snapshot,
     relabel: Relabeler | None,
     rows: Selection,
     has_next: Mask,
     random: RowRandom,
 ) -> Goals:
+    """Decides which rows are relabeled, and draws their goals."""
     if relabel is None:
         return Goals(np.zeros_like(has_next), rows.episode, rows.time)
     chance = relabel.relabel_chance if snapshot.finished.has_own_goals else 1
@@ -115,13 +116,14 @@ def _draw_goals(
     return relabel.draw_goals(snapshot, rows.episode, rows.time, wanted, random.goal)
 
 
-def _index(store: StoreSnapshot, episode: EpisodeRanges, time: Ints) -> HostArray:
+def batch_index(store: StoreSnapshot, episode: EpisodeRanges, time: Ints) -> HostArray:
     """`Batch.index`: the time, the lane, and the step within the episode."""
     lane = episode.lane + store.first_lane
-    return np.array([time, lane, time - episode.start], np.int32).T.copy()
+    return np.stack([time, lane, time - episode.start], -1, dtype=np.int32)
 
 
-def _read_recurrent_state(snapshot: Snapshot, rows: Selection) -> list[HostArray]:
+def read_recurrent_state(snapshot: Snapshot, rows: Selection) -> list[HostArray]:
+    """The states that were stored before these rows, each of which begins a segment."""
     first = snapshot.arrays[SEGMENTS].stop - len(snapshot.segment_starts)
     segment = first + np.searchsorted(snapshot.segment_starts, rows.time)
     arrays = (snapshot.arrays[recurrent_array(leaf)] for leaf in snapshot.schema.state.leaves)
@@ -137,7 +139,7 @@ class _Order(NamedTuple):
     position: int
 
 
-class _Reads:
+class Reads:
     """Collects the reads of a batch, to decode each leaf's chunks once and on several cores."""
 
     def __init__(self, snapshot: Snapshot, rows: int) -> None:

@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -26,6 +27,10 @@ from stitcher._src.read.stored_batch import StoredBatch
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher_storage import Evicted
 
+T = TypeVar("T")
+# By the names of some stores, a time before which a draw reads nothing of them.
+SafeFrom: TypeAlias = Mapping[Hashable, int]
+
 _RETRIES = 9
 
 
@@ -35,6 +40,28 @@ class Share(NamedTuple):
     store: StoreSnapshot
     places: Ints | slice
     rows: Selection
+
+
+class Candidates(NamedTuple):
+    """The rows of all stores, with the stores' distributions laid end to end from `starts`."""
+
+    stores: Sequence[StoreSnapshot]
+    distributions: Sequence[RowDistribution]
+    starts: Sequence[float]
+
+    @property
+    def total(self) -> float:
+        return self.starts[-1]
+
+    def select(self, uniform: Floats) -> list[Share]:
+        """A row for each of these numbers in [0, 1)."""
+        (stores, distributions, starts), positions = self, uniform * self.total
+        if len(stores) == 1:
+            return [Share(stores[0], slice(None), distributions[0].at(positions))]
+        return [
+            Share(stores[i], places, distributions[i].at(positions[places] - starts[i]))
+            for i, places in places_by_store(np.searchsorted(starts, positions, "right") - 1)
+        ]
 
 
 class HostSampler:
@@ -82,14 +109,35 @@ class HostSampler:
         self, random: RandomStream, request: Request, count: int = 1
     ) -> list[StoredBatch]:
         """`draw`, with the leaves as they are stored. It asks JAX for no work."""
-        tries = 0
-        while True:
-            try:
-                with self.provider.retry() if tries else contextlib.nullcontext({}) as safe_from:
-                    return self._try_to_draw(random, request, count, safe_from)
-            except Evicted:
-                if (tries := tries + 1) > _RETRIES:
-                    raise
+        attempt = partial(self._try_to_draw, random, request, count)
+        try:
+            return attempt({})
+        except Evicted:
+            return self.retry(attempt)
+
+    def retry(self, attempt: Callable[[SafeFrom], T]) -> T:
+        """Makes a few more attempts at a draw that a writer has overtaken."""
+        for _ in range(_RETRIES - 1):
+            with contextlib.suppress(Evicted), self.provider.retry() as safe_from:
+                return attempt(safe_from)
+        with self.provider.retry() as safe_from:
+            return attempt(safe_from)
+
+    @contextlib.contextmanager
+    def candidates(self, spec: BatchSpec, safe_from: SafeFrom) -> Iterator[Candidates]:
+        """The rows that can be drawn now. No priority changes inside this context.
+
+        Raises:
+            NotReady: There are none.
+        """
+        with self._lock:
+            held = self.provider.stores()
+            stores = [_from_time(store, safe_from.get(store.name, 0)) for store in held]
+            distributions = self._distributions(held, stores, spec)
+            starts = list(accumulate((rows.total for rows in distributions), initial=0.0))
+            if not starts[-1]:
+                raise self.not_ready(spec)
+            yield Candidates(stores, distributions, starts)
 
     def read(
         self, shares: Sequence[Share], random: RowRandom, spec: BatchSpec, length: int
@@ -108,14 +156,7 @@ class HostSampler:
             )
             for store, places, rows in shares
         ]
-
-        def merge(*arrays: HostArray) -> HostArray:
-            merged = np.empty((len(random.row), *arrays[0].shape[1:]), arrays[0].dtype)
-            for share, array in zip(shares, arrays, strict=True):
-                merged[share.places] = array
-            return merged
-
-        return parts[0] if len(parts) == 1 else jax.tree.map(merge, *parts)
+        return merge(shares, parts)
 
     @no_mesh()
     def to_trees(self, batch: StoredBatch) -> Drawn:
@@ -159,19 +200,12 @@ class HostSampler:
         )
 
     def _try_to_draw(
-        self, stream: RandomStream, request: Request, count: int, safe_from: Mapping[Hashable, int]
+        self, stream: RandomStream, request: Request, count: int, safe_from: SafeFrom
     ) -> list[StoredBatch]:
-        """One attempt, which reads nothing of a store before its time in `safe_from`."""
-        with self._lock:
-            held = self.provider.stores()
-            stores = [_from_time(store, safe_from.get(store.name, 0)) for store in held]
-            distributions = self._distributions(held, stores, request.spec)
-            starts = list(accumulate((rows.total for rows in distributions), initial=0.0))
-            if not (total := starts[-1]):
-                raise self.not_ready(request.spec)
-            length = self.checked_length(stores, request)
+        with self.candidates(request.spec, safe_from) as rows:
+            length = self.checked_length(rows.stores, request)
             random = RowRandom.draw(stream, count * request.size)
-            shares = _select(stores, distributions, starts, random.row * total)
+            shares, total = rows.select(random.row), rows.total
         batch = self.read(shares, random, request.spec, length)
         if self.selector.weighted or request.is_global:
             weight = _importance_weights(shares, total, request, count)
@@ -184,11 +218,8 @@ class HostSampler:
         self, held: Sequence[StoreSnapshot], readable: Sequence[StoreSnapshot], spec: BatchSpec
     ) -> list[RowDistribution]:
         """Over the rows in `readable`: the stores that are `held`, or their newer parts."""
-        if spec.start == "segment" and not all(x.snapshot.schema.state.leaves for x in held):
-            raise ValueError(
-                'Window(start="segment") needs segments with a state. Pass Segment(state=...), or '
-                'use start="any".'
-            )
+        if held:
+            spec.check_schema(held[0].snapshot.schema)
         first_times = [spec.first_time(store.snapshot.oldest_step) for store in readable]
         return self.selector.distributions(held, spec.start, first_times)
 
@@ -198,19 +229,17 @@ def places_by_store(store_of_row: Ints) -> list[tuple[int, Ints]]:
     return [(i, np.flatnonzero(store_of_row == i)) for i in sorted(set(store_of_row.tolist()))]
 
 
-def _select(
-    stores: Sequence[StoreSnapshot],
-    distributions: Sequence[RowDistribution],
-    starts: Sequence[float],
-    positions: Floats,
-) -> list[Share]:
-    """The row at each position, with the stores' distributions laid end to end from `starts`."""
-    if len(stores) == 1:
-        return [Share(stores[0], slice(None), distributions[0].at(positions))]
-    return [
-        Share(stores[i], places, distributions[i].at(positions[places] - starts[i]))
-        for i, places in places_by_store(np.searchsorted(starts, positions, "right") - 1)
-    ]
+def merge(shares: Sequence[Share], parts: Sequence[T]) -> T:
+    """One tree of arrays, with what was read for each share in that share's places."""
+
+    def merge_leaf(*arrays: HostArray) -> HostArray:
+        merged = np.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+        for share, array in zip(shares, arrays, strict=True):
+            merged[share.places] = array
+        return merged
+
+    whole: T = parts[0] if len(parts) == 1 else jax.tree.map(merge_leaf, *parts)
+    return whole
 
 
 def _importance_weights(

@@ -1,5 +1,6 @@
 """Where a sampler's snapshots come from: a buffer's writer, or stores on disk."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -44,6 +45,10 @@ class SnapshotProvider(ABC):
     @abstractmethod
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
         """Waits until the condition holds or the provider stops. It may raise `TimeoutError`."""
+
+    def hold(self) -> AbstractContextManager[object]:
+        """A context in which the writer deletes no file, if it is ours. Any thread may leave it."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def retry(self) -> AbstractContextManager[Mapping[Hashable, int]]:

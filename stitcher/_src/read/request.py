@@ -9,6 +9,7 @@ from jax.sharding import Sharding
 from stitcher._src.base.checks import check_choice, check_int, check_shape, check_share
 from stitcher._src.base.window import Start, Window
 from stitcher._src.device.placement import Placement
+from stitcher._src.index.schema import Schema
 
 Pad: TypeAlias = Literal["zeros", "first"]
 Size: TypeAlias = int | tuple[int, ...]
@@ -51,6 +52,14 @@ class BatchSpec:
     @property
     def start(self) -> Start:
         return self.window.start if self.window else "any"
+
+    def check_schema(self, schema: Schema) -> None:
+        """Raises a `ValueError` if segments like these can never give such a batch."""
+        if self.start == "segment" and not schema.state.leaves:
+            raise ValueError(
+                'Window(start="segment") needs segments with a state. Pass Segment(state=...), or '
+                'use start="any".'
+            )
 
     def first_time(self, oldest_step: int) -> int:
         """The first time step at which no frame of a stack can have been evicted."""

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from stitcher._src.base.arrays import Array, Ints, Mask
+from stitcher._src.base.arrays import Array, Ints, Mask, namespace
 from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.locations import Locations, locate
 from stitcher._src.index.snapshot import Snapshot
@@ -59,7 +59,7 @@ class SequencePlan(NamedTuple):
     info: SequenceInfo
     rows: Locations
     frames: Locations
-    has_frame: Mask
+    has_frame: Array
 
 
 def frame_count(length: int, stack: int) -> int:
@@ -74,36 +74,31 @@ def plan_sequences(
     snapshot: Snapshot, rows: Selection, spec: BatchSpec, length: int, *, unfinished: bool
 ) -> SequencePlan:
     """The sequences of `length` rows that begin at these."""
-    own = rows.episode.take(np.s_[:, None])
-    episode, time = own, rows.time[:, None] + np.arange(length + 1)
+    own, steps = rows.episode.take(np.s_[:, None]), np.arange(length + 1)
+    episode, time = own, rows.time[:, None] + steps
     exists = np.ones_like(time, bool)
     if spec.window and spec.window.across:
-        episode, time, exists = _across(snapshot, time, own.lane, unfinished or own.running)
+        episode, time, exists = along_lanes(snapshot, rows, steps[None], unfinished=unfinished)
     known = exists & (time <= episode.last_state)
-    of_rows = episode.take(np.s_[:, :length])
-    flags = _flags(snapshot, of_rows, time[:, :-1], exists[:, :-1])
-    row_locations = locate(snapshot, of_rows, time[:, :-1], np.asarray(flags.valid))
-
-    stacks = np.arange(length + 1)[:, None] + np.arange(spec.stack)
-    stacks, has_frame = np.broadcast_to(stacks, (len(time), *stacks.shape)), known
-    if before := spec.stack - 1:
-        blank = frame_count(length, spec.stack) - 1
-        first = (stacks[..., -1] - (time - episode.start))[..., None]  # The episode's first frame.
-        stacks = np.where(stacks >= first, stacks, blank if spec.pad == "zeros" else first)
-        stacks = np.where(known[..., None], stacks, blank)
-        earlier = time[:, :1] + np.arange(-before, 0)
-        time = np.concatenate([earlier, time, time[:, :1]], axis=1)
-        has_frame = np.concatenate([earlier >= own.start, known, np.zeros_like(known[:, :1])], 1)
-        if episode is not own:
-            episode = episode.take(np.s_[:, np.clip(np.arange(blank + 1) - before, 0, length)])
-    info = SequenceInfo(flags, known, np.ascontiguousarray(stacks, np.int32))
-    return SequencePlan(info, row_locations, locate(snapshot, episode, time, has_frame), has_frame)
-
-
-def _flags(snapshot: Snapshot, episode: EpisodeRanges, time: Ints, exists: Mask) -> StepFlags:
-    stop = snapshot.finished.drawable_stop(episode)
-    valid = exists & (time < stop)
+    valid = (exists & (time < snapshot.finished.drawable_stop(episode)))[:, :-1]
     valid[:, 0] = True  # `passes` also draws rows that have no next state yet.
+    of_rows = episode.take(np.s_[:, :length])
+    flags = step_flags(snapshot, of_rows, time[:, :-1], valid)
+    row_locations = locate(snapshot, of_rows, time[:, :-1], valid)
+
+    stacks, has_frame = stack_frames(time - episode.start, known, spec)
+    if before := spec.stack - 1:
+        time = np.concatenate([time[:, :1] + np.arange(-before, 0), time, time[:, :1]], axis=1)
+        if episode is not own:
+            frames = np.arange(frame_count(length, spec.stack))
+            episode = episode.take(np.s_[:, np.clip(frames - before, 0, length)])
+    info = SequenceInfo(flags, known, np.ascontiguousarray(stacks))
+    frame_locations = locate(snapshot, episode, time, np.asarray(has_frame))
+    return SequencePlan(info, row_locations, frame_locations, has_frame)
+
+
+def step_flags(snapshot: Snapshot, episode: EpisodeRanges, time: Ints, valid: Mask) -> StepFlags:
+    """What the rows at these times are. All flags are false for those that are not `valid`."""
     terminated, truncated = snapshot.endings(episode, time)
     return StepFlags(
         valid=valid,
@@ -111,20 +106,48 @@ def _flags(snapshot: Snapshot, episode: EpisodeRanges, time: Ints, exists: Mask)
         terminated=valid & terminated,
         truncated=valid & truncated,
         first=valid & (time == episode.start),
-        last=valid & (time + 1 == stop) & ~episode.running,
+        last=valid & (time + 1 == snapshot.finished.drawable_stop(episode)) & ~episode.running,
     )
 
 
-def _across(
-    snapshot: Snapshot, time: Ints, lane: Ints, running: bool | Mask
+def stack_frames(step: Array, known: Array, spec: BatchSpec) -> tuple[Array, Array]:
+    """`SequenceInfo.stacks`, and which of the `frame_count` frames exist. It is pure.
+
+    Args:
+        step: `[N, L + 1]`: each position's step within its episode.
+        known: `[N, L + 1]`: whether it holds a state.
+    """
+    xp, positions, before = namespace(known), known.shape[1], spec.stack - 1
+    stacks: Array = np.add.outer(range(positions), range(spec.stack), dtype=np.int32)[None]
+    if not before:
+        return xp.broadcast_to(stacks, (*known.shape, 1)), known
+    blank = frame_count(positions - 1, spec.stack) - 1
+    first = stacks[..., -1:] - step[..., None].astype(np.int32)  # The episode's first frame.
+    stacks = xp.where(stacks >= first, stacks, blank if spec.pad == "zeros" else first)
+    earlier = step[:, :1] >= np.arange(before, 0, -1, dtype=step.dtype)[None]
+    has_frame = xp.concatenate([earlier, known, xp.zeros_like(known[:, :1])], axis=1)
+    return xp.where(known[..., None], stacks, blank), has_frame
+
+
+def along_lanes(
+    snapshot: Snapshot, rows: Selection, steps: Ints, *, unfinished: bool
 ) -> tuple[EpisodeRanges, Ints, Mask]:
-    """The episode and time of each position, and whether it exists, for windows through resets."""
-    episode = snapshot.episode_at(time, lane)
-    is_row = (time >= episode.start) & (time < episode.stop) & (running | ~episode.running)
+    """The positions around some rows, through resets: their episode, time, and whether they exist.
+
+    Args:
+        steps: `[N, S]` or `[1, S]`: how far each lies after its row. They are consecutive, and 0 is
+            among them.
+    """
+    # The row that offers a position lies at most one step further away than the position does.
+    times = rows.time[:, None] + steps[:, :1] + np.arange(-1, steps.shape[1])
+    oldest, sequence = snapshot.oldest_step, np.arange(len(times))[:, None]
+    episode = snapshot.episode_at(np.maximum(times, oldest), rows.episode.lane[:, None])
+    is_row = (times >= np.maximum(episode.start, oldest)) & (times < episode.stop)
+    is_row &= unfinished | ~episode.running
     # Each time offers two states: its row's and, after an episode's last row, the final one.
-    offered = np.stack([is_row, is_row & (time + 1 == episode.stop)], axis=-1)
-    offered = offered.reshape(len(time), -1)
-    taken = np.argsort(~offered, axis=1, kind="stable")[:, : time.shape[1]]
-    sequence = np.arange(len(time))[:, None]
+    offered = np.stack([is_row, is_row & (times + 1 == episode.stop)], axis=-1)
+    rank = (offered & (times < rows.time[:, None])[..., None]).sum(axis=(1, 2))[:, None] + steps
+    offered = offered.reshape(len(times), -1)
+    taken = np.argsort(~offered, axis=1, kind="stable")[sequence, np.maximum(rank, 0)]
     source = sequence, taken // 2
-    return episode.take(source), time[source] + taken % 2, offered[sequence, taken]
+    return episode.take(source), times[source] + taken % 2, offered[sequence, taken] & (rank >= 0)

@@ -92,12 +92,16 @@ class StoredBatch(NamedTuple):
 
     def narrowed(self, schema: Schema, relabel: Relabeler | None) -> Self:
         """This batch in the dtypes that JAX would give it. An error names the user's leaf."""
-        fields: dict[str, Field | None] = {**schema.fields, "next_obs": schema.obs}
-        fields["state"] = schema.state
-        fields["goal_state"] = relabel.goal_field(schema) if relabel else None
-        leaves: dict[str, Any] = {
-            name: [narrow(x, leaf.label) for leaf, x in zip(field.leaves, arrays, strict=True)]
-            for name, field in fields.items()
-            if field and (arrays := getattr(self, name))
-        }
-        return self._replace(info=narrow(self.info), **leaves)
+        return self._replace(info=narrow(self.info), **narrow_fields(self, schema, relabel))
+
+
+def narrow_fields(stored: object, schema: Schema, relabel: Relabeler | None) -> dict[str, Any]:
+    """Those attributes of `stored` that hold the user's leaves, in the dtypes of JAX."""
+    fields: dict[str, Field | None] = {**schema.fields, "next_obs": schema.obs}
+    fields["state"] = schema.state
+    fields["goal_state"] = relabel.goal_field(schema) if relabel else None
+    return {
+        name: [narrow(x, leaf.label) for leaf, x in zip(field.leaves, arrays, strict=True)]
+        for name, field in fields.items()
+        if field and (arrays := getattr(stored, name, None))
+    }

@@ -22,9 +22,9 @@ class Settings:
     capacity: int
     autoreset: Autoreset
     relabel: Relabeler | None
-    pack: PyTree
-    max_bytes: int | None
-    chunk_steps: int | None
+    pack: PyTree = None
+    max_bytes: int | None = None
+    chunk_steps: int | None = None
     packings: dict[tuple[Key, ...], Packing] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -1,0 +1,115 @@
+"""What `pool` and `refill` do on the host, for a buffer, a `Sampler` and `in_jit` alike."""
+
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+
+from stitcher._src.api.engine import Engine
+from stitcher._src.base.checks import check_int
+from stitcher._src.base.errors import NotReady
+from stitcher._src.base.segment import Segment, check_segment
+from stitcher._src.base.units import format_bytes
+from stitcher._src.device import memory
+from stitcher._src.device.placement import no_mesh
+from stitcher._src.index.schema import Schema
+from stitcher._src.read.pool.layout import Form, PoolLayout, check_form
+from stitcher._src.read.pool.pieces import Piece, ToDevice
+from stitcher._src.read.pool.pool import Pool, check_usable, empty_pool, insert
+from stitcher._src.write.validate import validate
+
+
+@no_mesh()
+def make_pool(engine: Engine, rows: int, like: Segment | None, form: Form) -> Pool:
+    engine.sampler.provider.poll()
+    layout = layout_for(engine, rows, like, form)
+    try:
+        _check_ready(engine, layout)
+    except NotReady:
+        if like is None:
+            raise
+        return empty_pool(layout)
+    pool = empty_pool(layout)
+    return _insert_all(pool, engine.feeder.fill(layout, layout.capacity, ToDevice.of(pool)))
+
+
+@no_mesh()
+def refill(engine: Engine, pool: Pool, rows: int, timeout: float | None) -> Pool:
+    rows, layout = check_refill(engine, pool, rows, "refill"), pool.layout
+    engine.sampler.provider.poll()
+    try:
+        _check_ready(engine, layout)
+    except NotReady:
+        return pool
+    if not rows:
+        return pool
+    with engine.turn(max(rows * layout.local_shards // layout.shards, 1), timeout):
+        groups = engine.feeder.refill(layout, layout.stretches_for(rows), ToDevice.of(pool))
+        return _insert_all(pool, groups)
+
+
+def layout_for(engine: Engine, rows: int, like: Segment | None, form: Form) -> PoolLayout:
+    """The layout of a new pool. It raises `NotReady` if neither `like` nor a store gives one."""
+    sampler = engine.sampler
+    _refuse_priorities(engine)
+    spec, _ = check_form(rows, form, sampler.relabel)
+    schema = engine.known_schema() if like is None else _schema_of(like, engine)
+    if schema is None:
+        raise sampler.not_ready(spec)
+    spec.check_schema(schema)
+    layout = PoolLayout.of(rows, form, schema, sampler.relabel)
+    layout.check_source(engine.known_schema(), sampler.relabel)
+    needed = layout.stretch_bytes * layout.capacity * layout.local_shards
+    if jax.default_backend() == "cpu" and needed > (room := memory.room()):
+        raise ValueError(
+            f"A pool of {layout.rows:,} such rows needs {format_bytes(needed)}, and this process "
+            f"has room for {format_bytes(room)}. Ask for fewer rows, or pack the observations."
+        )
+    return layout
+
+
+def check_refill(engine: Engine, pool: object, rows: int, call: str) -> int:
+    """Checks the arguments of a refill, and gives the rows that it replaces."""
+    if not isinstance(pool, Pool):
+        raise TypeError(f"{call} takes a pool and then the rows, not a {type(pool).__name__}.")
+    check_usable(pool, call)
+    _refuse_priorities(engine)
+    pool.layout.check_source(engine.known_schema(), engine.sampler.relabel)
+    return min(check_int("rows", rows, 0), pool.layout.rows)
+
+
+def _insert_all(pool: Pool, groups: Iterable[list[Piece]]) -> Pool:
+    for number, pieces in enumerate(groups):
+        if number:  # Or groups could pile up in front of the device.
+            jax.block_until_ready(pool.held)
+        for piece in pieces:
+            pool = insert(pool, piece.stretches, np.int32(piece.size))
+    return pool
+
+
+def _check_ready(engine: Engine, layout: PoolLayout) -> None:
+    if layout.is_global:
+        engine.agree_with_other_hosts(layout.spec)
+    elif not engine.sampler.can_draw(layout.spec):
+        raise engine.sampler.not_ready(layout.spec)
+
+
+def _refuse_priorities(engine: Engine) -> None:
+    if engine.sampler.selector.weighted:
+        raise ValueError(
+            "A pool cannot follow priorities: its rows arrive with their neighbours, and stay "
+            "while the priorities change. Use sample or batches, or leave out `prioritize`."
+        )
+
+
+def _schema_of(like: Segment, engine: Engine) -> Schema:
+    """The schema that a store of such segments has. The example may be from `jax.eval_shape`."""
+    check_segment(like)
+    schemas = []
+
+    def infer(segment: Segment) -> None:
+        schemas.append(validate(segment, None, engine.settings_for(segment)).schema)
+
+    is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(like))
+    jax.eval_shape(infer, like) if is_abstract else infer(like)
+    return schemas[0]
