@@ -117,7 +117,7 @@ def same_number(achieved, goal, extras):
 )
 def test_a_pass_compiles_nothing_for_its_last_batch_and_that_is_unchanged(options, monkeypatch):
     if "sharding" in options:
-        options = options | {"sharding": jax.sharding.SingleDeviceSharding(jax.devices()[0])}
+        options = options | {"sharding": jax.device_put(0).sharding}
     relabel = stitcher.Hindsight(same_number, achieved="number")
     ours, plain = (
         filled(with_keys_and_bits(40), relabel=relabel, pack={"bits": Bits()}) for _ in range(2)
