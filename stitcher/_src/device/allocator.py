@@ -1,13 +1,23 @@
-"""Two hints to glibc's allocator, which gives freed memory back both too soon and too late."""
+"""Hints to glibc's allocator, which gives freed memory back both too soon and too late.
+
+Each thread allocates from an *arena* of its own. None of these changes a setting of the allocator.
+"""
 
 import ctypes
 import functools
+import mmap
 import sys
-from collections.abc import Callable
+import threading
+import weakref
 
 import numpy as np
 
+from stitcher_storage.parallel import in_background, on_each_helper
+
 _BLOCK_BYTES = 2**24  # As large as a shard. Twice that would hold 200 MB more, on two cores.
+
+_batches = 0  # Since the way of sampling last changed.
+_thread = threading.local()
 
 
 def reuse_large_blocks() -> None:
@@ -17,14 +27,70 @@ def reuse_large_blocks() -> None:
     the user has set its thresholds. So this allocates a large block and frees it untouched.
     """
     np.empty(_BLOCK_BYTES, np.uint8)
+    restart_count()
 
 
 def trim() -> None:
-    """Gives free memory back to the system. Each codec thread's arena would stay at its peak."""
-    if function := _malloc_trim():
-        function(ctypes.c_size_t(0))
+    """Gives free memory back to the system, but for that at the end of other threads' arenas."""
+    if glibc := _glibc():
+        glibc.malloc_trim(ctypes.c_size_t(0))
+
+
+def count_batch() -> None:
+    """Trims after the 1st batch, the 4th, the 16th and so on, which soon costs nothing.
+
+    The compiler and the first batches leave holes that later ones do not use: 70 MB of them,
+    for Craftax batches of 256.
+    """
+    global _batches
+    _batches = count = _batches + 1
+    if count.bit_count() == 1 and count.bit_length() % 2:
+        in_background(trim)
+
+
+def restart_count() -> None:
+    global _batches
+    _batches = 0
+
+
+def shrink_arena() -> None:
+    """Gives back the free end of this thread's arena: allocates it, and discards its pages."""
+    if glibc := _glibc():
+        size, page = _BLOCK_BYTES - 2**17, mmap.PAGESIZE  # A larger block may not come from there.
+        for block in filter(None, [glibc.malloc(ctypes.c_size_t(size)) for _ in range(4)]):
+            whole_pages = ctypes.c_void_p(block + -block % page), ctypes.c_size_t(size - page)
+            glibc.madvise(*whole_pages, mmap.MADV_DONTNEED)
+            glibc.free(ctypes.c_void_p(block))
+
+
+def give_back() -> None:
+    """`trim`, and shrinks the arenas of this thread and of the codec threads.
+
+    Those keep up to 100 MB after raw Craftax batches. It takes locks, so no finalizer may call it.
+    """
+    on_each_helper(shrink_arena)
+    _shrink_and_trim()
+
+
+class TrimWhenFreed:
+    """As an object's last attribute, it trims once the others are freed."""
+
+    def __init__(self) -> None:
+        weakref.finalize(self, _shrink_and_trim).atexit = False
+
+
+def trim_when_thread_ends() -> None:
+    _thread.trim = TrimWhenFreed()
+
+
+def _shrink_and_trim() -> None:
+    shrink_arena()
+    trim()
 
 
 @functools.cache
-def _malloc_trim() -> Callable[..., int] | None:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+def _glibc() -> ctypes.CDLL | None:
+    if sys.platform != "linux" or not hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        return None
+    library.malloc.restype = ctypes.c_void_p
+    return library

@@ -14,10 +14,17 @@ class Upkeep:
     def __init__(self, stitcher: Stitcher) -> None:
         self._stitcher = stitcher
         self._commit_due: float | None = None
-        self._trim_due = time.monotonic() + _TRIM_SECONDS
+        self._trim_due: float | None = None
 
-    def commit_if_due(self) -> float | None:
-        """Gives the seconds until the next commit is due, if one is."""
+    def do_what_is_due(self) -> float | None:
+        """Gives the seconds until more is due, if any is."""
+        waits = self._commit_if_due(), self._trim_if_due()
+        return min((left for left in waits if left is not None), default=None)
+
+    def trim_soon(self) -> None:
+        self._trim_due = self._trim_due or time.monotonic() + _TRIM_SECONDS
+
+    def _commit_if_due(self) -> float | None:
         if self._stitcher.dirty and self._stitcher.store.folder:
             self._commit_due = self._commit_due or time.monotonic() + COMMIT_SECONDS
             if (left := self._commit_due - time.monotonic()) > 0:
@@ -26,7 +33,10 @@ class Upkeep:
         self._commit_due = None
         return None
 
-    def trim_if_due(self) -> None:
-        if time.monotonic() > self._trim_due:
+    def _trim_if_due(self) -> float | None:
+        if self._trim_due:
+            if (left := self._trim_due - time.monotonic()) > 0:
+                return left
             in_background(allocator.trim)
-            self._trim_due = time.monotonic() + _TRIM_SECONDS
+        self._trim_due = None
+        return None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from stitcher._src.base.errors import PackingError
+from stitcher._src.device import allocator
 from stitcher._src.write.queue import Call, WorkQueue
 from stitcher._src.write.stitching import Stitcher
 from stitcher._src.write.transfer import HostSegment, PendingSegment, receive
@@ -33,6 +34,7 @@ class Writer:
         self._close_called = False
         self._received = 0
         self._thread = threading.Thread(target=self._run, name="stitcher-writer", daemon=True)
+        self._trim = allocator.TrimWhenFreed()
         self._thread.start()
 
     @property
@@ -126,11 +128,12 @@ class Writer:
             if folder := self.stitcher.store.folder:
                 folder.release()
             self.queue.finish()
+            allocator.give_back()
 
     def _work(self) -> bool:
         """Does the next piece of work. Gives `False` once there will be no more."""
         most = 1 if self.stitcher.settings.max_bytes else _SEGMENTS_AT_ONCE
-        work, nbytes = self.queue.take(most, self._upkeep.commit_if_due()), 0
+        work, nbytes = self.queue.take(most, self._upkeep.do_what_is_due()), 0
         if isinstance(work, Call):
             work.result = work.function()
             work.done = True
@@ -139,7 +142,7 @@ class Writer:
             nbytes = sum(segment.nbytes for segment in work)
             # Freeing a JAX array lets go of the GIL, and so can take as long as stitching it.
             in_background(work.clear)
-            self._upkeep.trim_if_due()
+            self._upkeep.trim_soon()
         return self.queue.done(nbytes)
 
     def _stitch(self, pending: list[PendingSegment]) -> None:
