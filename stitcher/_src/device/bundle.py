@@ -1,7 +1,7 @@
 """Many small arrays as a few large ones, since each transfer has a fixed cost."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import jax
@@ -12,6 +12,7 @@ from stitcher._src.base.arrays import Array, DType, PyTree
 from stitcher_storage import pieces
 
 _LARGE_BYTES = 2**20  # Such a leaf travels alone, which spares it two copies.
+_MANY = 32  # So many small arrays are worth a program that copies them.
 _JOINED = frozenset(map(np.dtype, "?bhilBHILfd"))  # XLA may alter the NaNs of narrow floats.
 
 
@@ -35,7 +36,7 @@ class Bundle:
         open_groups: dict[DType, tuple[int, int]] = {}  # By dtype: the group, and its size so far.
         places: list[tuple[int, int | None, tuple[int, ...]]] = []
         for x in leaves:
-            if join and x.dtype in _JOINED and 0 < x.size * x.dtype.itemsize < _LARGE_BYTES:
+            if join and _is_small(x):
                 group, offset = open_groups.get(x.dtype, (len(groups), 0))
                 open_groups[x.dtype] = group, offset + x.size
                 if not offset:
@@ -47,6 +48,15 @@ class Bundle:
                 groups.append([x])
         return cls(list(map(_join, groups)), structure, tuple(places))
 
+    def to_device(self) -> Self:
+        """Starts the transfer. A small array takes a CPU 20 µs as an argument, and 65 to put."""
+        small = {i: x for i, x in enumerate(self.arrays) if _is_small(x)}
+        if len(small) < _MANY:
+            return replace(self, arrays=jax.device_put(self.arrays))
+        rest = {i: x for i, x in enumerate(self.arrays) if i not in small}
+        arrays = _copy(small) | jax.device_put(rest)
+        return replace(self, arrays=[arrays[i] for i in range(len(arrays))])
+
     def open(self) -> PyTree:
         return self.structure.unflatten(
             self.arrays[i]
@@ -54,6 +64,15 @@ class Bundle:
             else self.arrays[i][offset : offset + math.prod(shape)].reshape(shape)
             for i, offset, shape in self.places
         )
+
+
+def _is_small(x: Array) -> bool:
+    return x.dtype in _JOINED and 0 < x.size * x.dtype.itemsize < _LARGE_BYTES
+
+
+@jax.jit
+def _copy(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.copy, tree)
 
 
 def _join(arrays: list[Array]) -> Array:

@@ -115,15 +115,15 @@ class Relabeler(ABC):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Relabeler):
             return NotImplemented
-        return self is other or self.value() == other.value()
+        return self is other or self.comparison_key() == other.comparison_key()
 
     def __hash__(self) -> int:
-        return hash(self.value()[0])
+        return hash(self.comparison_key()[0])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "programs"}
 
-    def value(self) -> tuple[Hashable, Hashable]:
+    def comparison_key(self) -> tuple[Hashable, Hashable]:
         """What `==` compares: the class and its fields, then what a subclass has set besides."""
         if not dataclasses.is_dataclass(self):
             return id(self), None

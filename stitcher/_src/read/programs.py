@@ -1,0 +1,55 @@
+"""Compiled programs that call a relabeler: shared where that is safe, and freed with it.
+
+As a static argument of `jax.jit`, a relabeler would be kept for ever. And equal ones would share a
+program even if a global or an attribute that their `reward_fn` reads had changed between them. So
+each relabeler is traced, and takes an equal one's program only if that is the same, to the letter.
+"""
+
+import hashlib
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
+
+import jax
+
+from stitcher._src.base.arrays import PyTree
+from stitcher._src.relabel.relabeler import Relabeler
+
+Program: TypeAlias = Callable[[PyTree], PyTree]
+
+SPARE_PROGRAMS = 8  # So many outlive their relabelers, for the next run of a sweep.
+
+_shared: "weakref.WeakValueDictionary[Hashable, Program]" = weakref.WeakValueDictionary()
+_spare: deque[Program] = deque(maxlen=SPARE_PROGRAMS)
+
+
+def run(
+    function: Callable[..., PyTree], tree: PyTree, relabel: Relabeler | None, *static: Hashable
+) -> PyTree:
+    """`function(tree, relabel, *static)`, jitted."""
+    if relabel is None or jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
+        return _run_plain(function, tree, relabel, static)
+    leaves, structure = jax.tree.flatten(tree)
+    call = function, static, structure, *((x.shape, x.dtype) for x in leaves)
+    if (program := relabel.programs.get(call)) is None:
+        own = jax.jit(lambda tree: function(tree, relabel, *static))
+        key = call, relabel.comparison_key(), _digest(own.lower(tree))
+        program = relabel.programs[call] = _shared.setdefault(key, own)
+        if program not in list(_spare):
+            _spare.append(program)
+    return program(tree)
+
+
+def _digest(lowered: Any) -> Hashable:
+    """What a program computes, with its constants."""
+    text = lowered.as_text()
+    if "callback" in text or "jax.const" in text:  # The text leaves out what these hold.
+        return object()
+    return lowered.out_tree, hashlib.sha256(text.encode()).digest()
+
+
+_run_plain = jax.jit(
+    lambda function, tree, relabel, static: function(tree, relabel, *static),
+    static_argnums=(0, 2, 3),
+)
