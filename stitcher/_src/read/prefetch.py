@@ -1,5 +1,6 @@
 """The iterator behind `batches`, which reads ahead on a thread."""
 
+import gc
 import math
 import threading
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 
@@ -16,10 +17,11 @@ from stitcher._src.base.caller import Owner
 from stitcher._src.base.errors import NotReady, SampleTimeout
 from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.base.timing import HEAD_START, POLL
+from stitcher._src.device import allocator
 from stitcher._src.device.placement import on_all_hosts
 from stitcher._src.packing.packed import is_packed
 from stitcher._src.read.assemble import Drawn
-from stitcher._src.read.deliver import deliver
+from stitcher._src.read.deliver import deliver, is_joined
 from stitcher._src.read.host_sampler import HostSampler
 from stitcher._src.read.request import Request
 from stitcher_storage import floor_pow2
@@ -27,6 +29,24 @@ from stitcher_storage import floor_pow2
 _READ_BYTES = 2**28  # The most that one read holds on the host.
 _GROUP_BYTES = 2**27  # The most that is sent to the device ahead of need.
 _GROUP_BATCHES = 8
+# In the host's memory, more than this pays only if reads are held up, as by the GIL or a bucket.
+# Otherwise it makes Craftax batches of 256 no cheaper, and the process 200 MB larger.
+_LEAN_BYTES = 2**24
+_SLOW = 10  # A read's time over its thread's CPU time. Waiting for helpers alone gives about 4.
+
+
+class _Read(NamedTuple):
+    """Batches that were drawn together.
+
+    Attributes:
+        added: The steps that had been added when it began.
+        seconds, cpu_seconds: What it took, and for how much of that its thread was at work.
+    """
+
+    added: int
+    drawn: list[Drawn]
+    seconds: float
+    cpu_seconds: float
 
 
 @dataclass(eq=False, repr=False)
@@ -49,16 +69,24 @@ class Batches(Iterator[Any]):
     turn: Callable[[int, float | None], AbstractContextManager[None]]
     _owner: Owner = field(default_factory=Owner)
     _thread: ThreadPoolExecutor = field(
-        default_factory=lambda: ThreadPoolExecutor(1, "stitcher-draw")
+        default_factory=lambda: ThreadPoolExecutor(
+            1, "stitcher-draw", allocator.trim_when_thread_ends
+        )
     )
-    _next_read: "Future[tuple[int, list[Drawn]]] | None" = None
+    _next_read: "Future[_Read] | None" = None
     _wanted: threading.Event = field(default_factory=threading.Event)
     _read_size: int = 1
+    _slow_reads: int = 0
     _drawn_at: int = 0
     _on_host: deque[Drawn] = field(default_factory=deque)
     _on_device: deque[Any] = field(default_factory=deque)
     _agreed: bool = False
     _closed: bool = False
+    _in_use: threading.Lock = field(default_factory=threading.Lock)
+    _trim: allocator.TrimWhenFreed | None = field(default_factory=allocator.TrimWhenFreed)
+
+    def __post_init__(self) -> None:
+        allocator.restart_count()
 
     def __next__(self) -> Any:
         self._owner.check("next(batches)")
@@ -66,20 +94,34 @@ class Batches(Iterator[Any]):
         self._stop_if_over()
         if self.request.is_global and not self._agreed:
             self._wait_for_all_hosts()
-        with self.turn(self.request.size, self.timeout):
-            return self._hand_out()
+        try:
+            with self.turn(self.request.size, self.timeout), self._in_use:
+                return self._hand_out()
+        finally:
+            self._free_if_closed()
 
     def close(self) -> None:
-        """Ends the iterator and its thread. Dropping it does the same."""
+        """Ends the iterator and its thread, and frees its memory. Dropping it does the same."""
         self._closed = True
         self._wanted.set()
         self._thread.shutdown(wait=False, cancel_futures=True)
+        self._free_if_closed()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _free_if_closed(self) -> None:
+        """If `next` is handing out a batch just now, that is left to it."""
+        if self._closed and self._trim and self._in_use.acquire(blocking=False):
+            self._on_host.clear()
+            self._on_device.clear()
+            self._next_read = None
+            gc.collect(0)  # Only now does JAX let go of the host arrays that it had adopted.
+            self._trim = None
+            self._in_use.release()
 
     def _hand_out(self) -> Any:
         self._stop_if_over()
@@ -89,10 +131,8 @@ class Batches(Iterator[Any]):
         if not self._on_device:
             if not self._on_host:
                 self._collect()
-            budget = _GROUP_BYTES // self.request.spec.stack
-            group = min(_fit(self._on_host[0], budget, self.request.unpack), _GROUP_BATCHES)
-            # Each size is compiled. Hosts must all run the same programs, in the same order.
-            size = group if len(self._on_host) >= group and not self.request.placement else 1
+            group = _group_size(self._on_host[0], self.request, self._is_held_up())
+            size = group if len(self._on_host) >= group else 1  # Each size is compiled.
             drawn = [self._on_host.popleft() for _ in range(size)]
             self._on_device += deliver(drawn, self.request, self.sampler.relabel)
         return self._on_device.popleft()
@@ -110,11 +150,13 @@ class Batches(Iterator[Any]):
                 raise TimeoutError(f"Waited {self.timeout} s for rows. The disk may have stalled.")
             finished, self._next_read = self._next_read, None
             try:
-                self._drawn_at, drawn = finished.result()
+                self._drawn_at, drawn, seconds, cpu_seconds = finished.result()
             except NotReady:
                 continue
             if waited:  # What was drawn while the consumer waited is as fresh as can be had.
-                most = min(_fit(drawn[0], _READ_BYTES, False), self.prefetch // 2)
+                self._slow_reads = self._slow_reads + 1 if seconds > _SLOW * cpu_seconds else 0
+                most = _fit(drawn[0], _READ_BYTES if self._is_held_up() else _LEAN_BYTES, False)
+                most = min(max(most, self._read_size // 2), self.prefetch // 2)
                 self._read_size = min(self._read_size * 2, max(most, 1))
             elif self._is_stale(self._drawn_at):
                 self._read_size = 1
@@ -155,6 +197,10 @@ class Batches(Iterator[Any]):
         if self._closed:
             raise StopIteration
 
+    def _is_held_up(self) -> bool:
+        """Whether the reads that the consumer waited for were slow, too often for chance."""
+        return self._slow_reads >= 3
+
     def _is_stale(self, drawn_at: int) -> bool:
         """Whether more than an eighth of the steps held have come since."""
         held = sum(store.snapshot.steps for store in self.sampler.provider.stores())
@@ -167,10 +213,20 @@ def _read_ahead(
     random: RandomStream,
     request: Request,
     count: int,
-) -> tuple[int, list[Drawn]]:
-    """The steps that had been added when it began, and `count` batches."""
+) -> _Read:
     wanted.wait(HEAD_START)
-    return _added(sampler), sampler.draw(random, request, count)
+    start, start_cpu = time.perf_counter(), time.thread_time()
+    added, drawn = _added(sampler), sampler.draw(random, request, count)
+    return _Read(added, drawn, time.perf_counter() - start, time.thread_time() - start_cpu)
+
+
+def _group_size(drawn: Drawn, request: Request, held_up: bool) -> int:
+    """How many batches like this one are worth sending to the device together."""
+    # Hosts must all run the same programs, in the same order.
+    if request.placement or not is_joined(drawn):
+        return 1
+    budget = _GROUP_BYTES if held_up or jax.default_backend() != "cpu" else _LEAN_BYTES
+    return min(_fit(drawn, budget // request.spec.stack, request.unpack), _GROUP_BATCHES)
 
 
 def _added(sampler: HostSampler) -> int:

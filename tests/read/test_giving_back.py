@@ -1,0 +1,82 @@
+"""The memory that sampling takes beside the store, and that it comes back."""
+
+import json
+import platform
+import time
+import weakref
+
+import pytest
+
+from helpers import counting, filled, run_python
+from stitcher._src.read import prefetch
+from stitcher._src.read.host_sampler import HostSampler
+
+LIFE = """
+import json, psutil
+from helpers import *
+rss, sizes = lambda: psutil.Process().memory_info().rss, {}
+rows = counting(0, 16, lanes=16, width=8192)
+noise = np.random.default_rng(0).integers(0, 2**30, rows.obs.shape, np.int32)
+with filled(rows) as buffer:
+    draw(buffer, 256)
+del buffer
+start = rss()
+with filled(*[rows] * 8) as buffer:
+    with buffer.batches(256) as batches:
+        for _ in range(20):
+            jax.block_until_ready(next(batches))
+        sizes["in use"] = rss() - start
+sizes["closed"] = rss() - start
+with filled(*[dataclasses.replace(rows, obs=noise)] * 16) as buffer:
+    pass
+sizes["full"] = rss() - start
+del buffer
+sizes["dropped"] = rss() - start
+print(json.dumps(sizes))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is about glibc's allocator.")
+def test_closing_and_dropping_give_memory_back():
+    sizes = json.loads(run_python(LIFE))
+    assert sizes["closed"] < 50e6, sizes  # A read may be under way, and holds 17 MB.
+    assert sizes["dropped"] < sizes["full"] - 100e6, sizes
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """For each read, its batches and a weak reference to their memory. The consumer waits."""
+    found, draw = [], HostSampler.draw
+
+    def spy(*arguments):
+        time.sleep(0.02)
+        drawn = draw(*arguments)
+        found.append((len(drawn), weakref.ref(drawn[-1].obs)))
+        return drawn
+
+    monkeypatch.setattr(HostSampler, "draw", spy)
+    return found
+
+
+@pytest.mark.parametrize(("held_up", "most"), [(False, {1, 2}), (True, {4, 8, 16, 32, 64})])
+def test_reads_grow_large_only_if_they_are_held_up(held_up, most, reads, monkeypatch):
+    monkeypatch.setattr(prefetch, "_LEAN_BYTES", 2**15)  # Two batches.
+    monkeypatch.setattr(time, "thread_time", float if held_up else time.perf_counter)
+    with filled(counting(0, 20)) as buffer, buffer.batches(32) as batches:
+        while len(reads) < 10:
+            next(batches)
+    assert max(count for count, _ in reads) in most
+
+
+def test_a_closed_iterator_holds_no_rows(reads):
+    with filled(counting(0, 20)) as buffer:
+        with buffer.batches(32) as batches:
+            for _ in range(4):
+                next(batches)
+        for _ in range(6000):  # A read may be under way.
+            if not any(rows() is not None for _, rows in reads):
+                break
+            time.sleep(0.01)
+        assert not any(rows() is not None for _, rows in reads)
+        assert list(batches) == []
