@@ -148,7 +148,8 @@ class EpisodeIndex:
         """The inverse of `find_states`, for states of the episodes at the positions `which`."""
         found = self.memory.take(which, axis=1)
         from_end = EpisodeRanges(*found[:COLUMNS]).last_state + 1 - time
-        return np.subtract(found[_STATE_TOTALS], from_end)
+        positions: Ints = found[_STATE_TOTALS] - from_end
+        return positions
 
     def following(self, time: Ints, lane: Ints) -> Ints:
         """The position of each lane's first episode that has a row from `time` on, or -1."""
