@@ -9,7 +9,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -21,6 +21,7 @@ _NAME = "stitcher-codec"
 _MEETING_SECONDS = 0.02
 # It starts threads as they are needed, for a writer and a few samplers at once.
 _POOL = ThreadPoolExecutor(2 * max(_GIL_THREADS, os.cpu_count() or 1), _NAME)
+_SECOND, _second_in_use = ThreadPoolExecutor(1, f"{_NAME}-second"), threading.Lock()
 _limit: int | None = None
 
 
@@ -62,9 +63,10 @@ def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
     """The result of each job. If they handle many bytes, idle helpers run some of them.
 
     The caller runs the first, which should be the largest: the allocator keeps, for each thread,
-    about the most that it has ever used.
+    about the most that it has ever used. So the second too goes to the same thread whenever that
+    is free, which saves 40 MB with raw Craftax batches.
     """
-    todo, results, errors = deque(range(1, len(jobs))), dict[int, T](), list[Exception]()
+    todo, results, errors = deque(range(2, len(jobs))), dict[int, T](), list[Exception]()
 
     def run(i: int) -> None:
         try:
@@ -77,13 +79,26 @@ def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
             while not errors:
                 run(todo.popleft())
 
+    def work_from_second() -> None:
+        if not errors:
+            run(1)
+        work()
+
     helpers, threads = [], _limit or max(_GIL_THREADS, cores())
+    wanted = min(threads, len(jobs)) - 1 if nbytes >= _THREADS_BYTES else 0
+    second = _offer_to_second(work_from_second) if wanted > 0 else None
+    if not second and len(jobs) > 1:
+        todo.appendleft(1)
     with contextlib.suppress(RuntimeError):  # The pool refuses work while Python exits.
-        for _ in range(min(threads, len(jobs)) - 1 if nbytes >= _THREADS_BYTES else 0):
+        for _ in range(wanted - bool(second)):
             helpers.append(_POOL.submit(work))
     if jobs:
         run(0)
     work()
+    if second and second.cancel():
+        work_from_second()
+    elif second:
+        helpers.append(second)
     wait([helper for helper in helpers if not helper.cancel()])
     try:
         if errors:
@@ -103,7 +118,7 @@ def in_background(job: Callable[[], None]) -> None:
 
 def on_each_helper(job: Callable[[], None]) -> None:
     """Runs a job that cannot fail on every helper that is idle, and waits a moment for that."""
-    count = sum(thread.name.startswith(_NAME) for thread in threading.enumerate())
+    count = sum(thread.name.startswith(f"{_NAME}_") for thread in threading.enumerate())
     all_done = threading.Barrier(count + 1, timeout=_MEETING_SECONDS)
 
     def meet() -> None:
@@ -114,7 +129,22 @@ def on_each_helper(job: Callable[[], None]) -> None:
         job()
         meet()  # Or one helper could take all the turns.
 
+    second = _offer_to_second(job)
     with contextlib.suppress(RuntimeError):
         for _ in range(count):
             _POOL.submit(run)
         meet()
+    wait([second] if second else [], _MEETING_SECONDS)
+
+
+def _offer_to_second(job: Callable[[], None]) -> Future[None] | None:
+    """Starts a job on the thread for second jobs, if that is free."""
+    if not _second_in_use.acquire(blocking=False):
+        return None
+    try:
+        future = _SECOND.submit(job)
+    except RuntimeError:  # Python is exiting, or can start no thread.
+        _second_in_use.release()
+        return None
+    future.add_done_callback(lambda _: _second_in_use.release())
+    return future
