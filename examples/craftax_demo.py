@@ -1,11 +1,12 @@
 """A jitted Craftax-Classic rollout, in segments of 8 steps, through a buffer on disk.
 
 The agent acts at random. Its goal is a position on the map, and hindsight replaces that goal with
-positions that it did reach.
+positions that it did reach. Batches come from `sample`, and then from a pool on the device.
 """
 
 import argparse
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ from stitcher.rollouts import Act, Collector, Step
 ENV = "Craftax-Classic-Symbolic-v1"
 ACTIONS = 17
 BATCH = 256
+POOL = 65_536  # Rows on the device.
+UPDATES = 32  # Batches between two refills.
+REUSE = 4  # Rows drawn from the pool for each row that a refill brings.
 
 
 def reached(achieved: jax.Array, goal: jax.Array, extras: None) -> jax.Array:
@@ -38,6 +42,46 @@ def wander(params: None, obs: Any, state: None, key: jax.Array) -> Act:
         jax.random.randint(other, (lanes,), 0, ACTIONS),
     )
     return Act(action, goal=jnp.full((lanes, 2), jnp.array([28, 36])))
+
+
+@jax.jit
+def learn(batch: stitcher.Batch) -> jax.Array:
+    """Stands in for an update. It reads both frames, or XLA would not unpack them."""
+    return jnp.abs(batch.next_obs["symbolic"] - batch.obs["symbolic"]).sum() + batch.reward.sum()
+
+
+@jax.jit
+def learn_from_pool(pool: stitcher.Pool, key: jax.Array) -> jax.Array:
+    keys = jax.random.split(key, UPDATES)
+    return jax.lax.map(lambda key: learn(pool.sample(key, BATCH, gamma=0.99)), keys)
+
+
+def rows_a_second(updates: Callable[[int], Any]) -> float:
+    """Times calls that each draw `UPDATES` batches, for two seconds. The first only compiles."""
+    jax.block_until_ready(updates(0))
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < 2:
+        calls += 1
+        jax.block_until_ready(updates(calls))
+    return calls * UPDATES * BATCH / (time.perf_counter() - start)
+
+
+def show_pool(buffer: stitcher.EpisodeBuffer) -> None:
+    """Feeds the same learner from `sample` and from a pool, with no rollout beside it."""
+    pool, refill = buffer.pool(POOL), UPDATES * BATCH // REUSE
+
+    def from_sample(call: int) -> list[jax.Array]:
+        return [learn(buffer.sample(BATCH, gamma=0.99)) for _ in range(UPDATES)]
+
+    def from_pool(call: int) -> jax.Array:
+        nonlocal pool
+        pool = buffer.refill(pool, refill)  # Replaces the oldest rows, and donates the old pool.
+        return learn_from_pool(pool, jax.random.key(call))
+
+    sampled, pooled = rows_a_second(from_sample), rows_a_second(from_pool)
+    print(f"sample    {sampled:,.0f} rows/s in batches of {BATCH}, with no rollout beside them")
+    print(f"pool      {pooled:,.0f} rows/s drawn inside jit: {pooled / sampled:.1f}x sample's")
+    print(f"          {pool}, refilled with 1 row for every {REUSE} drawn")
 
 
 def main() -> None:
@@ -82,6 +126,7 @@ def main() -> None:
         print(f"batches   {len(batches):,}, with {relabeled.mean():.0%} of rows relabeled")
         print(f"success   {reward.mean(where=~relabeled):.1%} under the agent's own goal, ", end="")
         print(f"{reward.mean(where=relabeled):.1%} in hindsight")
+        show_pool(buffer)  # A closed buffer can still be read.
     print(f"store     stitcher.open({str(args.path)!r})")
     for episode in stitcher.open(args.path)[:3]:
         print(f"          {episode}")
