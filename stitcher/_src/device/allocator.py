@@ -11,12 +11,15 @@ import threading
 import weakref
 
 import numpy as np
+import psutil
 
 from stitcher_storage.parallel import in_background, on_each_helper
 
 _BLOCK_BYTES = 2**24  # As large as a shard. Twice that would hold 200 MB more, on two cores.
+_SLIGHT_BYTES = 2**22  # Not worth the 10 ms that `give_back` takes.
 
 _batches = 0  # Since the way of sampling last changed.
+_resident = 0  # After the last `give_back`.
 _thread = threading.local()
 
 
@@ -68,8 +71,11 @@ def give_back() -> None:
 
     Those keep up to 100 MB after raw Craftax batches. It takes locks, so no finalizer may call it.
     """
-    on_each_helper(shrink_arena)
-    _shrink_and_trim()
+    global _resident
+    if _glibc() and abs(psutil.Process().memory_info().rss - _resident) > _SLIGHT_BYTES:
+        on_each_helper(shrink_arena)
+        _shrink_and_trim()
+        _resident = psutil.Process().memory_info().rss
 
 
 class TrimWhenFreed:

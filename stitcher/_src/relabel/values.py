@@ -31,7 +31,7 @@ def _exact_value(x: object) -> Hashable:
     if type(x) is tuple:
         return tuple, *map(_exact_value, x)
     if isinstance(x, float | complex | np.number):
-        return type(x), np.asarray(x).tobytes()
+        return type(x).__name__, np.asarray(x).tobytes()
     try:
         hash(x)
     except TypeError:
