@@ -14,6 +14,8 @@ _MOVED = {
     "stitcher._inspect.episode": {"Episode": "stitcher._released.pickles:Episode"},
     "stitcher._inspect.lazy": {"LazyArray": "stitcher._src.inspect.lazy:LazyArray"},
     "stitcher._packed": {"Packed": "stitcher._src.packing.packed:Packed"},
+    "stitcher._read": {},
+    "stitcher._read.populations": {"_SomeRows": "types:SimpleNamespace"},  # A cache, to be dropped.
     "stitcher._schema": {
         "Field": "stitcher._released.pickles:Field",
         "Leaf": "stitcher._src.index.schema:Leaf",

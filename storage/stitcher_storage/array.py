@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import count
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -11,15 +10,14 @@ from numpy.typing import NDArray
 
 from stitcher_storage import decoding, encoding
 from stitcher_storage.files import ShardFiles
+from stitcher_storage.gathering import gather
 from stitcher_storage.layout import Layout
-from stitcher_storage.parallel import parts, run_all
 from stitcher_storage.pieces import Pieces, cut, join
 from stitcher_storage.shard import Shard, index_bytes
 
 Ints = NDArray[np.int64]
 
 _COPY_BYTES = 2**25  # Of raw rows at once.
-_FEW = 1024  # For so few numbers, lists are about as fast as NumPy, and they keep the GIL.
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +191,7 @@ class Array:
             rows = np.where(np.asarray(where), rows, -1)
 
         tail_start, filed_stop = self.stop - len(self.tail), self._filed_stop
-        out = self._decode(rows, lanes)
+        out = gather(layout, rows, lanes, self._frames)
         if high >= tail_start:
             (at,) = np.nonzero(rows >= tail_start)
             out[at] = self.tail[rows[at] - tail_start, lanes[at]]
@@ -206,46 +204,13 @@ class Array:
     def _filed_stop(self) -> int:
         return self.resident * self.layout.shard_rows
 
-    def _decode(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
-        """Reads from the shards in memory. Rows that are elsewhere read as zeros."""
-        layout = self.layout
-        (down, across), (row, lane) = np.divmod(
-            (rows, lanes), [[layout.chunk_rows], [layout.chunk_lanes]]
-        )
-        chunks = down * layout.chunks_wide + across
-        if layout.chunk_is_row:
-            return decoding.decode_in_place(layout, self._frames(chunks))[:, 0, 0]
-
-        distinct, slot = _distinct(chunks)
-        frames = self._frames(distinct)
-        cuts = parts(len(frames), layout.chunk_bytes)
-        if len(cuts) == 1:
-            return np.asarray(decoding.decode(layout, frames)[slot, row, lane])
-        out = np.empty((len(rows), *layout.row_shape), layout.dtype)
-
-        def decode_part(part: slice) -> None:
-            (at,) = np.nonzero((slot >= part.start) & (slot < part.stop))
-            out[at] = decoding.decode(layout, frames[part])[
-                slot[at] - part.start, row[at], lane[at]
-            ]
-
-        run_all(
-            [partial(decode_part, part) for part in cuts], nbytes=len(frames) * layout.chunk_bytes
-        )
-        return out
-
     def _frames(self, chunks: Ints) -> list[bytes | bytearray]:
-        """The compressed bytes of chunks, which are numbered in C order over the whole array."""
+        """The compressed bytes of chunks. Those that are not in the shards in memory are zeros."""
         layout, shards = self.layout, self.shards
-        wide, across, size = layout.chunks_wide, layout.chunks_across, layout.shard_chunks
+        wide = layout.chunks_wide
         chunks = chunks - self._filed_stop // layout.chunk_rows * wide
         held = (self.stop - len(self.tail) - self._filed_stop) // layout.chunk_rows * wide
-        if wide == across:
-            which, entry = np.divmod(chunks, size)
-        else:
-            down, side = np.divmod(chunks, wide)
-            block, entry = np.divmod(down * across + side % across, size)
-            which = block * (wide // across) + side // across
+        which, entry = layout.find_chunks(chunks)
         zeros = decoding.zero_frame(layout.chunk_bytes)
         return [
             (shard := shards[i]).body[(at := shard.index[2 * j]) : at + shard.index[2 * j + 1]]
@@ -253,16 +218,3 @@ class Array:
             else zeros
             for chunk, i, j in zip(chunks.tolist(), which.tolist(), entry.tolist(), strict=True)
         ]
-
-
-def _distinct(values: Ints) -> tuple[Ints, Ints]:
-    """The distinct values, and each value's place among them.
-
-    With `np.unique`, a batch of 256 Craftax rows takes 4% longer, and 8% beside a thread of pure
-    Python.
-    """
-    if len(values) > _FEW:
-        return np.unique(values, return_inverse=True)
-    listed = values.tolist()
-    places = dict(zip(dict.fromkeys(listed), count()))
-    return np.fromiter(places, np.int64), np.fromiter(map(places.__getitem__, listed), np.int64)

@@ -63,6 +63,12 @@ def decode_in_place(layout: Layout, frames: Frames) -> NDArray[Any]:
     return _as_chunks(layout, out)
 
 
+def empty_rows(layout: Layout, count: int) -> NDArray[Any]:
+    """Room for rows, which JAX can adopt."""
+    memory = _allocate(count * layout.row_bytes)[: -len(_END)]
+    return memory.view(layout.dtype).reshape(count, *layout.row_shape)
+
+
 def _allocate(size: int) -> NDArray[np.uint8]:
     """Aligned memory, with room for the end mark."""
     memory = np.empty(size + len(_END) + _ALIGNMENT, np.uint8)

@@ -6,6 +6,9 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
 
 MAX_ROWS = 2**48
 MAX_LANES = 2**20
@@ -159,6 +162,15 @@ class Layout:
     def blocks(self, start: int, stop: int) -> range:
         """The blocks from the one of row `start` to the last that has a row before `stop`."""
         return range(start // self.shard_rows, -(-stop // self.shard_rows))
+
+    def find_chunks(self, chunks: Ints) -> tuple[Ints, Ints]:
+        """The shard of each chunk, and its place there. Chunks and shards count in C order."""
+        wide, across = self.chunks_wide, self.chunks_across
+        if wide == across:
+            return np.divmod(chunks, self.shard_chunks)
+        down, side = np.divmod(chunks, wide)
+        block, entry = np.divmod(down * across + side % across, self.shard_chunks)
+        return block * self.shards_across + side // across, entry
 
     def key(self, block: int, column: int) -> str:
         """The file name of a block's `column`-th shard."""

@@ -65,6 +65,10 @@ def test_episodes(load):
     format_v1.check(old["store"].refresh())
 
 
+def test_an_episode_from_a_buffer_that_has_drawn_windows(load):
+    assert_same_bits(contents([load("after_windows")]), contents([released.after_windows()]))
+
+
 def test_lazy_rows_and_advice(load):
     old, new = load("others"), released.others()
     assert_same_bits(old["rows"][1:], new["rows"][1:])

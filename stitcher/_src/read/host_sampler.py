@@ -172,7 +172,7 @@ class HostSampler:
         length = request.spec.length
         if length is None:
             unfinished = self.selector.unfinished
-            longest = max(x.snapshot.cached(_longest_episode, unfinished) for x in stores)
+            longest = max(_longest_episode(x.snapshot, unfinished) for x in stores)
             length = 1 << (longest - 1).bit_length()
         check_fits(request, length, stores[0].snapshot.schema, self.relabel)
         return length
@@ -260,9 +260,7 @@ def _importance_weights(
 
 def _longest_episode(snapshot: Snapshot, unfinished: bool) -> int:
     """The rows of the longest episode that is held whole, and at least 1."""
-    episodes = snapshot.episodes(unfinished=unfinished)
-    whole = episodes.start >= snapshot.oldest_step
-    return int(np.max(episodes.stop - episodes.start, where=whole, initial=1))
+    return max(snapshot.finished.longest, snapshot.running.longest if unfinished else 0, 1)
 
 
 def _from_time(store: StoreSnapshot, time: int) -> StoreSnapshot:

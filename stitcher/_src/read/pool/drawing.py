@@ -22,10 +22,10 @@ def draw_rows(
     Args:
         held: `[shards]`: the stretches that each shard holds, from its start. All hold as many.
     """
-    stretch_key, row_key = jax.random.split(key)
-    number = jax.random.randint(stretch_key, (size,), 0, len(held) * held[0], np.int32)
+    stretch_bits, row_bits = jax.random.bits(key, (2, size), np.uint32)
+    number = _below(len(held) * held[0], stretch_bits)
     stretch = number % len(held) * layout.capacity + number // len(held)
-    row = jax.random.randint(row_key, (size,), 0, _take(stretches.size, stretch), np.int32)
+    row = _below(_take(stretches.size, stretch), row_bits)
     row = _take(stretches.starts, stretch, row).astype(np.int32)
     at = layout.before + row
 
@@ -80,6 +80,11 @@ def _sequences(
         **masked(flags.valid, _take(_row_fields(stretches), stretch, at[:, :-1])),
         has_frame=has_frame,
     )
+
+
+def _below(limit: Array, bits: Array) -> Array:
+    """A number from 0 to `limit - 1`. On a CPU, `randint` adds a sixth to a Craftax batch's time."""
+    return (bits % jnp.maximum(limit, 1).astype(np.uint32)).astype(np.int32)
 
 
 def _row_fields(stretches: Stretches) -> dict[str, Leaves]:

@@ -32,9 +32,10 @@ class Pool:
     rows with `refill`. Its structure never changes.
 
     Attributes:
-        stretches: The rows, in a ring for each shard. These three fields are the library's own.
+        stretches: The rows, in a ring for each shard. This and the other fields are the library's own.
         held: `[shards]`: the stretches that each ring holds.
         head: `[shards]`: where its next one goes.
+        layout: All that is static.
     """
 
     stretches: Stretches

@@ -1,0 +1,79 @@
+"""Picks rows out of compressed chunks, and decodes each chunk once."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stitcher_storage import decoding
+from stitcher_storage.layout import Ints, Layout
+from stitcher_storage.parallel import parts, run_all
+
+_FEW = 1024  # For so few numbers, lists are about as fast as NumPy, and they keep the GIL.
+
+
+def gather(
+    layout: Layout, rows: Ints, lanes: Ints, frames_of: Callable[[Ints], decoding.Frames]
+) -> NDArray[Any]:
+    """`array[rows, lanes]`, as a new array.
+
+    Args:
+        frames_of: Gives the bytes of chunks, which are numbered in C order over the whole array.
+    """
+    down, across = rows // layout.chunk_rows, lanes // layout.chunk_lanes
+    chunks = down * layout.chunks_wide + across
+    if layout.chunk_is_row:
+        return decoding.decode_in_place(layout, frames_of(chunks))[:, 0, 0]
+    row, lane = rows - down * layout.chunk_rows, lanes - across * layout.chunk_lanes
+    distinct, slot = _distinct(chunks)
+    frames = frames_of(distinct)
+    out = decoding.empty_rows(layout, len(rows))
+    cuts = parts(len(frames), layout.chunk_bytes)
+    # Where most of each chunk is wanted, all of them together take little more room than `out`.
+    if len(cuts) == 1 or len(frames) * layout.chunk_bytes <= 2 * out.nbytes:
+        return _pick(layout, decoding.decode_in_place(layout, frames), slot, row, lane, out)
+
+    def decode_part(part: slice) -> None:
+        (at,) = np.nonzero((slot >= part.start) & (slot < part.stop))
+        decoded = decoding.decode(layout, frames[part])
+        out[at] = _pick(layout, decoded, slot[at] - part.start, row[at], lane[at])
+
+    run_all([partial(decode_part, part) for part in cuts], nbytes=len(frames) * layout.chunk_bytes)
+    return out
+
+
+def _pick(
+    layout: Layout,
+    chunks: NDArray[Any],
+    chunk: Ints,
+    row: Ints,
+    lane: Ints,
+    out: NDArray[Any] | None = None,
+) -> NDArray[Any]:
+    """`chunks[chunk, row, lane]`. With one index in place of three, NumPy is several times faster."""
+    cells = layout.chunk_rows * layout.chunk_lanes
+    if not layout.planes:
+        cell = chunk * cells + row * layout.chunk_lanes + lane
+        return chunks.reshape(-1, *layout.row_shape).take(cell, axis=0, out=out, mode="clip")
+    stored = chunks.transpose(0, *range(chunks.ndim - 1, 0, -1))
+    columns = np.arange(0, stored[0].size, cells).reshape(layout.row_shape[::-1]).T
+    first = chunk * stored[0].size + lane * layout.chunk_rows + row
+    return stored.take(np.add.outer(first, columns), out=out, mode="clip")
+
+
+def _distinct(values: Ints) -> tuple[Ints, Ints]:
+    """The distinct values, and each value's place among them.
+
+    With `np.unique`, a batch of 256 Craftax rows takes 4% longer, and 8% beside a thread of pure
+    Python.
+    """
+    if len(values) > _FEW:  # Consecutive rows share a chunk, so only each repeat's first is sorted.
+        firsts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
+        distinct, places = np.unique(values[firsts], return_inverse=True)
+        return distinct, places.repeat(np.diff(firsts, append=len(values)))
+    listed = values.tolist()
+    places = dict(zip(dict.fromkeys(listed), count()))
+    return np.fromiter(places, np.int64), np.fromiter(map(places.__getitem__, listed), np.int64)
