@@ -2,7 +2,9 @@
 
 The agent is told to unlock one achievement. When it does, it gets a reward of 1 and another goal.
 Each seed has its own buffer on the host, and learns from its own pool of rows on the device.
-The defaults suit a CPU. For a GPU, raise --seeds, --lanes, --pool, --refill, --batch and --hidden.
+The defaults take a few minutes on two cores, which is too short for the share of goals to rise.
+For a longer run raise --segments, and on a GPU also --lanes, --pool, --refill and --batch.
+The loss is a cross-entropy against soft targets, so it grows as the values leave zero.
 """
 
 import argparse
