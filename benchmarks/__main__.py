@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import (
+    compiling,
     contention,
     extremes,
     forms,
@@ -42,6 +43,8 @@ BENCHMARKS = {
     "contention": contention.slowdown,
     "extremes": extremes.episode_lengths,
     "memory": memory.resident,
+    "overhead": memory.overhead,
+    "compiling": compiling.first_batch,
     "opening": inspecting.opening,
     "rollout": overlap.rollout,
     "transfer": transfer.transfer,

@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 from stitcher_storage import decoding, encoding
 from stitcher_storage.files import ShardFiles
 from stitcher_storage.gathering import gather
-from stitcher_storage.layout import Layout
+from stitcher_storage.layout import Ints, Layout
 from stitcher_storage.pieces import Pieces, cut, join
 from stitcher_storage.shard import Shard, index_bytes
-
-Ints = NDArray[np.int64]
 
 _COPY_BYTES = 2**25  # Of raw rows at once.
 
@@ -191,6 +189,8 @@ class Array:
             rows = np.where(np.asarray(where), rows, -1)
 
         tail_start, filed_stop = self.stop - len(self.tail), self._filed_stop
+        if self.files and low >= 0 and high < filed_stop and len(wanted) == len(rows):
+            return self.files.read(rows, lanes)
         out = gather(layout, rows, lanes, self._frames)
         if high >= tail_start:
             (at,) = np.nonzero(rows >= tail_start)

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from stitcher_storage import page_cache
 from stitcher_storage.commit import Commit
 from stitcher_storage.errors import StoreLocked
-from stitcher_storage.folder import LOST_AND_FOUND, Folder
+from stitcher_storage.folder import LOST_AND_FOUND, METADATA, Folder
 from stitcher_storage.forking import check_fork
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ _locked: weakref.WeakSet[Directory] = weakref.WeakSet()
 class Directory(Folder):
     """A local folder. The kernel locks it for one writer."""
 
+    _has_page_cache: bool | None = None
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not os.fspath(path):
             raise ValueError("path is empty. Name a folder for the store.")
@@ -35,7 +38,13 @@ class Directory(Folder):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy holds no lock."""
-        return super().__getstate__() | {"_lock": None}
+        return super().__getstate__() | {"_lock": None, "_has_page_cache": None}
+
+    @property
+    def has_page_cache(self) -> bool:
+        if self._has_page_cache is None:
+            self._has_page_cache = page_cache.is_available(self._folder / METADATA)
+        return self._has_page_cache
 
     def read(self, key: str) -> bytes | None:
         try:

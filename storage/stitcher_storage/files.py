@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Iterator
 from functools import cache, cached_property, lru_cache
-from itertools import product
+from itertools import compress, pairwise, product
+from operator import not_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -13,17 +16,18 @@ from numpy.typing import NDArray
 
 from stitcher_storage import parallel
 from stitcher_storage.commit import Mark
+from stitcher_storage.decoding import zero_frame
 from stitcher_storage.errors import DamagedStore, Evicted
 from stitcher_storage.folder import Folder, Url, os_error
 from stitcher_storage.forking import check_fork
-from stitcher_storage.layout import MAX_ROWS, Layout
+from stitcher_storage.gathering import gather
+from stitcher_storage.layout import MAX_ROWS, Ints, Layout
+from stitcher_storage.page_cache import ChunkReader
 
 if TYPE_CHECKING:
     import tensorstore as ts
 else:
     from stitcher_storage import lazy_tensorstore as ts
-
-Ints = NDArray[np.int64]
 
 # A read holds all its chunks at once, and the allocator keeps that much for each thread.
 _READ_BYTES = 2**23
@@ -65,7 +69,44 @@ class ShardFiles:
         return self._directory.shard_sizes(keys, self.layout.shard_chunks)
 
     def read(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
-        """Gathers `array[rows, lanes]`, in a few batched reads."""
+        """Gathers `array[rows, lanes]`."""
+        check_fork()
+        values = None
+        if self._directory.has_page_cache:
+            with contextlib.suppress(DamagedStore):  # TensorStore will find which file it is.
+                values = self._read_cached(rows, lanes)
+        if values is None:
+            values = self._read_batched(rows, lanes)
+        self._held_from()
+        return values
+
+    def _read_cached(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
+        """Takes the chunks that the system has cached from there, and reads the others."""
+        layout, reader, missing = self.layout, ChunkReader(self.layout.shard_chunks), []
+        folder = os.fsencode(self._directory.path / self._name) + b"/"
+
+        def frames_of(chunks: Ints) -> list[bytes]:
+            shards, entries = layout.find_chunks(chunks)
+            order = np.lexsort((entries, shards))
+            shards, places, found = shards[order], entries[order].tolist(), []
+            firsts = np.flatnonzero(np.diff(shards, prepend=-1))
+            keys = map(
+                layout.key, *(x.tolist() for x in divmod(shards[firsts], layout.shards_across))
+            )
+            for key, (first, stop) in zip(keys, pairwise([*firsts.tolist(), None]), strict=True):
+                found += reader.read(folder + key.encode(), places[first:stop])
+            frames = list(map(found.__getitem__, np.argsort(order).tolist()))
+            missing.extend(compress(chunks.tolist(), map(not_, frames)))
+            return [x or zero_frame(layout.chunk_bytes) for x in frames] if missing else frames
+
+        values = gather(layout, rows, lanes, frames_of)
+        if missing:
+            (at,) = np.nonzero(np.isin(layout.chunk_of(rows, lanes), missing))
+            values[at] = self._read_batched(rows[at], lanes[at])
+        return values
+
+    def _read_batched(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
+        """Reads through TensorStore, many chunks at a time."""
         layout = self.layout
         most = max(_READ_BYTES // layout.chunk_bytes, _READ_CHUNKS)
         if len(rows) <= most:
@@ -75,7 +116,6 @@ class ShardFiles:
             by_chunk = np.lexsort((lanes, rows // layout.chunk_rows))
             for at in np.array_split(by_chunk, -(-len(rows) // most)):
                 values[at] = self._gather(rows[at], lanes[at])
-        self._held_from()
         return values
 
     def read_range(self, start: int, stop: int) -> NDArray[Any]:

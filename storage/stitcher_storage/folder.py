@@ -70,6 +70,11 @@ class Folder(ABC):
         return parsed[1]
 
     @property
+    def has_page_cache(self) -> bool:
+        """Whether `page_cache` can read its files."""
+        return False
+
+    @property
     def name(self) -> str:
         return PurePath(self.path).name
 

@@ -21,13 +21,12 @@ def gather(
     """`array[rows, lanes]`, as a new array.
 
     Args:
-        frames_of: Gives the bytes of chunks, which are numbered in C order over the whole array.
+        frames_of: Gives the bytes of the chunks that `Layout.chunk_of` numbers.
     """
-    down, across = rows // layout.chunk_rows, lanes // layout.chunk_lanes
-    chunks = down * layout.chunks_wide + across
+    chunks = layout.chunk_of(rows, lanes)
     if layout.chunk_is_row:
         return decoding.decode_in_place(layout, frames_of(chunks))[:, 0, 0]
-    row, lane = rows - down * layout.chunk_rows, lanes - across * layout.chunk_lanes
+    row, lane = _remainder(rows, layout.chunk_rows), _remainder(lanes, layout.chunk_lanes)
     distinct, slot = _distinct(chunks)
     frames = frames_of(distinct)
     out = decoding.empty_rows(layout, len(rows))
@@ -53,7 +52,7 @@ def _pick(
     lane: Ints,
     out: NDArray[Any] | None = None,
 ) -> NDArray[Any]:
-    """`chunks[chunk, row, lane]`. With one index in place of three, NumPy is several times faster."""
+    """`chunks[chunk, row, lane]`. NumPy is faster with one index than with three."""
     cells = layout.chunk_rows * layout.chunk_lanes
     if not layout.planes:
         cell = chunk * cells + row * layout.chunk_lanes + lane
@@ -62,6 +61,11 @@ def _pick(
     columns = np.arange(0, stored[0].size, cells).reshape(layout.row_shape[::-1]).T
     first = chunk * stored[0].size + lane * layout.chunk_rows + row
     return stored.take(np.add.outer(first, columns), out=out, mode="clip")
+
+
+def _remainder(values: Ints, divisor: int) -> Ints:
+    """`values % divisor`. NumPy vectorizes a division, but not a remainder."""
+    return values - values // divisor * divisor
 
 
 def _distinct(values: Ints) -> tuple[Ints, Ints]:

@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ _MEETING_SECONDS = 0.02
 _POOL = ThreadPoolExecutor(2 * max(_GIL_THREADS, os.cpu_count() or 1), _NAME)
 _SECOND, _second_in_use = ThreadPoolExecutor(1, f"{_NAME}-second"), threading.Lock()
 _limit: int | None = None
+_alone = ContextVar("alone", default=False)  # Whether this thread should start no others.
 
 
 def set_threads(count: int | None) -> None:
@@ -43,6 +45,8 @@ def limit() -> int | None:
 
 def cores() -> int:
     """Into how many parts one large job is worth splitting."""
+    if _alone.get():
+        return 1
     if hasattr(os, "sched_getaffinity"):
         return _limit or len(os.sched_getaffinity(0))
     return _limit or os.cpu_count() or 1
@@ -85,7 +89,7 @@ def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
         work()
 
     helpers, threads = [], _limit or max(_GIL_THREADS, cores())
-    wanted = min(threads, len(jobs)) - 1 if nbytes >= _THREADS_BYTES else 0
+    wanted = min(threads, len(jobs)) - 1 if nbytes >= _THREADS_BYTES and not _alone.get() else 0
     second = _offer_to_second(work_from_second) if wanted > 0 else None
     if not second and len(jobs) > 1:
         todo.appendleft(1)
@@ -106,6 +110,29 @@ def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
     finally:  # Or a cycle through their frames would keep all that the jobs have read.
         errors.clear()
     return [results[i] for i in range(len(jobs))]
+
+
+def run_on_cores(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    """`run_all` for long jobs that use threads themselves, unless there is a job for each core."""
+    todo, results = deque(enumerate(jobs)), dict[int, T]()
+
+    def work() -> None:
+        token = _alone.set(len(jobs) >= cores())
+        try:
+            while taken := _take(todo):
+                number, job = taken
+                results[number] = job()
+        finally:
+            _alone.reset(token)
+
+    run_all([work] * min(cores(), len(jobs)), nbytes=_THREADS_BYTES)
+    return [results[i] for i in range(len(jobs))]
+
+
+def _take(todo: deque[T]) -> T | None:
+    with contextlib.suppress(IndexError):
+        return todo.popleft()
+    return None
 
 
 def in_background(job: Callable[[], None]) -> None:

@@ -9,14 +9,23 @@ import numpy as np
 from numcodecs.checksum32 import CRC32C
 
 _ABSENT = 2**64 - 1
-_ENTRY_BYTES = 16
+ENTRY_BYTES = 16
 _CRC_BYTES = 4
 _CRC = CRC32C(location="end")
 
 
 def index_bytes(chunks: int) -> int:
     """The size of the index at the end of a shard file."""
-    return chunks * _ENTRY_BYTES + _CRC_BYTES
+    return chunks * ENTRY_BYTES + _CRC_BYTES
+
+
+def is_intact(index: bytes) -> bool:
+    """Whether an index passes its checksum."""
+    try:
+        _CRC.decode(index)
+    except (RuntimeError, ValueError):
+        return False
+    return True
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +44,7 @@ class Shard:
 
     @classmethod
     def empty(cls, chunks: int) -> Self:
-        return cls(b"", 0, memoryview(b"\xff" * (chunks * _ENTRY_BYTES)).cast("Q"))
+        return cls(b"", 0, memoryview(b"\xff" * (chunks * ENTRY_BYTES)).cast("Q"))
 
     @classmethod
     def of(cls, box: Sequence[Sequence[Any]], top: int, shape: tuple[int, int]) -> Self:

@@ -129,7 +129,7 @@ class EpisodeBuffer(Reader):
 
     @cached_property
     def in_jit(self) -> InJit:
-        """`add`, `sample`, `pool`, `refill` and `update_priorities` for use inside a jitted function."""
+        """`add`, `sample`, `pool`, `refill` and `update_priorities` for a jitted function."""
         return InJit(self._engine)
 
     def pack(self, segment: Segment) -> Segment:

@@ -42,6 +42,7 @@ class Engine:
         self.feeder = Feeder(sampler, random)
         self._agreed: set[BatchSpec] = set()
         allocator.reuse_large_blocks()
+        self._trim = allocator.TrimWhenFreed()
 
     def check_call(self, name: str, timeout: float | None) -> float | None:
         """Refuses a call that is traced or comes from a forked process, and gives its timeout."""

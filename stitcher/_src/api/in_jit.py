@@ -39,7 +39,7 @@ from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
 S = TypeVar("S", bound=Segment | None)
 
-_POOL_PIECES = 8  # A new pool is filled with so many pieces at a time.
+_POOL_PIECES = 4  # A new pool is filled with so many pieces at a time.
 
 
 class InJit:

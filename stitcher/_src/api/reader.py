@@ -170,7 +170,8 @@ class Reader:
         in stretches of up to 128 neighbours, and stay until `refill` replaces them.
 
         Args:
-            rows: How many to hold. The last state of each episode takes the place of one.
+            rows: How many to hold. They are drawn with replacement, so a small buffer's repeat.
+                The last state of each episode takes the place of one.
             like: An example of a segment, or its `jax.eval_shape`. With it, a buffer that has
                 nothing to draw gives an empty pool, such as for the first carry of a scan.
             form: `n_step`, `window`, `stack`, `pad` and `sharding`, as in `sample`. They hold for
@@ -186,8 +187,8 @@ class Reader:
     def refill(self, pool: Pool, rows: int, *, timeout: float | None = TIMEOUT) -> Pool:
         """The pool with its oldest rows replaced. With nothing to draw, it comes back unchanged.
 
-        The rows of the next refill are then drawn, and read while your learner runs. So steps
-        reach the pool one refill after they could be drawn.
+        The rows of the next refill are then drawn, and read while your learner runs. So from the
+        second refill on, steps reach the pool one refill after they could be drawn.
 
         Args:
             pool: It is donated: go on with the one that is returned.

@@ -84,6 +84,9 @@ class TrimWhenFreed:
     def __init__(self) -> None:
         weakref.finalize(self, _shrink_and_trim).atexit = False
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return TrimWhenFreed, ()
+
 
 def trim_when_thread_ends() -> None:
     _thread.trim = TrimWhenFreed()

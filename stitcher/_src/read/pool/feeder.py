@@ -54,7 +54,7 @@ class Feeder:
         """
         with self._lock:
             self._ahead.pop(layout, None)  # Those are older than these, and must not follow them.
-        for size in _sizes(count, 2 * parallel.cores() * layout.piece):
+        for size in _sizes(count, min(2 * parallel.cores() * layout.piece, _most(layout))):
             yield self._read_now(layout, size, send)
 
     def refill(self, layout: PoolLayout, count: int, send: Send) -> Iterator[list[Piece]]:
@@ -67,7 +67,7 @@ class Feeder:
             if size := min(piece.size, missing):
                 pieces.append(piece._replace(size=size))
                 missing -= size
-        most = max(_AHEAD_BYTES // (layout.stretch_bytes * layout.local_shards), 1)
+        most = _most(layout)
         for size in _sizes(missing, most):
             if sum(piece.size for piece in pieces) + size > most:
                 yield pieces
@@ -104,7 +104,7 @@ class Feeder:
 
     def _read_now(self, layout: PoolLayout, count: int, send: Send) -> list[Piece]:
         def attempt(safe_from: SafeFrom) -> list[Piece]:
-            return _run(self._jobs(layout, count, send, safe_from))
+            return parallel.run_on_cores(self._jobs(layout, count, send, safe_from))
 
         with contextlib.suppress(Evicted), self._sampler.provider.hold():
             return attempt({})
@@ -139,26 +139,20 @@ def _read(
     return send(Piece(stretches, count // layout.local_shards))
 
 
+def _most(layout: PoolLayout) -> int:
+    """The stretches for each shard that may be under way at once: a whole number of pieces."""
+    piece_bytes = layout.piece * layout.stretch_bytes * layout.local_shards
+    return max(_AHEAD_BYTES // piece_bytes, 1) * layout.piece
+
+
 def _sizes(count: int, most: int) -> list[int]:
     """Cuts a count into parts of `most`, and a rest."""
     return [min(most, count - done) for done in range(0, count, most)]
 
 
-def _run(jobs: Sequence[_Job]) -> list[Piece]:
-    """Runs jobs on one thread for each core. More would only hold more memory."""
-    threads = min(parallel.cores(), len(jobs))
-    turns = [partial(_in_turn, jobs[i::threads]) for i in range(threads)]
-    done = parallel.run_all(turns, nbytes=_AHEAD_BYTES)
-    return [done[i % threads][i // threads] for i in range(len(jobs))]
-
-
-def _in_turn(jobs: Sequence[_Job]) -> list[Piece]:
-    return [job() for job in jobs]
-
-
 def _run_soon(jobs: Sequence[_Job], wanted: threading.Event) -> list[Piece]:
     wanted.wait(HEAD_START)
-    return _run(jobs)
+    return parallel.run_on_cores(jobs)
 
 
 def _release(files: contextlib.ExitStack, _: object) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self, TypedDict
 
@@ -19,12 +19,14 @@ from stitcher._src.read.request import BatchSpec, Pad, Request
 from stitcher._src.read.sequences import StepFlags
 from stitcher._src.read.stored_batch import Leaves, narrow_fields
 from stitcher._src.relabel.relabeler import Relabeler
+from stitcher_storage import floor_pow2
 
 MAX_ROWS = 2**30
 
 _STRETCH_ROWS = 128  # Its two ends waste a chunk between them, and chunks have up to 64 steps.
 _FEWEST_STRETCHES = 256  # A small pool has shorter ones, so that its rows still vary.
-_PIECE_BYTES = 2**23  # So little that the allocator reuses it.
+# The allocator reuses so much. With half as much a refill takes 10% longer, and with twice 30%.
+_PIECE_BYTES = 20 * 2**20
 _PLANNING_BYTES = 500  # Of indices, for each state.
 
 
@@ -95,6 +97,10 @@ class PoolLayout:
         spec, sharding = check_form(rows, form, relabel)
         return cls(int(rows), spec, sharding, relabel, _describe(schema), schema)
 
+    @cached_property
+    def without_relabeler(self) -> "PoolLayout":
+        return replace(self, relabel=None)
+
     @property
     def before(self) -> int:
         """The positions that a row needs before its own."""
@@ -151,7 +157,7 @@ class PoolLayout:
     def piece(self) -> int:
         """The stretches for each shard that are read, sent and written together."""
         nbytes = max(self.stretch_bytes, self.positions * _PLANNING_BYTES) * self.shards
-        return min(max(_PIECE_BYTES // nbytes, 1), self.capacity)
+        return min(floor_pow2(_PIECE_BYTES // nbytes), self.capacity)
 
     def stretches_for(self, rows: int) -> int:
         """How many stretches each shard needs, for about so many rows in all."""

@@ -17,10 +17,12 @@ from stitcher._src.base.dtypes import move
 from stitcher._src.device.placement import Placement
 from stitcher._src.packing.masking import masked
 from stitcher._src.packing.packed import unpack_tree
+from stitcher._src.read import programs
 from stitcher._src.read.assemble import AnyBatch, assemble, to_trees
 from stitcher._src.read.pool.drawing import draw_rows
 from stitcher._src.read.pool.layout import PoolLayout, Stretches
 from stitcher._src.read.request import Size
+from stitcher._src.relabel.relabeler import Relabeler
 
 
 @jax.tree_util.register_dataclass
@@ -29,10 +31,10 @@ class Pool:
     """Rows of a buffer on the device, still packed, with their goals. It is a pytree of arrays.
 
     Get one from a buffer's `pool`, pass it to your jitted functions as an argument, and renew its
-    rows with `refill`. Its structure never changes.
+    rows with `refill`. Its structure never changes. Its fields are the library's own.
 
     Attributes:
-        stretches: The rows, in a ring for each shard. This and the other fields are the library's own.
+        stretches: The rows, in a ring for each shard.
         held: `[shards]`: the stretches that each ring holds.
         head: `[shards]`: where its next one goes.
         layout: All that is static.
@@ -49,7 +51,7 @@ class Pool:
         return jnp.all(self.held > 0, axis=-1)
 
     def sample(
-        self, key: jax.Array, size: Size, gamma: float | jax.Array = 1.0, unpack: bool = True
+        self, key: jax.Array, size: Size, gamma: float | Array = 1.0, unpack: bool = True
     ) -> Any:
         """Draws a `Batch` or a `WindowBatch`, with replacement, as the buffer's `sample` would.
 
@@ -64,17 +66,21 @@ class Pool:
         """
         check_usable(self, "pool.sample")
         if not isinstance(gamma, jax.Array):
-            gamma = check_share("gamma", gamma)
+            gamma = np.asarray(check_share("gamma", gamma), jax.dtypes.canonicalize_dtype(float))
         elif gamma.ndim:
             raise ValueError(f"gamma must be one number from 0 to 1, not of shape {gamma.shape}.")
         if not isinstance(key, jax.Array | np.ndarray):
             raise TypeError(f"pool.sample takes a PRNG key first, and then a size. Got {key!r}.")
-        return _sample(self, key, gamma, check_shape("size", size), bool(unpack))
+        arrays = _without_relabeler(self), key, gamma
+        static = self.layout.relabel, check_shape("size", size), bool(unpack)
+        if any(isinstance(x, jax.core.Tracer) for x in (self.held, key, gamma)):
+            return _sample(arrays, *static)
+        return programs.run(_sample, arrays, *static)
 
     def __repr__(self) -> str:
         layout = self.layout
         nbytes = layout.stretch_bytes * layout.capacity * layout.shards
-        return f"<Pool of {layout.rows:,} rows in {nbytes:,} bytes>"
+        return f"<Pool with room for {layout.rows:,} rows in {nbytes:,} bytes>"
 
 
 def check_usable(pool: Pool, call: str) -> None:
@@ -101,9 +107,18 @@ def empty_pool(layout: PoolLayout) -> Pool:
     return Pool(stretches, zeros(layout.shards, np.int32), zeros(layout.shards, np.int32), layout)
 
 
-@partial(jax.jit, donate_argnums=0)
 def insert(pool: Pool, new: Stretches, count: Array) -> Pool:
-    """Writes the first `count` of each shard's new stretches over its oldest."""
+    """Writes the first `count` of each shard's new stretches over its oldest, in place."""
+    return replace(_insert(_without_relabeler(pool), new, count), layout=pool.layout)
+
+
+def _without_relabeler(pool: Pool) -> Pool:
+    """The pool as an argument of our own programs, which must not keep a relabeler alive."""
+    return replace(pool, layout=pool.layout.without_relabeler)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _insert(pool: Pool, new: Stretches, count: Array) -> Pool:
     capacity = pool.layout.capacity
 
     def in_shard(pool: Pool, new: Stretches, count: Array) -> Pool:
@@ -124,11 +139,15 @@ def _put(old: Array, new: Array, places: Array) -> Array:
     return jnp.asarray(old).at[places].set(new, mode="drop", unique_indices=True)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
 def _sample(
-    pool: Pool, key: jax.Array, gamma: Array, shape: tuple[int, ...], unpack: bool
+    arrays: tuple[Pool, jax.Array, Array],
+    relabel: Relabeler | None,
+    shape: tuple[int, ...],
+    unpack: bool,
 ) -> PyTree:
-    layout, gamma = pool.layout, jnp.asarray(gamma, float)
+    pool, key, gamma = arrays
+    layout, gamma = replace(pool.layout, relabel=relabel), jnp.asarray(gamma, float)
+    pool = replace(pool, layout=layout)
     if layout.sharding is None or jax.sharding.get_abstract_mesh().manual_axes:
         return _sample_here(pool, key, gamma, shape, unpack)
     Placement.of(layout.sharding, shape)  # Refuses a shape that the devices cannot share.
