@@ -40,6 +40,7 @@ BENCHMARKS = {
     "priorities": forms.priorities,
     "growth": forms.growth,
     "after_add": growth.after_each_add,
+    "stores": growth.many_stores,
     "contention": contention.slowdown,
     "extremes": extremes.episode_lengths,
     "memory": memory.resident,

@@ -1,14 +1,16 @@
 """What a batch costs in a large buffer, or from long episodes, beside the same from small ones."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 import stitcher
-from benchmarks.common import Workload
-from benchmarks.figures import Figure, interleaved, seconds
+from benchmarks.common import SMALL_GOAL, Workload, filled
+from benchmarks.figures import Figure, interleaved, latencies, seconds
 
 BATCH, SEGMENT, TARGET = 256, 8, ("<=", 2.5)
 LANES, LENGTH = 256, 2  # Of the many short episodes.
@@ -96,3 +98,19 @@ def long_episodes(work: Workload) -> Iterator[Figure]:
 def after_each_add(work: Workload) -> Iterator[Figure]:
     yield from many_episodes(work)
     yield from long_episodes(work)
+
+
+def many_stores(work: Workload) -> Iterator[Figure]:
+    """The same Craftax lanes, dealt out to a few actors or to many, and read from a warm disk."""
+    cases = {}
+    with tempfile.TemporaryDirectory() as root:
+        for count in (4, 40):
+            for actor in range(count):
+                lanes = np.arange(actor, max(work.lanes, 40), count) % work.lanes
+                parts = (jax.tree.map(lambda x, at=lanes: x[:, at], s) for s in work.packed)
+                filled(parts, path=f"{root}/{count}/{actor}").close()
+            sampler = stitcher.Sampler(f"{root}/{count}", relabel=SMALL_GOAL, refresh_seconds=None)
+            cases[count] = partial(sampler.sample, BATCH, unpack=False)
+        times = latencies(cases, work.rounds, 20)
+    yield Figure("a batch over 4 stores", 1e3 * times[4], "ms")
+    yield Figure("a batch over 40 stores / over 4", times[40] / times[4], "x")

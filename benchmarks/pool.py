@@ -116,7 +116,7 @@ def rates(work: Workload) -> Iterator[Figure]:
     name = f"fresh rows from {work.many:,} steps on a warm disk / RAM"
     yield _over(name, times["fresh"], times["disk"], 0.5)
 
-    stats = long.stats()
+    stats = filled(work.replay(work.many // 10), chunk_steps=64).stats()
     yield Figure(
         "stored with chunk_steps=64", stats.stored_bytes / stats.steps, "B/step", ("<=", 30)
     )

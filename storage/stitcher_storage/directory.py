@@ -48,9 +48,9 @@ class Directory(Folder):
 
     def read(self, key: str) -> bytes | None:
         try:
-            if (self._folder / key).stat().st_size > _MAX_METADATA_BYTES:
+            if (path := self._folder / key).stat().st_size > _MAX_METADATA_BYTES:
                 raise ValueError("it is too large to be metadata")
-            return (self._folder / key).read_bytes()
+            return path.read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             return None
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 from functools import cache, cached_property, lru_cache
-from itertools import compress, pairwise, product
+from itertools import compress, product
 from operator import not_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -22,7 +21,7 @@ from stitcher_storage.folder import Folder, Url, os_error
 from stitcher_storage.forking import check_fork
 from stitcher_storage.gathering import gather
 from stitcher_storage.layout import MAX_ROWS, Ints, Layout
-from stitcher_storage.page_cache import ChunkReader
+from stitcher_storage.page_cache import read_chunks
 
 if TYPE_CHECKING:
     import tensorstore as ts
@@ -82,20 +81,10 @@ class ShardFiles:
 
     def _read_cached(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
         """Takes the chunks that the system has cached from there, and reads the others."""
-        layout, reader, missing = self.layout, ChunkReader(self.layout.shard_chunks), []
-        folder = os.fsencode(self._directory.path / self._name) + b"/"
+        layout, missing = self.layout, list[int]()
 
         def frames_of(chunks: Ints) -> list[bytes]:
-            shards, entries = layout.find_chunks(chunks)
-            order = np.lexsort((entries, shards))
-            shards, places, found = shards[order], entries[order].tolist(), []
-            firsts = np.flatnonzero(np.diff(shards, prepend=-1))
-            keys = map(
-                layout.key, *(x.tolist() for x in divmod(shards[firsts], layout.shards_across))
-            )
-            for key, (first, stop) in zip(keys, pairwise([*firsts.tolist(), None]), strict=True):
-                found += reader.read(folder + key.encode(), places[first:stop])
-            frames = list(map(found.__getitem__, np.argsort(order).tolist()))
+            frames = read_chunks(f"{self._directory.path}/{self._name}", layout, chunks)
             missing.extend(compress(chunks.tolist(), map(not_, frames)))
             return [x or zero_frame(layout.chunk_bytes) for x in frames] if missing else frames
 

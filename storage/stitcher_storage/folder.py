@@ -56,7 +56,6 @@ class Folder(ABC):
 
     def commit(self) -> Commit | None:
         """The commit on disk now, or `None` if the folder holds no store."""
-        path = self.path / METADATA
         try:
             file, parsed = self.read(METADATA), self._parsed
             if file is None:
@@ -64,8 +63,9 @@ class Folder(ABC):
             if not file or file != parsed[0]:
                 parsed = self._parsed = (file, Commit.from_file(file))
         except NewerFormat as error:
-            raise ValueError(f"{path} {error}.") from None
+            raise ValueError(f"{self.path / METADATA} {error}.") from None
         except ValueError as error:
+            path = self.path / METADATA
             raise DamagedStore(f"{path} is damaged, and all steps depend on it: {error}") from error
         return parsed[1]
 

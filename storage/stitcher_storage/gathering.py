@@ -76,8 +76,8 @@ def _distinct(values: Ints) -> tuple[Ints, Ints]:
     """
     if len(values) > _FEW:  # Consecutive rows share a chunk, so only each repeat's first is sorted.
         firsts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
-        distinct, places = np.unique(values[firsts], return_inverse=True)
-        return distinct, places.repeat(np.diff(firsts, append=len(values)))
+        distinct, inverse = np.unique(values[firsts], return_inverse=True)
+        return distinct, inverse.repeat(np.diff(firsts, append=len(values)))
     listed = values.tolist()
     places = dict(zip(dict.fromkeys(listed), count()))
     return np.fromiter(places, np.int64), np.fromiter(map(places.__getitem__, listed), np.int64)

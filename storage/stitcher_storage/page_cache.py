@@ -10,11 +10,14 @@ import functools
 import os
 import struct
 from collections.abc import Sequence
+from itertools import count, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stitcher_storage.layout import Ints, Layout
 from stitcher_storage.shard import ENTRY_BYTES, index_bytes, is_intact
 
 _NOWAIT = getattr(os, "RWF_NOWAIT", 0)
@@ -39,18 +42,31 @@ def is_available(file: Path) -> bool:
     return True
 
 
-class ChunkReader:
+def read_chunks(folder: str, layout: Layout, chunks: Ints) -> list[bytes]:
+    """The bytes of chunks of the array in a folder. One that cannot be had at once is empty."""
+    reader, frames = _ShardReader(layout.shard_chunks), [b""] * len(chunks)
+    shards, entries = layout.find_chunks(chunks)
+    wanted = sorted(zip(shards.tolist(), entries.tolist(), count()))
+    for shard, group in groupby(wanted, itemgetter(0)):
+        _, places, order = zip(*group, strict=True)
+        path = os.fsencode(f"{folder}/{layout.key(*divmod(shard, layout.shards_across))}")
+        for i, frame in zip(order, reader.read(path, places), strict=True):
+            frames[i] = frame
+    return frames
+
+
+class _ShardReader:
     """Reads from shards of `chunks` chunks. It is for one thread."""
 
     def __init__(self, chunks: int) -> None:
         self._libc, self._index_bytes = _libc(), index_bytes(chunks)
         self._memory: Any = (ctypes.c_char * _MOST_BYTES).from_buffer(
-            np.empty(_MOST_BYTES, np.uint8)
+            np.empty(_MOST_BYTES, np.uint8).data
         )
         self._vector = (ctypes.c_size_t * 2)(ctypes.addressof(self._memory))
 
     def read(self, path: bytes, entries: Sequence[int]) -> list[bytes]:
-        """A shard's chunks at these places, which ascend. One that cannot be had so is empty."""
+        """A shard's chunks at these places, which ascend."""
         if (file := self._libc.open(path, _FLAGS)) < 0:
             return [b""] * len(entries)
         try:
@@ -73,14 +89,14 @@ class ChunkReader:
 
     def _look_up(self, file: int, index: int, entries: Sequence[int]) -> list[tuple[int, int]]:
         """The offset and the length of each chunk, by the index that begins at `index`."""
-        first, count = entries[0], entries[-1] + 1 - entries[0]
-        if count > _GAP_ENTRIES * len(entries):
+        first, span = entries[0], entries[-1] + 1 - entries[0]
+        if span > _GAP_ENTRIES * len(entries):
             found = self._read(file, [(index + i * ENTRY_BYTES, ENTRY_BYTES) for i in entries])
             return [_ENTRY.unpack(entry) if entry else (0, 0) for entry in found]
-        (span,) = self._read(file, [(index + first * ENTRY_BYTES, count * ENTRY_BYTES)])
-        if not span:
+        (part,) = self._read(file, [(index + first * ENTRY_BYTES, span * ENTRY_BYTES)])
+        if not part:
             return [(0, 0)] * len(entries)
-        return [_ENTRY.unpack_from(span, (i - first) * ENTRY_BYTES) for i in entries]
+        return [_ENTRY.unpack_from(part, (i - first) * ENTRY_BYTES) for i in entries]
 
     def _read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """For each offset and length, all of those bytes or none."""

@@ -32,7 +32,7 @@ def test_a_large_read_is_decoded_on_so_many_threads(count, monkeypatch):
 
 def test_the_chunk_length_changes_no_batch():
     buffers = [filled(counting(0, 600, lanes=16), chunk_steps=n) for n in (None, 1, 256)]
-    assert [b.episodes.to_zarr()["steps/action"].chunks[0] for b in buffers] == [16, 16, 256]
+    assert [b.episodes.to_zarr()["steps/action"].chunks[0] for b in buffers] == [32, 32, 256]
     assert_same_bits([draw(b) for b in buffers[1:]], [draw(buffers[0])] * 2)
 
 

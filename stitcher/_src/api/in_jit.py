@@ -161,7 +161,7 @@ class InJit:
             count = jnp.minimum(most, layout.capacity - done)
             return insert(pool, *self._call("pool", read, count, _shapes(layout, most))), None
 
-        starts = np.arange(0, layout.capacity, most, dtype=np.int32)
+        starts = jnp.arange(0, layout.capacity, most, dtype=np.int32)
         return jax.lax.scan(fill, empty_pool(layout), starts)[0]
 
     def refill(

@@ -83,7 +83,7 @@ def _insert_all(pool: Pool, groups: Iterable[list[Piece]]) -> Pool:
         if number:  # Or groups could pile up in front of the device.
             jax.block_until_ready(pool.held)
         for piece in pieces:
-            pool = insert(pool, piece.stretches, np.int32(piece.size))
+            pool = insert(pool, piece.stretches, np.array(piece.size, np.int32))
     return pool
 
 

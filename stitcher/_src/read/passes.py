@@ -125,9 +125,11 @@ def _first_rows(size: int, x: jax.Array) -> jax.Array:
     """`x[:size]`, by way of the host: on the device, each size would compile."""
     if is_prng_key(x):
         data = _first_rows(size, jax.random.key_data(x))
-        return cast(jax.Array, jax.random.wrap_key_data(data, impl=jax.random.key_impl(x)))
+        keys: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        return keys
     rows = jax.device_get(x)[:size]
-    return cast(jax.Array, jax.device_put(rows, x.sharding if x.committed else None))
+    first: jax.Array = jax.device_put(rows, x.sharding if x.committed else None)
+    return first
 
 
 def _one_ahead(

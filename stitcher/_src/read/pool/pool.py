@@ -109,7 +109,8 @@ def empty_pool(layout: PoolLayout) -> Pool:
 
 def insert(pool: Pool, new: Stretches, count: Array) -> Pool:
     """Writes the first `count` of each shard's new stretches over its oldest, in place."""
-    return replace(_insert(_without_relabeler(pool), new, count), layout=pool.layout)
+    written: Pool = _insert(_without_relabeler(pool), new, count)
+    return replace(written, layout=pool.layout)
 
 
 def _without_relabeler(pool: Pool) -> Pool:
