@@ -91,6 +91,42 @@ def test_sample_is_pure_under_jit_scan_and_vmap_with_a_traced_gamma():
     check_counting_batch(scanned)
     assert np.array_equal(scanned.discount, np.where(scanned.terminated, 0, gammas[:, None]))
     assert not np.array_equal(scanned.index[0], scanned.index[1])
+    assert np.isnan(mapped(pool, keys, gammas + 1).discount).all()
+
+
+def test_an_equal_relabeler_scores_with_what_its_function_reads_now():
+    bonus = [0.0]
+
+    def reward_fn(achieved, goal, extras):
+        return jnp.full(len(goal), bonus[0])
+
+    for bonus[0] in (1.0, 2.0):
+        pool = filled(counting(0, 10), relabel=stitcher.Hindsight(reward_fn)).pool(64)
+        assert pool.sample(KEY, 1).reward == bonus[0]
+        assert jax.jit(lambda pool: pool.sample(KEY, 1))(pool).reward == bonus[0]
+
+
+def test_64_bit_leaves_are_whole_with_x64_and_never_wrap_without():
+    segment = counting(0, 10)
+    buffer = filled(dataclasses.replace(segment, extras=segment.action + np.int64(2**40)))
+    with pytest.raises(ValueError, match="does not fit the int32"):
+        buffer.pool(64)
+    jax.config.update("jax_enable_x64", True)
+    try:
+        pool = buffer.refill(buffer.refill(buffer.pool(64, n_step=2, stack=2), 16), 16)
+        batch = jax.device_get(pool.sample(KEY, 64))
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert np.array_equal(batch.extras - 2**40, batch.action)
+
+
+@pytest.mark.slow
+def test_a_leaf_of_more_than_two_gigabytes_gives_the_right_rows():
+    base = counting(0, 200, width=1)
+    obs = np.broadcast_to((base.action % 251).astype(np.uint8)[..., None], (200, 2, 1000))
+    buffer = filled(dataclasses.replace(base, obs=obs, final_obs=obs))
+    batch = jax.device_get(buffer.pool(2_600_000).sample(KEY, 4096))
+    assert (batch.obs == batch.index[:, :1] % 251).all()
 
 
 def test_refills_replace_the_oldest_rows_and_lag_by_one_refill_at_most(path):
@@ -311,7 +347,7 @@ def test_wrong_uses_of_a_pool_are_refused():
         (lambda: filled(counting(0, 5)).refill(pool, 8), ValueError, "another `relabel`"),
         (lambda: pool.sample(8, KEY), TypeError, "PRNG key first"),
         (lambda: pool.sample(KEY, 0), ValueError, "size must be"),
-        (lambda: pool.sample(KEY, 8, 1.5), ValueError, "gamma must be"),
+        (lambda: pool.sample(KEY, 8, jnp.array(1.5)), ValueError, "gamma must be"),
         (lambda: jax.tree.map(lambda x: x[None], pool).sample(KEY, 8), ValueError, "pools in one"),
         (lambda: jax.jit(lambda: buffer.pool(8))(), ValueError, "in_jit"),
         (lambda: jax.jit(lambda pool: buffer.refill(pool, 8))(pool), ValueError, "in_jit"),

@@ -32,7 +32,9 @@ _GROUP_BATCHES = 8
 # In the host's memory, more than this pays only if reads are held up, as by the GIL or a bucket.
 # Otherwise it makes Craftax batches of 256 no cheaper, and the process 200 MB larger.
 _LEAN_BYTES = 2**24
-_SLOW = 10  # A read's time over its thread's CPU time. Waiting for helpers alone gives about 4.
+_LARGE_ROWS = 2**12  # Such batches share chunks: read together, they took half the time.
+_SLOW = 7  # A read's time over its thread's CPU time: about 4 alone, and 12 beside a busy thread.
+_SLOW_READS = 3  # So many more slow reads than quick ones are no chance.
 
 
 class _Read(NamedTuple):
@@ -153,9 +155,11 @@ class Batches(Iterator[Any]):
                 self._drawn_at, drawn, seconds, cpu_seconds = finished.result()
             except NotReady:
                 continue
+            change = 1 if seconds > _SLOW * cpu_seconds else -1
+            self._slow_reads = min(max(self._slow_reads + change, 0), 2 * _SLOW_READS)
             if waited:  # What was drawn while the consumer waited is as fresh as can be had.
-                self._slow_reads = self._slow_reads + 1 if seconds > _SLOW * cpu_seconds else 0
-                most = _fit(drawn[0], _READ_BYTES if self._is_held_up() else _LEAN_BYTES, False)
+                pays = self._is_held_up() or self.request.size >= _LARGE_ROWS
+                most = _fit(drawn[0], _READ_BYTES if pays else _LEAN_BYTES, False)
                 most = min(max(most, self._read_size // 2), self.prefetch // 2)
                 self._read_size = min(self._read_size * 2, max(most, 1))
             elif self._is_stale(self._drawn_at):
@@ -198,8 +202,7 @@ class Batches(Iterator[Any]):
             raise StopIteration
 
     def _is_held_up(self) -> bool:
-        """Whether the reads that the consumer waited for were slow, too often for chance."""
-        return self._slow_reads >= 3
+        return self._slow_reads >= _SLOW_READS
 
     def _is_stale(self, drawn_at: int) -> bool:
         """Whether more than an eighth of the steps held have come since."""

@@ -61,11 +61,12 @@ class Pool:
             key: A PRNG key.
             size: A size, or a shape. If the pool has a sharding, so has the batch, and each device
                 draws from its own rows. Inside `shard_map`, it is the size for this device.
-            gamma: The discount of one step, from 0 to 1. It may be traced.
+            gamma: The discount of one step, from 0 to 1. It may be traced, and then one outside
+                that range gives discounts of NaN.
             unpack: With `False`, packed leaves stay packed, for the buffer's `unpack`.
         """
         check_usable(self, "pool.sample")
-        if not isinstance(gamma, jax.Array):
+        if not isinstance(gamma, jax.core.Tracer):
             gamma = np.asarray(check_share("gamma", gamma), jax.dtypes.canonicalize_dtype(float))
         elif gamma.ndim:
             raise ValueError(f"gamma must be one number from 0 to 1, not of shape {gamma.shape}.")
@@ -148,6 +149,7 @@ def _sample(
 ) -> PyTree:
     pool, key, gamma = arrays
     layout, gamma = replace(pool.layout, relabel=relabel), jnp.asarray(gamma, float)
+    gamma = jnp.where((gamma >= 0) & (gamma <= 1), gamma, jnp.nan)
     pool = replace(pool, layout=layout)
     if layout.sharding is None or jax.sharding.get_abstract_mesh().manual_axes:
         return _sample_here(pool, key, gamma, shape, unpack)
