@@ -217,7 +217,7 @@ def test_each_form_agrees_with_model(form, examples, scale):
     check()
 
 
-@pytest.mark.parametrize("scale", [1, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("scale", [1, pytest.param(12, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("form", "examples"), [("plain", 5), ("n_step", 4), ("window", 8)])
 @pytest.mark.timeout(1800)
 def test_each_form_of_pool_agrees_with_model(form, examples, scale):

@@ -57,7 +57,7 @@ def test_only_what_is_not_cached_goes_to_tensorstore(store, slow_rows):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     check_counting_batch(batch_of(store))
-    assert sum(slow_rows) < 3 * 512 * 0.8
+    assert 0 < sum(slow_rows) < 3 * 512 * 0.8  # A row, its next state and its goal.
 
 
 @pytest.mark.parametrize("seen_before", [False, True])
