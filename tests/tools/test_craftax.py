@@ -86,7 +86,7 @@ def test_demo_leaves_a_store_and_reports_it(tmp_path):
     lines = {line.split()[0]: line.split()[1:] for line in output.splitlines() if line}
     sampled, pooled = (float(lines[name][0].replace(",", "")) for name in ("sample", "pool"))
     assert float(lines["pool"][-2].rstrip("x")) == pytest.approx(pooled / sampled, 0.01, 0.06)
-    assert "<Pool of 65,536 rows in " in output
+    assert "<Pool with room for 65,536 rows in " in output
     for episode in episodes:
         positions = np.vstack([episode.obs["position"], episode.final_obs["position"]])
         assert positions[0].tolist() == [32, 32]
