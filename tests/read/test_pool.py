@@ -91,7 +91,7 @@ def test_sample_is_pure_under_jit_scan_and_vmap_with_a_traced_gamma():
     check_counting_batch(scanned)
     assert np.array_equal(scanned.discount, np.where(scanned.terminated, 0, gammas[:, None]))
     assert not np.array_equal(scanned.index[0], scanned.index[1])
-    assert np.isnan(mapped(pool, keys, gammas + 1).discount).all()
+    assert np.isnan(mapped(pool, keys, gammas + 1).discount[~scanned.terminated]).all()
 
 
 def test_an_equal_relabeler_scores_with_what_its_function_reads_now():

@@ -139,7 +139,7 @@ class _ScoredSequences:
         ends = terminated | truncated
         # The rows before the first that is unusable, up to and including the first that ends.
         stops_before = xp.cumsum(xp.cumsum(~usable | ends, axis=-1), axis=-1)
-        taken = usable & (stops_before <= ends.astype(np.int32))
+        taken = usable & (stops_before <= ends.astype(stops_before.dtype))
         steps = taken.sum(axis=-1)
         if self.length > 1:
             delay = np.arange(self.length).reshape(*[1] * len(self.shape), -1)
