@@ -1,6 +1,5 @@
 """Chunks that come from the page cache are those that TensorStore reads, and damage still shows."""
 
-import os
 import tempfile
 from pathlib import Path
 
@@ -52,12 +51,19 @@ def test_both_ways_give_the_same_batch(store, slow_rows, monkeypatch, gap):
     check_counting_batch(batch)
 
 
-def test_only_what_is_not_cached_goes_to_tensorstore(store, slow_rows):
-    for path in sorted(store.glob("steps/obs/c.*"))[::2]:
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    check_counting_batch(batch_of(store))
-    assert 0 < sum(slow_rows) < 3 * 512 * 0.8  # A row, its next state and its goal.
+def test_only_what_is_not_cached_goes_to_tensorstore(store, slow_rows, monkeypatch):
+    """The kernel decides what stays cached, so here every third chunk is made to miss."""
+    expected, read = batch_of(store), files.read_chunks
+    slow_rows.clear()
+
+    def with_misses(folder, layout, chunks):
+        return [
+            x if i % 3 else b"" for i, x in zip(chunks, read(folder, layout, chunks), strict=True)
+        ]
+
+    monkeypatch.setattr(files, "read_chunks", with_misses)
+    assert_same_bits(batch_of(store), expected)
+    assert 0.2 < sum(slow_rows) / (3 * 512) < 0.5  # A row, its next state and its goal.
 
 
 @pytest.mark.parametrize("seen_before", [False, True])
