@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stitcher_storage.commit import Commit
 from stitcher_storage.errors import StoreLocked
-from stitcher_storage.folder import CACHE, METADATA, Folder, Url, finish
+from stitcher_storage.failures import finish
+from stitcher_storage.folder import CACHE, METADATA, Folder, Url
 from stitcher_storage.shard import file_size, index_bytes
 
 if TYPE_CHECKING:

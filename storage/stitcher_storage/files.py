@@ -17,7 +17,8 @@ from stitcher_storage import parallel
 from stitcher_storage.commit import Mark
 from stitcher_storage.decoding import zero_frame
 from stitcher_storage.errors import DamagedStore, Evicted
-from stitcher_storage.folder import Folder, Url, os_error
+from stitcher_storage.failures import os_error
+from stitcher_storage.folder import Folder, Url
 from stitcher_storage.forking import check_fork
 from stitcher_storage.gathering import gather
 from stitcher_storage.layout import MAX_ROWS, Ints, Layout

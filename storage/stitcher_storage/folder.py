@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stitcher_storage.commit import Commit, NewerFormat
 from stitcher_storage.errors import DamagedStore
+from stitcher_storage.failures import finish
 from stitcher_storage.forking import check_fork
 
 if TYPE_CHECKING:
@@ -92,6 +91,10 @@ class Folder(ABC):
 
         return sorted((child for child in self._children() if child.commit()), key=order)
 
+    def finish(self, request: ts.Future[Any], key: str, nbytes: int = 0) -> Any:
+        """The result of a request to `kvstore` for about so many bytes, or else an `OSError`."""
+        return finish(request, self.path / key)
+
     def write(self, files: Mapping[str, bytes]) -> None:
         """Replaces each file atomically, in no fixed order. All are durable on return."""
         writes = {key: self.kvstore.write(key, data) for key, data in files.items()}
@@ -158,28 +161,3 @@ class Folder(ABC):
                 "untouched. Choose a new or empty folder."
             )
         return commit
-
-
-def finish(future: ts.Future[Any], path: Path | Url) -> Any:
-    """The result of an operation on a file. If it fails, the error is an `OSError`."""
-    try:
-        return future.result()
-    except ValueError as error:
-        raise os_error(error, path) or OSError(f"{path}: {_reason(error)}") from error
-
-
-def os_error(error: object, path: Path | Url) -> OSError | None:
-    """The error of the system or the network that TensorStore has wrapped in a `ValueError`."""
-    code = re.search(r"\[os_error_code='(\w+)'\]", str(error))
-    if code is None:
-        unreachable = re.match(
-            "ABORTED|DEADLINE|PERMISSION|UNAUTHENTICATED|UNAVAILABLE", str(error)
-        )
-        return OSError(f"{path} cannot be reached: {_reason(error)}") if unreachable else None
-    number = int(code[1]) if code[1].isdigit() else getattr(errno, code[1], errno.EIO)
-    return OSError(number, os.strerror(number), str(path))
-
-
-def _reason(error: object) -> str:
-    """TensorStore's message, without its list of source lines and specs."""
-    return re.split(r" \[\w[\w ]*=", str(error))[0]

@@ -77,10 +77,15 @@ class Store:
 
     def create(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any]) -> None:
         """Adds the arrays, empty, and commits them."""
-        self.arrays = {
-            name: Array.empty(layout, self._files(name, layout)) for name, layout in layouts.items()
-        }
+        for name, layout in layouts.items():
+            self.add_array(name, layout)
         self.commit(attributes)
+
+    def add_array(self, name: str, layout: Layout) -> None:
+        """Adds an empty array. The next commit publishes it."""
+        if self.folder:
+            self.folder.make_folders([name])
+        self.arrays = {**self.arrays, name: Array.empty(layout, self._files(name, layout))}
 
     def append(self, rows: Mapping[str, Sequence[NDArray[Any]]]) -> None:
         """Appends pieces to arrays, by name. On disk, full shards are written at once."""
@@ -116,7 +121,7 @@ class Store:
         if self.folder:
             stops = self._last.mark.stops
             grown = {n: array for n, array in self.arrays.items() if array.stop != stops.get(n)}
-            _write_arrays(self.folder, grown, groups=not stops)
+            _write_arrays(self.folder, grown, groups=stops.keys() != self.arrays.keys())
             self.folder.write({METADATA: commit.to_file()})
             if evicted := self.evicted_files():
                 with self.deleting:

@@ -56,6 +56,10 @@ class EpisodeBuffer(Reader):
         chunk_steps: The steps of one lane that are compressed together, in a new store. More steps
             compress better, and make small batches slower. The default is as many as fill 16 KiB.
             See `advise`.
+        load: In place of `path`: a store to read into RAM, which is left untouched. It gives the
+            last commit, as `resume=True` does, or the checkpoint that `resume` names.
+        keep_checkpoints: How many of the newest checkpoints keep their steps from being deleted.
+            Each can take as many bytes as the buffer. The default is 2, or 0 with `max_bytes`.
 
     Raises:
         FileExistsError: `path` holds a store and `resume` is `False`, or holds something else.
@@ -81,12 +85,17 @@ class EpisodeBuffer(Reader):
         prioritize: float | None = None,
         rate_limit: RateLimit | None = None,
         chunk_steps: int | None = None,
+        load: Location | None = None,
+        keep_checkpoints: int | None = None,
     ) -> None:
-        settings = Settings(capacity, autoreset, relabel, pack, max_bytes, chunk_steps)
+        settings = Settings(
+            capacity, autoreset, relabel, pack, max_bytes, chunk_steps, keep_checkpoints
+        )
         selector = make_selector(prioritize, unfinished=unfinished)
         check_rate_limit(rate_limit, settings.capacity)
         queue_bytes = check_int("queue_bytes", queue_bytes, 1)
-        stitcher = opening.start(settings, path, resume, check_int("seed", seed, 0, 2**64))
+        seed = check_int("seed", seed, 0, 2**64)
+        stitcher = opening.start(settings, path, load, resume, seed)
         super().__init__(BufferEngine(stitcher, selector, queue_bytes, rate_limit))
 
     def add(
@@ -176,8 +185,7 @@ class EpisodeBuffer(Reader):
             timeout: The seconds to wait for the writer, or `None` for no limit.
         """
         timeout = self._engine.check_call("checkpoint", timeout)
-        token = self._engine.on_writer(self._engine.stitcher.checkpoint, timeout)
-        self._engine.feeder.forget()  # A run that resumes here has read nothing ahead.
+        token = self._engine.checkpoint(timeout)
         self._engine.writer.check_packing()
         return token
 

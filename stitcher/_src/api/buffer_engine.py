@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -15,7 +15,6 @@ from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.index.schema import Schema
 from stitcher._src.read.host_sampler import HostSampler
-from stitcher._src.read.pool.feeder import Feeder
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.relabel.relabeler import Relabeler
@@ -90,6 +89,11 @@ class BufferEngine(Engine):
         self.finish_callbacks()
         return self.writer.call(function, timeout)
 
+    def checkpoint(self, timeout: float | None) -> dict[str, Any]:
+        token = self.on_writer(lambda: self.stitcher.checkpoint({}), timeout)
+        self.feeder.forget()  # A run that resumes here has read nothing ahead.
+        return token
+
     def save(self, path: Location, timeout: float | None) -> None:
         """Writes a store in RAM to a folder. An error is the caller's, and the writer goes on."""
         if folder := self.stitcher.store.folder:
@@ -139,13 +143,6 @@ class BufferEngine(Engine):
     def swap_relabeler(self, relabel: Relabeler) -> None:
         """Draws later goals with another relabeler. Both must store no remaps, and read one key."""
         self.stitcher.settings.relabel = self.sampler.relabel = relabel
-
-    def adopt(self, other: Stitcher) -> None:
-        """Takes over what another stitcher holds. Only for a new buffer, whose writer is idle."""
-        self.stitcher.store, self.stitcher.snapshot = other.store, other.snapshot
-        self.stitcher.random = self.random = other.random
-        self.feeder = Feeder(self.sampler, self.random)
-        self.schema = other.snapshot.schema if other.snapshot else None
 
     def warn_of_eviction(self, *, stacklevel: int) -> None:
         """Warns once if steps were evicted undrawn. `stacklevel` counts from the caller."""

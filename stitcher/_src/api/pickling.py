@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from stitcher._src.api.buffer import EpisodeBuffer, engine_of
-from stitcher._src.write.opening import copy_to_ram
+from stitcher._src.api.buffer import EpisodeBuffer
 
 
 def freeze(buffer: EpisodeBuffer) -> dict[str, Any]:
@@ -23,13 +22,9 @@ def freeze(buffer: EpisodeBuffer) -> dict[str, Any]:
 
 
 def thaw(frozen: Mapping[str, Any], make: Callable[..., EpisodeBuffer]) -> EpisodeBuffer:
-    """The buffer in RAM again. `make` is `EpisodeBuffer` with all but `path` and `resume` set."""
+    """The buffer in RAM again. `make` is `EpisodeBuffer` with all but `load` and `resume` set."""
     with tempfile.TemporaryDirectory() as folder:
         for name, data in frozen["files"].items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(data)
-        with make(path=folder, resume=frozen["token"]) as on_disk:
-            in_ram = copy_to_ram(engine_of(on_disk).stitcher)
-    buffer = make()
-    engine_of(buffer).adopt(in_ram)
-    return buffer
+        return make(load=folder, resume=frozen["token"])

@@ -8,9 +8,11 @@ from stitcher_storage import Commit, Folder, Mark
 from stitcher_storage.commit import checksum
 
 
-def make_token(mark: Mark, progress: Mapping[str, Any]) -> dict[str, Any]:
+def make_token(
+    mark: Mark, progress: Mapping[str, Any], readers: Mapping[str, Any]
+) -> dict[str, Any]:
     """The token of a commit, given `record.progress` at that moment."""
-    token = {**mark._asdict(), "state": progress}
+    token = {**mark._asdict(), "state": progress, "readers": readers}
     return token | {"crc32": checksum(token)}
 
 

@@ -16,13 +16,19 @@ from stitcher_storage import Commit, Folder, Location, Store, locate, open_array
 
 
 def start(
-    settings: Settings, path: Location | None, resume: bool | Mapping[str, Any], seed: int
+    settings: Settings,
+    path: Location | None,
+    source: Location | None,
+    resume: bool | Mapping[str, Any],
+    seed: int,
 ) -> Stitcher:
     """Gives a stitcher that holds the folder's lock. If this raises, nothing has been written."""
     if not isinstance(resume, bool | Mapping):
         raise ValueError(
             f"resume must be True, False or a token from checkpoint(), not {resume!r}."
         )
+    if source is not None:
+        return load(settings, source, resume, seed)
     if path is None:
         if resume is not False:
             raise ValueError("resume needs the path of a store. A buffer in RAM starts empty.")
@@ -36,6 +42,8 @@ def start(
         stitcher = _continue(folder, commit or Commit(), settings, seed)
         if resume is True:
             stitcher.truncate()
+        elif resume:
+            stitcher.token = resume
         stitcher.enforce_limits()
     except BaseException:
         folder.release()
@@ -54,12 +62,30 @@ def save(stitcher: Stitcher, path: Location) -> None:
         folder.release()
 
 
-def copy_to_ram(source: Stitcher) -> Stitcher:
-    """A stitcher in RAM that goes on from where one on disk stands."""
-    store = Store()
-    store.arrays = {name: array.in_ram() for name, array in source.store.arrays.items()}
-    snapshot = source.snapshot and replace(source.snapshot, arrays=store.arrays)
-    return Stitcher(store, source.settings, source.random, snapshot)
+def load(
+    settings: Settings, path: Location, resume: bool | Mapping[str, Any], seed: int
+) -> Stitcher:
+    """Gives a stitcher in RAM that goes on from a store, which is only read."""
+    folder = locate(path)
+    commit = Record.current(folder).commit
+    if isinstance(resume, Mapping):
+        commit, seed = roll_back(commit, resume, folder)
+    record, store = Record(commit, folder), Store()
+    random = RandomStream(seed, Purpose.BATCHES, record.draws())
+    if not _has_steps(commit):
+        return Stitcher(store, settings, random, None)
+    schema = record.schema()
+    settings.check_continues(record.settings())
+    store.arrays = {name: array.in_ram() for name, array in open_arrays(folder, commit).items()}
+    own_goals = has_own_goals(schema, settings.relabel)
+    snapshot = with_episodes(record.snapshot(schema, store.arrays, has_own_goals=own_goals))
+    stitcher = Stitcher(store, settings, random, replace(snapshot, writer=store.writer))
+    if isinstance(resume, Mapping):
+        stitcher.token = resume
+    else:
+        stitcher.truncate()
+    stitcher.enforce_limits()
+    return stitcher
 
 
 def _claim(path: Location, settings: Settings) -> tuple[Folder, Commit | None]:

@@ -25,6 +25,7 @@ class Settings:
     pack: PyTree = None
     max_bytes: int | None = None
     chunk_steps: int | None = None
+    keep_checkpoints: int | None = None
     packings: dict[tuple[Key, ...], Packing] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -36,12 +37,21 @@ class Settings:
             self.chunk_steps = check_int("chunk_steps", self.chunk_steps, 1, 4096)
             if self.chunk_steps.bit_count() != 1:
                 raise ValueError(f"chunk_steps must be a power of two, not {self.chunk_steps}.")
+        if self.keep_checkpoints is not None:
+            self.keep_checkpoints = check_int("keep_checkpoints", self.keep_checkpoints, 0)
         check_relabeler(self.relabel)
         self.packings = dict(_packings(self.pack, ()))
 
     @property
     def remap_dtype(self) -> DType | None:
         return self.relabel.remap_dtype if self.relabel else None
+
+    @property
+    def checkpoints_to_keep(self) -> int:
+        """Two by default, since a job can die before it has saved its newest token."""
+        if self.keep_checkpoints is None:
+            return 0 if self.max_bytes else 2
+        return self.keep_checkpoints
 
     def to_json(self) -> dict[str, Any]:
         """The settings that decide what a store's bytes mean, and so can never change."""

@@ -1,6 +1,6 @@
 """Appends segments to a store, records the episodes that end, and evicts. It has no thread."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +42,7 @@ class Stitcher:
         random: The stream that batches draw from. Each commit records how far it has come.
         snapshot: What is held now, or `None` before the first segment.
         dirty: Whether anything was stitched since the last commit.
+        token: The checkpoint that it was resumed from, if any.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Stitcher:
     ) -> None:
         self.store, self.settings, self.random, self.snapshot = store, settings, random, snapshot
         self.dirty = False
+        self.token: Mapping[str, Any] | None = None
 
     def append(self, segments: Sequence[HostSegment]) -> None:
         """Stitches consecutive segments, all at once."""
@@ -92,9 +94,9 @@ class Stitcher:
         self.dirty = False
         return mark
 
-    def checkpoint(self) -> dict[str, Any]:
-        """Commits, and gives the token that comes back to this point."""
-        return make_token(self.commit(), record.progress(self.random, self.snapshot))
+    def checkpoint(self, readers: Mapping[str, Any]) -> dict[str, Any]:
+        """Commits, and gives the token that comes back to this point. `readers` goes into it."""
+        return make_token(self.commit(), record.progress(self.random, self.snapshot), readers)
 
     def _attributes(self, snapshot: Snapshot | None) -> dict[str, Any]:
         return record.attributes(self.settings.to_json(), self.random, snapshot)
