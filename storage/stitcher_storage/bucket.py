@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
+from stitcher_storage import patience
 from stitcher_storage.commit import Commit
 from stitcher_storage.errors import StoreLocked
-from stitcher_storage.failures import finish
-from stitcher_storage.folder import CACHE, METADATA, Folder, Url
+from stitcher_storage.failures import as_os_errors
+from stitcher_storage.folder import METADATA, Folder, Url
+from stitcher_storage.patience import Deadline
 from stitcher_storage.shard import file_size, index_bytes
 
 if TYPE_CHECKING:
@@ -18,13 +20,16 @@ if TYPE_CHECKING:
 else:
     from stitcher_storage import lazy_tensorstore as ts
 
-# TensorStore's own default is to keep trying for a quarter of an hour.
-_RETRIES = {"max_retries": 7, "initial_delay": "0.5s", "max_delay": "16s"}
-_READS = 256  # At once.
+COMMIT_COPY = f"commit.copy/{METADATA}"
+
+_AT_ONCE = 256  # Requests that are made together, and share a deadline.
 
 
 class Bucket(Folder):
     """A bucket has no lock. A second writer takes over, and the first stops at its next write."""
+
+    _listed: Mapping[str, Self] = {}  # The subfolders with a commit, as of the last listing.
+    _just_listed = False
 
     def __init__(self, spec: Mapping[str, Any]) -> None:
         prefix = spec.get("path", "").strip("/")
@@ -33,11 +38,14 @@ class Bucket(Folder):
         self._generation: bytes | None = None  # Of the commit that this writer last saw.
         self._last_read: tuple[bytes | None, bytes | None] = (None, None)
 
-    @cached_property
-    def context(self) -> ts.Context:
-        return ts.Context(
-            {**CACHE, "s3_request_retries": _RETRIES, "gcs_request_retries": _RETRIES}
-        )
+    def is_root(self) -> bool:
+        """If it is, the `stores` that are asked for next come from the same listing."""
+        self._just_listed = False
+        self._just_listed = super().is_root()
+        return self._just_listed
+
+    def finish(self, request: ts.Future[Any], key: str, nbytes: int = 0) -> Any:
+        return self._finish({key: request}, Deadline(self._patience, nbytes), ranged=True)[0]
 
     def read(self, key: str) -> bytes | None:
         return self._read_commit()[1] if key == METADATA else self._read(key)[1]
@@ -56,55 +64,149 @@ class Bucket(Folder):
         """In a bucket, a folder is only a prefix of keys."""
 
     def write(self, files: Mapping[str, bytes]) -> None:
+        """The commit goes first, and no other file goes unless the store is still ours."""
         if METADATA in files:
-            write = self.kvstore.write(METADATA, files[METADATA], if_equal=self._generation)
-            self._generation = finish(write, self.path / METADATA).generation
-            if not self._generation:  # Refused, or repeated after its answer was lost.
-                self._generation, file = self._read_commit()
-                self._check_ours(file == files[METADATA])
-        if others := {key: file for key, file in files.items() if key != METADATA}:
-            self._check_ours(self._read_commit()[0] == self._generation)
-            super().write(others)
+            self._write_commit(files[METADATA])
+        elif files:
+            self._check_ours()
+        others = [key for key in files if key != METADATA]
+        self._each(others, lambda k: self.kvstore.write(k, files[k]), lambda k: len(files[k]))
 
     def delete(self, keys: Iterable[str]) -> None:
-        for key, deletion in [(key, self.kvstore.write(key, None)) for key in keys]:
-            finish(deletion, self.path / key)
+        if keys := list(keys):
+            self._check_ours()
+            self._each(keys, lambda key: self.kvstore.write(key, None))
 
     def names(self, folder: str) -> list[str]:
-        listing = (self.kvstore / (folder and f"{folder}/")).list()
-        return [key.decode() for key in finish(listing, self.path / folder)]
+        """A listing shows no progress, so it gets time for as long as short ones are answered."""
+        half = self._patience / 2
+        with as_os_errors(self.path / folder):
+            listing = (self.kvstore / (folder and f"{folder}/")).list()
+            try:
+                while not Deadline(half).is_met_by(listing):
+                    # Opened anew, so as not to queue behind the listing if requests are limited.
+                    short = self._open().list(ts.KvStore.KeyRange(METADATA, f"{METADATA}\0"))
+                    self._finish({folder: short}, Deadline(half))
+                return [key.decode() for key in listing.result()]
+            finally:
+                listing.cancel()
 
     def shard_sizes(self, keys: Iterable[str], chunks: int) -> list[int]:
         """A listing has no sizes, so they are worked out from each shard's index."""
-        index, sizes = slice(-index_bytes(chunks), None), []
-        todo = iter(keys)
-        while reads := {k: self.kvstore.read(k, byte_range=index) for k in islice(todo, _READS)}:
-            sizes += [file_size(finish(read, self.path / k).value) for k, read in reads.items()]
+        nbytes, sizes = index_bytes(chunks), []
+        index, todo = slice(-nbytes, None), iter(keys)
+        while reads := {k: self.kvstore.read(k, byte_range=index) for k in islice(todo, _AT_ONCE)}:
+            deadline = Deadline(self._patience, len(reads) * nbytes)
+            sizes += [file_size(x.value) for x in self._finish(reads, deadline, ranged=True)]
         return sizes
 
     def _open(self) -> ts.KvStore:
-        kvstore: ts.KvStore = finish(ts.KvStore.open(self._spec, context=self.context), self.path)
+        with as_os_errors(self.path):  # What the spec itself says overrides this context.
+            opening = ts.KvStore.open(self._spec, context=ts.Context(patience.CONTEXT))
+        kvstore: ts.KvStore = self._finish({"": opening}, Deadline(patience.SECONDS))[0]
         return kvstore
 
     def _children(self) -> list[Self]:
-        names = [key.rpartition("/")[0] for key in self.names("") if key.endswith(f"/{METADATA}")]
-        specs = [{**self._spec, "path": self._spec["path"] + n} for n in names if "/" not in n]
-        return list(map(type(self), specs))
+        """Takes a request for every 1,000 files: TensorStore cannot skip any keys in S3."""
+        if not self._just_listed:
+            paths = (key.partition("/") for key in self.names("") if key != COMMIT_COPY)
+            names = {name for name, _, key in paths if name and key in (METADATA, COMMIT_COPY)}
+            self._listed = {name: self._listed.get(name) or self._child(name) for name in names}
+        self._just_listed = False
+        return list(self._listed.values())
 
-    def _read(self, key: str, **conditions: Any) -> tuple[bytes, bytes | None]:
-        result = finish(self.kvstore.read(key, **conditions), self.path / key)
-        return result.stamp.generation, result.value if result.state == "value" else None
+    def _child(self, name: str) -> Self:
+        """A subfolder, which shares our credentials and limits."""
+        child = type(self)({**self._spec, "path": self._spec["path"] + name})
+        vars(child)["_kvstore"] = self.kvstore / f"{name}/"
+        return child
+
+    @cached_property
+    def _patience(self) -> float:
+        with as_os_errors(self.path):
+            return patience.patience_for(self.kvstore)
+
+    def _each(
+        self,
+        keys: Iterable[str],
+        request: Callable[[str], ts.Future[Any]],
+        nbytes: Callable[[str], int] = lambda _: 0,
+    ) -> list[Any]:
+        """Makes a request for each key, many at a time, and gives the results."""
+        todo, results = iter(keys), []
+        while batch := list(islice(todo, _AT_ONCE)):
+            with as_os_errors(self.path):
+                requests = {key: request(key) for key in batch}
+            results += self._finish(requests, Deadline(self._patience, sum(map(nbytes, batch))))
+        return results
+
+    def _finish(
+        self, requests: Mapping[str, ts.Future[Any]], deadline: Deadline, *, ranged: bool = False
+    ) -> list[Any]:
+        """The results of requests, by their keys. None is tried again once this has raised."""
+        try:
+            # Wait for all, so that no write is still under way when another's failure is raised.
+            late = [key for key, request in requests.items() if not deadline.is_met_by(request)]
+            results = []
+            for key, request in requests.items():
+                if key not in late:
+                    with as_os_errors(self.path / key, ranged=ranged):
+                        results.append(request.result())
+            if late:
+                raise TimeoutError(
+                    f"{self.path / late[0]} cannot be reached: there was no answer in time. Check "
+                    "the endpoint and the network, and try again. To wait longer, ask for more "
+                    "retries in the TensorStore spec."
+                )
+            return results
+        finally:
+            for request in requests.values():
+                request.cancel()
+
+    def _read(self, key: str, unless: bytes | None = None) -> tuple[bytes, bytes | None]:
+        """A file's generation, and its bytes if it exists and `unless` is not that generation."""
+        (result,) = self._each([key], lambda key: self.kvstore.read(key, if_not_equal=unless))
+        generation = result.stamp.generation
+        if not generation:  # As for HTTP 412. It must not pass for a missing file.
+            raise OSError(
+                f"{self.path / key} was withheld, for a condition that the request did not have. "
+                "Check the endpoint, and any proxy before it."
+            )
+        return generation, result.value if result.state == "value" else None
 
     def _read_commit(self) -> tuple[bytes | None, bytes | None]:
         """Readers ask after each read, so the record is downloaded only if it has changed."""
         last = self._last_read
-        generation, file = self._read(METADATA, if_not_equal=last[0])
+        generation, file = self._read(METADATA, unless=last[0])
         self._last_read = last = last if generation == last[0] else (generation, file)
         return last
 
-    def _check_ours(self, ours: bool) -> None:
-        if not ours:
-            raise StoreLocked(
-                f"Another buffer has taken over {self.path}, so this one has stopped. A store has "
-                "one writer."
+    def _write_commit(self, file: bytes) -> None:
+        """Replaces the commit, if it is still the one that this writer last saw."""
+        (stamp,) = self._each(
+            [METADATA],
+            lambda key: self.kvstore.write(key, file, if_equal=self._generation),
+            lambda _: len(file),
+        )
+        generation = stamp.generation
+        if not generation:  # Refused, or repeated after its answer was lost.
+            generation, found = self._read_commit()
+            if found != file:
+                raise self._not_written(generation)
+        self._generation = generation
+
+    def _check_ours(self) -> None:
+        if (generation := self._read_commit()[0]) != self._generation:
+            raise self._not_written(generation)
+
+    def _not_written(self, generation: bytes | None) -> OSError:
+        """Why we cannot write, given the generation that the commit has now."""
+        if generation == self._generation:
+            return OSError(
+                f"{self.path / METADATA} has not changed, but the server refused to replace it on "
+                "that condition. Check that the bucket exists and supports conditional writes."
             )
+        return StoreLocked(
+            f"Another buffer has taken over {self.path}, or it was removed, so this one has "
+            "stopped. A store has one writer."
+        )

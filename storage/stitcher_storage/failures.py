@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,33 +15,89 @@ from stitcher_storage.errors import DamagedStore
 if TYPE_CHECKING:
     import tensorstore as ts
 
+_ERRORS = (ValueError, NotImplementedError)  # TensorStore raises every status as one of these.
+
+# A pattern for TensorStore's message, our error, what happened, and the fix. The first match wins.
+_KINDS: list[tuple[str, type[OSError], str, str]] = [
+    (
+        r"^(PERMISSION_DENIED|UNAUTHENTICATED)|\[http_response_code='(401|403|419|440)'"
+        r"|(^|: )(ExpiredToken|InvalidToken|TokenRefreshRequired)|Failed to get credentials",
+        PermissionError,
+        "was refused",
+        "Check that your credentials are set, have not expired, and allow this.",
+    ),
+    (
+        r"^NOT_FOUND: NoSuchBucket|\[http_response_code='404'",
+        FileNotFoundError,
+        "is in a bucket that was not found",
+        "Check the bucket's name and the endpoint, or create the bucket.",
+    ),
+    (
+        r"^DEADLINE_EXCEEDED|\[curl_code='28'|\[http_response_code='(408|504)'",
+        TimeoutError,
+        "cannot be reached in time",
+        "Check the endpoint and the network, and try again.",
+    ),
+    (
+        r"^(ABORTED|UNAVAILABLE|RESOURCE_EXHAUSTED)|\[curl_code=",
+        OSError,
+        "cannot be reached",
+        "Check the endpoint and the network, and try again.",
+    ),
+    (
+        r"\[http_response_code=",
+        OSError,
+        "got an error from its server",
+        "Check the endpoint, the region and the bucket's settings.",
+    ),
+]
+
 
 class ShortFile(DamagedStore):
-    """A file ends before the bytes that were asked of it."""
+    """A file ends before the bytes that were asked of it, or is shorter than such a suffix."""
 
 
 def finish(future: ts.Future[Any], path: Path | str) -> Any:
     """The result of an operation on a file. If it fails, the error is an `OSError`."""
-    try:
+    with as_os_errors(path, ranged=True):
         return future.result()
-    except ValueError as error:
-        if str(error).startswith("OUT_OF_RANGE"):
+
+
+@contextlib.contextmanager
+def as_os_errors(path: Path | str, *, ranged: bool = False) -> Iterator[None]:
+    """A context for calls to TensorStore about `path`, in which each failure is an `OSError`.
+
+    Args:
+        ranged: Whether they may ask for a part of a file. Only then can it be a `ShortFile`.
+    """
+    try:
+        yield
+    except _ERRORS as error:
+        if ranged and str(error).startswith("OUT_OF_RANGE"):
             raise ShortFile(f"{path} is cut short") from error
-        raise os_error(error, path) or OSError(f"{path}: {_reason(error)}") from error
+        raise _translate(error, path) from error
 
 
 def os_error(error: object, path: Path | str) -> OSError | None:
-    """The error of the system or the network that TensorStore has wrapped in a `ValueError`."""
-    code = re.search(r"\[os_error_code='(\w+)'\]", str(error))
-    if code is None:
-        unreachable = re.match(
-            "ABORTED|DEADLINE|PERMISSION|UNAUTHENTICATED|UNAVAILABLE", str(error)
-        )
-        return OSError(f"{path} cannot be reached: {_reason(error)}") if unreachable else None
-    number = int(code[1]) if code[1].isdigit() else getattr(errno, code[1], errno.EIO)
-    return OSError(number, os.strerror(number), str(path))
+    """The error of the system or the network that TensorStore has wrapped, if it is one."""
+    text = str(error)
+    if code := re.search(r"\[os_error_code='(\w+)'\]", text):
+        number = int(code[1]) if code[1].isdigit() else getattr(errno, code[1], errno.EIO)
+        return OSError(number, os.strerror(number), str(path))
+    for pattern, kind, what, fix in _KINDS:
+        if re.search(pattern, text):
+            return kind(f"{path} {what} ({_reason(text)}). {fix}")
+    return None
 
 
-def _reason(error: object) -> str:
-    """TensorStore's message, without its list of source lines and specs."""
-    return re.split(r" \[\w[\w ]*=", str(error))[0]
+def _translate(error: Exception, path: Path | str) -> OSError:
+    if known := os_error(error, path):
+        return known
+    return OSError(f"A request for {path} failed ({_reason(str(error))}).")
+
+
+def _reason(text: str) -> str:
+    """TensorStore's message and the HTTP status, without its list of source lines and specs."""
+    reason = re.split(r" \[\w[\w ]*=", text)[0].rstrip(".")
+    status = re.search(r"\[http_response_code='(\d+)'", text)
+    return f"HTTP {status[1]}, {reason}" if status else reason
