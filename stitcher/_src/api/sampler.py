@@ -29,7 +29,9 @@ class Sampler(Reader):
         seed: Decides which rows and goals are drawn.
         prioritize: Draws rows by their priority to this power. `None` is uniform.
         refresh_seconds: How often to look for new commits, before a batch is drawn. With `None`,
-            it looks only when it must wait for data, or finds its rows evicted.
+            it looks only when it must wait for data, or finds its rows evicted. A search
+            for new stores lists every file of a bucket, so there it is rarer: it slows to once a
+            minute while no store appears. `refresh` always searches.
 
     Raises:
         FileNotFoundError: There is no such folder, or it holds other Zarr data.
@@ -55,7 +57,10 @@ class Sampler(Reader):
         super().__init__(Engine(HostSampler(self._follower, selector, relabel), random))
 
     def refresh(self) -> None:
-        """Takes in all that the writers have committed, and any new store."""
+        """Takes in all that the writers have committed, and any new store.
+
+        In a bucket, a folder of stores takes a request for every 1,000 files.
+        """
         self._engine.owner.check("refresh")
         self._follower.refresh()
 

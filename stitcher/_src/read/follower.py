@@ -1,6 +1,7 @@
 """Follows stores that other processes may be writing to."""
 
 import contextlib
+import math
 import threading
 import time
 import uuid
@@ -10,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from stitcher._src.base.timing import POLL
 from stitcher._src.index.loading import with_episodes
 from stitcher._src.index.names import REMAPS
 from stitcher._src.index.record import Record
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.read.pace import pace_for
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.relabel.relabeler import Relabeler, has_own_goals
 from stitcher_storage import Commit, Evicted, Folder, Mark, open_arrays
@@ -59,6 +60,8 @@ class StoreFollower(SnapshotProvider):
         self._shared_format: object = None
         self._lock = threading.Lock()
         self._refreshed: float | None = None
+        self._pace = pace_for(root)
+        self._silence: TimeoutError | None = None  # A bucket's, which ended a wait.
         self.refresh()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,10 +69,11 @@ class StoreFollower(SnapshotProvider):
         with self._lock:
             followed = {path: replace(x, snapshot=None) for path, x in self._followed.items()}
             unread = {"_followed": followed, "_stores": (), "_refreshed": None, "_lock": None}
-            return vars(self) | unread
+            return vars(self) | unread | {"_pace": None, "_silence": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state, _lock=threading.Lock(), _silence=None)
+        self._pace = pace_for(self.root)
 
     def stores(self) -> Sequence[StoreSnapshot]:
         if self._refreshed is None:
@@ -77,42 +81,40 @@ class StoreFollower(SnapshotProvider):
         return self._stores
 
     def refresh(self) -> None:
-        """Moves to each store's last commit."""
-        with self._lock:
-            known, folders = self._followed, self.root.stores()
-            if not folders and any(map(self.root.exists, _ZARR_METADATA)):
-                raise FileNotFoundError(
-                    f"{self.root.path} is not an episode store, but other Zarr data, such as an "
-                    "export. Give the `path` of an EpisodeBuffer, or a folder of them."
-                )
-            self._followed = {x.path: known.get(x.path) or _Followed(x) for x in folders}
-            for store in self._followed.values():
-                self._follow(store)
-            self._stores = [
-                StoreSnapshot(store.snapshot, store.name, store.lanes.start)
-                for store in self._followed.values()
-                if store.snapshot
-            ]
-            self._refreshed = time.monotonic()
+        """Searches for new stores, and moves to each store's last commit."""
+        self._look(search=True)
 
     def poll(self) -> None:
+        silence, self._silence = self._silence, None
+        if silence:
+            raise silence
         last, every = self._refreshed, self._every
-        if last is None or (every is not None and time.monotonic() - last >= every):
+        if last is None:
             self.refresh()
+        elif every is not None and time.monotonic() - last >= every:
+            self._look(search=not self._stores)
 
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
-        start = time.monotonic()
-        while not condition():
-            if timeout is not None and time.monotonic() - start > timeout:
-                raise TimeoutError(f"Waited {timeout} s for {what} in {self.root.path}.")
-            time.sleep(POLL)
-            self.refresh()
+        """Its first and last looks search for new stores, whatever the pace."""
+        end = time.monotonic() + (math.inf if timeout is None else timeout)
+        pauses, first, last = self._pace.pauses(), True, False
+        try:
+            while not last and not condition():
+                time.sleep(min(next(pauses), max(end - time.monotonic(), 0)))
+                last = time.monotonic() >= end
+                self._look(search=first or last, waiting=True)
+                first = False
+        except TimeoutError as error:
+            self._silence = error  # For `poll`, or it would pass for a lack of data.
+            raise
+        if last and not condition():
+            raise TimeoutError(f"Waited {timeout} s for {what} in {self.root.path}.")
 
     @contextlib.contextmanager
     def retry(self) -> Iterator[dict[Hashable, int]]:
         """Has the draw leave out the rows that a fast writer will evict next."""
         before = {store.name: store.snapshot.oldest_step for store in self._stores}
-        self.refresh()
+        self._look(search=False)
         safe_from = {}
         for snapshot, name, _ in self._stores:
             oldest = snapshot.oldest_step
@@ -128,10 +130,34 @@ class StoreFollower(SnapshotProvider):
             "none. Give the `path` of an EpisodeBuffer or a folder of them, or start its actors."
         )
 
-    def _follow(self, store: _Followed) -> None:
+    def _look(self, *, search: bool, waiting: bool = False) -> None:
+        """Moves to each store's last commit. It finds new stores if told to, or if it is time."""
+        with self._lock:
+            if search or self._pace.is_time_to_search(waiting=waiting):
+                self._search()
+            self._followed = {path: x for path, x in self._followed.items() if self._follow(x)}
+            self._stores = [
+                StoreSnapshot(store.snapshot, store.name, store.lanes.start)
+                for store in self._followed.values()
+                if store.snapshot
+            ]
+            self._refreshed = time.monotonic()
+
+    def _search(self) -> None:
+        start, known, folders = time.monotonic(), self._followed, self.root.stores()
+        if not folders and any(map(self.root.exists, _ZARR_METADATA)):
+            raise FileNotFoundError(
+                f"{self.root.path} is not an episode store, but other Zarr data, such as an "
+                "export. Give the `path` of an EpisodeBuffer, or a folder of them."
+            )
+        self._followed = {x.path: known.get(x.path) or _Followed(x) for x in folders}
+        self._pace.searched(time.monotonic() - start, found=bool(self._followed.keys() - known))
+
+    def _follow(self, store: _Followed) -> bool:
+        """Moves to the store's last commit, and tells whether the store still exists."""
         while (commit := store.folder.commit()) and commit.arrays:
             if store.snapshot and commit.mark == store.mark:
-                return
+                break
             continues = store.mark and commit.descends_from(store.mark)
             try:
                 snapshot = self._load(store, commit, store.snapshot if continues else None)
@@ -142,7 +168,8 @@ class StoreFollower(SnapshotProvider):
                 self._lanes = store.lanes.stop
             store.name = store.name if continues else uuid.uuid4()
             store.mark, store.snapshot = commit.mark, snapshot
-            return
+            break
+        return commit is not None
 
     def _load(self, store: _Followed, commit: Commit, earlier: Snapshot | None) -> Snapshot:
         """The commit's snapshot. It reads only the episodes that an earlier one does not have."""
