@@ -94,6 +94,17 @@ def test_sample_is_pure_under_jit_scan_and_vmap_with_a_traced_gamma():
     assert np.isnan(mapped(pool, keys, gammas + 1).discount[~scanned.terminated]).all()
 
 
+@pytest.mark.parametrize("like", [None, counting(0, 1)])
+def test_an_empty_pool_is_a_template_and_has_no_effect(like):
+    buffer, other = (filled(counting(0, 40), relabel=FUTURE) for _ in range(2))
+    pool, expected = (x.refill(x.pool(ROWS), 100) for x in (buffer, other))
+    template = buffer.pool(ROWS, like, empty=True)
+    abstract = jax.eval_shape(lambda: buffer.pool(ROWS, like, empty=True))
+    assert not template.ready
+    assert shapes(template) == shapes(abstract) == shapes(pool)
+    assert_same_bits(buffer.refill(pool, 200), other.refill(expected, 200))
+
+
 def test_an_equal_relabeler_scores_with_what_its_function_reads_now():
     bonus = [0.0]
 

@@ -34,6 +34,11 @@ def make_pool(engine: Engine, rows: int, like: Segment | None, form: Form) -> Po
 
 
 @no_mesh()
+def make_empty_pool(engine: Engine, rows: int, like: Segment | None, form: Form) -> Pool:
+    return empty_pool(layout_for(engine, rows, like, form))
+
+
+@no_mesh()
 def refill(engine: Engine, pool: Pool, rows: int, timeout: float | None) -> Pool:
     rows, layout = check_refill(engine, pool, rows, "refill"), pool.layout
     engine.sampler.provider.poll()

@@ -163,7 +163,9 @@ class Reader:
         self._engine.catch_up()
         return Passes(self._engine.sampler, self._engine.random, request, newest, count)
 
-    def pool(self, rows: int, like: Segment | None = None, **form: Unpack[Form]) -> Pool:
+    def pool(
+        self, rows: int, like: Segment | None = None, *, empty: bool = False, **form: Unpack[Form]
+    ) -> Pool:
         """Puts many rows on the device, still packed, for a jitted learner to draw from.
 
         Each row, with its goal, reward and ending, is distributed as from `sample`. But rows arrive
@@ -174,13 +176,18 @@ class Reader:
                 The last state of each episode takes the place of one.
             like: An example of a segment, or its `jax.eval_shape`. With it, a buffer that has
                 nothing to draw gives an empty pool, such as for the first carry of a scan.
+            empty: With `True`, it draws nothing and has no effect, so it also works under
+                `jax.eval_shape`. That gives the template into which to restore a saved pool.
             form: `n_step`, `window`, `stack`, `pad` and `sharding`, as in `sample`. They hold for
                 every batch of this pool. A window needs a length.
 
         Raises:
-            NotReady: There is nothing to draw, and no `like`.
+            NotReady: There is no `like`, and nothing to draw or, with `empty`, no segment yet.
             ValueError: There are priorities, or the pool cannot fit in memory.
         """
+        if empty:
+            self._engine.owner.refuse_fork("pool")
+            return pools.make_empty_pool(self._engine, rows, like, form)
         self._engine.owner.check("pool")
         return pools.make_pool(self._engine, rows, like, form)
 
