@@ -211,6 +211,16 @@ class Sharded:
         assert batch.obs.shape == (256, 40)
         check_counting_batch(batch)
 
+    @pytest.mark.parametrize("spec", [P("data"), P(("data", "model"))])
+    def test_a_resumed_run_refills_a_sharded_pool_as_the_first_did(self, spec, tmp_path):
+        sharding = NamedSharding(mesh((2, 2), NAMES), spec)
+        with filled(counting(0, 40), path=tmp_path) as buffer:
+            pool = buffer.refill(buffer.pool(2048, sharding=sharding), 700)
+            token, saved = buffer.checkpoint(), jax.tree.map(jnp.copy, pool)
+            pool = buffer.refill(pool, 700)
+        with filled(path=tmp_path, resume=token) as resumed:
+            assert_same_bits(resumed.refill(saved, 700), pool)
+
     def test_a_pool_stays_on_the_device_that_it_was_made_on(self):
         buffer, device = filled(counting(0, 10)), jax.devices()[3]
         with jax.default_device(device):

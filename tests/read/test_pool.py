@@ -208,6 +208,7 @@ def test_the_same_calls_give_the_same_pools_on_any_threads_and_on_disk(tmp_path)
     assert not np.array_equal(times(run(1, seed=1)), times(pool))
 
 
+@pytest.mark.usefixtures("small_pieces")
 def test_a_resumed_run_refills_as_the_first_did(tmp_path):
     with filled(counting(0, 40), relabel=FUTURE, path=tmp_path) as buffer:
         pool = buffer.refill(buffer.pool(ROWS), 1000)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from stitcher._src.api.checkpoints import Checkpoints
 from stitcher._src.api.engine import Engine
 from stitcher._src.api.rate_limiter import RateLimit, RateLimiter
 from stitcher._src.base.segment import Segment
@@ -47,9 +48,18 @@ class BufferEngine(Engine):
         super().__init__(sampler, stitcher.random)
         self.schema = stitcher.snapshot.schema if stitcher.snapshot else None
         self.has_callbacks = False
-        self._limiter = limit and RateLimiter(limit, self.writer, sampler)
+        self._limiter = RateLimiter(limit, self.writer, sampler) if limit else None
         self._validating = threading.Lock()
         self._warned: set[str] = set()
+        self._checkpoints = Checkpoints(stitcher, sampler, self.feeder, self.cursors, self._limiter)
+        try:
+            for loss in self._checkpoints.restore():
+                warnings.warn(loss, stacklevel=3)
+        except BaseException:
+            self.writer.close(TIMEOUT)
+            raise
+        if self._checkpoints.priorities and stitcher.store.folder:
+            self.writer.before_closing = self._checkpoints.priorities.save
 
     def validate(self, segment: Segment) -> ValidSegment:
         """Checks a segment. The first one with any steps sets the schema."""
@@ -90,9 +100,9 @@ class BufferEngine(Engine):
         return self.writer.call(function, timeout)
 
     def checkpoint(self, timeout: float | None) -> dict[str, Any]:
-        token = self.on_writer(lambda: self.stitcher.checkpoint({}), timeout)
-        self.feeder.forget()  # A run that resumes here has read nothing ahead.
-        return token
+        self.finish_callbacks()
+        self.writer.check_open()
+        return self.writer.call(self._checkpoints.begin(timeout), timeout)
 
     def save(self, path: Location, timeout: float | None) -> None:
         """Writes a store in RAM to a folder. An error is the caller's, and the writer goes on."""
@@ -101,6 +111,8 @@ class BufferEngine(Engine):
 
         def attempt() -> Exception | None:
             try:
+                if priorities := self._checkpoints.priorities:
+                    priorities.save()
                 opening.save(self.stitcher, path)
             except Exception as error:
                 return error

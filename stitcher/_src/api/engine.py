@@ -2,6 +2,7 @@
 
 import contextlib
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +17,7 @@ from stitcher._src.base.segment import Segment
 from stitcher._src.device import allocator
 from stitcher._src.device.placement import on_all_hosts, own_rows
 from stitcher._src.index.schema import Schema
+from stitcher._src.read.cursors import Cursors
 from stitcher._src.read.host_sampler import HostSampler
 from stitcher._src.read.pool.feeder import Feeder
 from stitcher._src.read.request import BatchSpec
@@ -39,10 +41,13 @@ class Engine:
 
     def __init__(self, sampler: HostSampler, random: RandomStream) -> None:
         self.sampler, self.random, self.owner = sampler, random, Owner()
-        self.feeder = Feeder(sampler, random)
+        self.feeder, self.cursors = Feeder(sampler, random), Cursors(random)
         self._agreed: set[BatchSpec] = set()
         allocator.reuse_large_blocks()
         self._trim = allocator.TrimWhenFreed()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, cursors=Cursors(state["random"]))  # Not every pickle has them.
 
     def check_call(self, name: str, timeout: float | None) -> float | None:
         """Refuses a call that is traced or comes from a forked process, and gives its timeout."""

@@ -70,6 +70,14 @@ class RateLimiter:
         self._largest = (1, 1)
         self._under_way: list[tuple[int, int]] = []
 
+    @property
+    def credit(self) -> float:
+        return float(self._credit)
+
+    def restore(self, credit: float) -> None:
+        """Goes on from a saved credit, as far as the tolerance allows."""
+        self._credit = min(max(credit, -self._limit.tolerance), self._limit.tolerance)
+
     def add(self, steps: int, timeout: float | None) -> contextlib.AbstractContextManager[None]:
         what = "the learner to sample, and did not add this segment"
         return self._turn((steps, 1), self._limit.samples_per_insert * steps, timeout, what)

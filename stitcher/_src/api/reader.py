@@ -120,6 +120,9 @@ class Reader:
         It ends when it or the buffer is closed. A batch that was drawn ahead is dropped once an
         eighth of the steps held are newer than it.
 
+        A `checkpoint` notes where each open iterator stands. After it, or after resuming from it,
+        a call with the same size and options goes on from there, unless that iterator already has.
+
         Args:
             batch_size: A size, or a shape.
             prefetch: The most batches to draw ahead. A slow consumer gets far fewer.
@@ -133,7 +136,7 @@ class Reader:
         engine.check_open()
         if stores := sampler.provider.stores():
             sampler.checked_length(stores, request)
-        return Batches(sampler, engine.random.split(), request, prefetch, timeout, engine.turn)
+        return Batches(sampler, engine.cursors, request, prefetch, timeout, engine.turn)
 
     def passes(
         self, batch_size: int, *, newest: int, count: int = 1, **options: Unpack[Options]

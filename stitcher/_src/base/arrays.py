@@ -15,6 +15,7 @@ HostArray: TypeAlias = NDArray[Any]
 Ints: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
 Mask: TypeAlias = NDArray[np.bool_]
+NamedArrays: TypeAlias = dict[str, HostArray]
 Array: TypeAlias = Union[HostArray, "jax.Array"]  # For code that runs on the host and in `jit`.
 
 PyTree: TypeAlias = Any

@@ -23,6 +23,8 @@ from stitcher._src.relabel.transitions import Origin, RowFlags
 from stitcher_storage.parallel import run_all
 from stitcher_storage.pieces import join
 
+NUMBERS_A_ROW = 2 + GOAL_NUMBERS
+
 
 class RowRandom(NamedTuple):
     """The numbers in [0, 1) that decide each row of a batch.
@@ -42,7 +44,7 @@ class RowRandom(NamedTuple):
 
     @classmethod
     def draw(cls, random: RandomStream, rows: int) -> Self:
-        numbers = random.uniform(rows, 2 + GOAL_NUMBERS)
+        numbers = random.uniform(rows, NUMBERS_A_ROW)
         return cls(numbers[:, 0], numbers[:, 1], numbers[:, 2:])
 
     def take(self, rows: Ints | slice) -> "RowRandom":

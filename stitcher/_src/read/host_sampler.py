@@ -87,6 +87,11 @@ class HostSampler:
         vars(self).update(state, _lock=threading.Lock())
 
     @property
+    def selector_lock(self) -> contextlib.AbstractContextManager[bool]:
+        """Whoever else uses the selector must hold this."""
+        return self._lock
+
+    @property
     def drawable(self) -> int:
         """The transitions that can be drawn."""
         unfinished = self.selector.unfinished

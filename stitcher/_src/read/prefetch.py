@@ -21,7 +21,9 @@ from stitcher._src.device import allocator
 from stitcher._src.device.placement import on_all_hosts
 from stitcher._src.packing.packed import is_packed
 from stitcher._src.read.assemble import Drawn
+from stitcher._src.read.cursors import Cursor, Cursors
 from stitcher._src.read.deliver import deliver, is_joined
+from stitcher._src.read.gather import NUMBERS_A_ROW
 from stitcher._src.read.host_sampler import HostSampler
 from stitcher._src.read.request import Request
 from stitcher_storage import floor_pow2
@@ -42,10 +44,12 @@ class _Read(NamedTuple):
 
     Attributes:
         added: The steps that had been added when it began.
+        draws: The count of the random stream when it ended.
         seconds, cpu_seconds: What it took, and for how much of that its thread was at work.
     """
 
     added: int
+    draws: int
     drawn: list[Drawn]
     seconds: float
     cpu_seconds: float
@@ -64,11 +68,13 @@ class Batches(Iterator[Any]):
     """
 
     sampler: HostSampler
-    random: RandomStream
+    cursors: Cursors
     request: Request
     prefetch: int
     timeout: float | None
     turn: Callable[[int, float | None], AbstractContextManager[None]]
+    _cursor: Cursor = field(init=False)
+    _random: RandomStream = field(init=False)
     _owner: Owner = field(default_factory=Owner)
     _thread: ThreadPoolExecutor = field(
         default_factory=lambda: ThreadPoolExecutor(
@@ -80,14 +86,15 @@ class Batches(Iterator[Any]):
     _read_size: int = 1
     _slow_reads: int = 0
     _drawn_at: int = 0
+    _draws: int = 0  # The stream's count after the last batch on the host or the device.
     _on_host: deque[Drawn] = field(default_factory=deque)
     _on_device: deque[Any] = field(default_factory=deque)
     _agreed: bool = False
-    _closed: bool = False
     _in_use: threading.Lock = field(default_factory=threading.Lock)
     _trim: allocator.TrimWhenFreed | None = field(default_factory=allocator.TrimWhenFreed)
 
     def __post_init__(self) -> None:
+        self._cursor = self.cursors.open(self.request)
         allocator.restart_count()
 
     def __next__(self) -> Any:
@@ -104,7 +111,7 @@ class Batches(Iterator[Any]):
 
     def close(self) -> None:
         """Ends the iterator and its thread, and frees its memory. Dropping it does the same."""
-        self._closed = True
+        self._cursor.is_closed = True
         self._wanted.set()
         self._thread.shutdown(wait=False, cancel_futures=True)
         self._free_if_closed()
@@ -117,7 +124,7 @@ class Batches(Iterator[Any]):
 
     def _free_if_closed(self) -> None:
         """If `next` is handing out a batch just now, that is left to it."""
-        if self._closed and self._trim and self._in_use.acquire(blocking=False):
+        if self._cursor.is_closed and self._trim and self._in_use.acquire(blocking=False):
             self._on_host.clear()
             self._on_device.clear()
             self._next_read = None
@@ -127,6 +134,8 @@ class Batches(Iterator[Any]):
 
     def _hand_out(self) -> Any:
         self._stop_if_over()
+        if random := self.cursors.new_stream(self._cursor):
+            self._start_over(random)
         if self._is_stale(self._drawn_at):
             self._on_host.clear()
             self._on_device.clear()
@@ -137,7 +146,18 @@ class Batches(Iterator[Any]):
             size = group if len(self._on_host) >= group else 1  # Each size is compiled.
             drawn = [self._on_host.popleft() for _ in range(size)]
             self._on_device += deliver(drawn, self.request, self.sampler.relabel)
-        return self._on_device.popleft()
+        batch = self._on_device.popleft()
+        rows_left = (len(self._on_host) + len(self._on_device)) * self.request.size
+        self.cursors.move(self._cursor, self._draws - rows_left * NUMBERS_A_ROW)
+        return batch
+
+    def _start_over(self, random: RandomStream) -> None:
+        """Drops all that was drawn ahead. A read that is under way keeps the old stream."""
+        self._on_host.clear()
+        self._on_device.clear()
+        if self._next_read:
+            self._next_read.cancel()
+        self._random, self._next_read, self._read_size = random, None, 1
 
     def _collect(self) -> None:
         """Waits for the read that is under way, and orders the next."""
@@ -152,7 +172,7 @@ class Batches(Iterator[Any]):
                 raise TimeoutError(f"Waited {self.timeout} s for rows. The disk may have stalled.")
             finished, self._next_read = self._next_read, None
             try:
-                self._drawn_at, drawn, seconds, cpu_seconds = finished.result()
+                self._drawn_at, self._draws, drawn, seconds, cpu_seconds = finished.result()
             except NotReady:
                 continue
             change = 1 if seconds > _SLOW * cpu_seconds else -1
@@ -171,7 +191,7 @@ class Batches(Iterator[Any]):
         self._order()
 
     def _order(self) -> None:
-        arguments = (self.sampler, self.random, self.request, self._read_size)
+        arguments = (self.sampler, self._random, self.request, self._read_size)
         self._next_read = self._thread.submit(_read_ahead, self._wanted, *arguments)
 
     def _wait_for_data(self) -> None:
@@ -198,7 +218,7 @@ class Batches(Iterator[Any]):
     def _stop_if_over(self) -> None:
         if self.sampler.provider.stopped:
             self.close()
-        if self._closed:
+        if self._cursor.is_closed:
             raise StopIteration
 
     def _is_held_up(self) -> bool:
@@ -220,7 +240,8 @@ def _read_ahead(
     wanted.wait(HEAD_START)
     start, start_cpu = time.perf_counter(), time.thread_time()
     added, drawn = _added(sampler), sampler.draw(random, request, count)
-    return _Read(added, drawn, time.perf_counter() - start, time.thread_time() - start_cpu)
+    seconds, cpu_seconds = time.perf_counter() - start, time.thread_time() - start_cpu
+    return _Read(added, random.count, drawn, seconds, cpu_seconds)
 
 
 def _group_size(drawn: Drawn, request: Request, held_up: bool) -> int:

@@ -53,6 +53,14 @@ class BatchSpec:
     def start(self) -> Start:
         return self.window.start if self.window else "any"
 
+    def describe(self) -> str:
+        """A name that equal specs share. Checkpoints hold it, so it must not change."""
+        window = self.window
+        steps = f"n_step={self.n_step}"
+        if window:
+            steps = f"window={window.length} start={window.start} across={bool(window.across)}"
+        return f"{steps} stack={self.stack} pad={self.pad}"
+
     def check_schema(self, schema: Schema) -> None:
         """Raises a `ValueError` if segments like these can never give such a batch."""
         if self.start == "segment" and not schema.state.leaves:
@@ -90,6 +98,11 @@ class Request:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def describe(self) -> str:
+        """A name that equal requests share. Checkpoints hold it, so it must not change."""
+        options = f"gamma={self.gamma} beta={self.beta} unpack={self.unpack}"
+        return f"{self.shape} {self.spec.describe()} {options} sharded={bool(self.placement)}"
 
     @classmethod
     def of(

@@ -23,10 +23,14 @@ class Writer:
 
     - A value does not fit its packing. Segments are then dropped until `truncate`.
     - Anything else is a failure. The thread ends, and every later call raises that error.
+
+    Attributes:
+        before_closing: Called on its thread before the last commit, unless it has failed.
     """
 
     def __init__(self, stitcher: Stitcher, queue_bytes: int) -> None:
         self.stitcher, self.queue = stitcher, WorkQueue(queue_bytes)
+        self.before_closing: Callable[[], object] | None = None
         self._upkeep = Upkeep(stitcher)
         self._failure: BaseException | None = None
         self._packing_error: PackingError | None = None
@@ -121,6 +125,8 @@ class Writer:
         try:
             while self._work():
                 pass
+            if self.before_closing:
+                self.before_closing()
             self.stitcher.commit()
         except BaseException as error:
             self._failure = error

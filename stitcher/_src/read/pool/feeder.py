@@ -2,17 +2,19 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from stitcher._src.base.arrays import NamedArrays
 from stitcher._src.base.errors import NotReady
 from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.base.timing import HEAD_START
 from stitcher._src.read.host_sampler import HostSampler, SafeFrom, Share, merge
+from stitcher._src.read.pool import records
 from stitcher._src.read.pool.layout import PoolLayout
 from stitcher._src.read.pool.pieces import Piece, Send
 from stitcher._src.read.pool.stretches import read_stretches
@@ -41,7 +43,8 @@ class Feeder:
         self._sampler, self._random = sampler, random
         self._thread = ThreadPoolExecutor(1, "stitcher-pool")
         self._lock = threading.Lock()
-        self._ahead: dict[Hashable, _Ahead] = {}
+        self._ahead: dict[PoolLayout, _Ahead] = {}
+        self._restored: list[NamedArrays] = []  # What was read ahead before a checkpoint.
 
     def __reduce__(self) -> tuple[type, tuple[HostSampler, RandomStream]]:
         return Feeder, (self._sampler, self._random)
@@ -54,6 +57,7 @@ class Feeder:
         """
         with self._lock:
             self._ahead.pop(layout, None)  # Those are older than these, and must not follow them.
+        self._take_restored(layout)
         for size in _sizes(count, min(2 * parallel.cores() * layout.piece, _most(layout))):
             yield self._read_now(layout, size, send)
 
@@ -80,6 +84,28 @@ class Feeder:
         """Drops all that was read ahead."""
         with self._lock:
             self._ahead.clear()
+            self._restored.clear()
+
+    def save(self, timeout: float | None) -> list[NamedArrays]:
+        """A record of what each pool has read ahead, which stays as it is for its next refill."""
+        with self._lock:
+            saved, reads = list(self._restored), list(self._ahead.items())
+        for layout, ahead in reads:
+            ahead.wanted.set()
+            if not wait([ahead.pieces], timeout).done:
+                raise TimeoutError(
+                    f"Waited {timeout} s for the rows of a pool's next refill. The device or the "
+                    "disk may have stalled. Try again, with a longer timeout."
+                )
+            if not ahead.pieces.exception():  # That is for the refill to raise.
+                pieces, description = ahead.pieces.result(), self._describe(layout)
+                saved.append(records.to_record(pieces, layout, ahead.send, description))
+        return saved[-_AHEAD_POOLS:]
+
+    def restore(self, saved: Sequence[NamedArrays]) -> None:
+        """Keeps each record of `save` for the first refill of a pool like its own."""
+        with self._lock:
+            self._restored = list(saved)
 
     def _take_ahead(self, layout: PoolLayout, send: Send) -> list[Piece]:
         with self._lock:
@@ -88,7 +114,19 @@ class Feeder:
             ahead.wanted.set()
             with contextlib.suppress(Evicted):  # By the writer of another process.
                 return ahead.pieces.result()
+        if record := self._take_restored(layout):
+            return records.to_pieces(record, layout, send)
         return []
+
+    def _take_restored(self, layout: PoolLayout) -> NamedArrays | None:
+        with self._lock:
+            for i, record in enumerate(self._restored):
+                if records.is_for(record, self._describe(layout)):
+                    return self._restored.pop(i)
+        return None
+
+    def _describe(self, layout: PoolLayout) -> str:
+        return records.describe(layout, unfinished=bool(self._sampler.selector.unfinished))
 
     def _read_ahead(self, layout: PoolLayout, count: int, send: Send) -> None:
         wanted = threading.Event()

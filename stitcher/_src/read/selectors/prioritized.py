@@ -4,15 +4,17 @@ The writer knows nothing of it. Before each draw or update, the weights catch up
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from stitcher._src.base.arrays import Floats, Ints
+from stitcher._src.base.arrays import Floats, Ints, Mask
 from stitcher._src.base.ranges import expand, slices
 from stitcher._src.base.window import Start
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.provider import StoreSnapshot
+from stitcher._src.read.selectors.priorities import Priorities, Table
 from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
 from stitcher._src.read.selectors.sum_tree import SumTree
 
@@ -30,6 +32,10 @@ class PrioritizedSelector(Selector):
         self._exponent, self._highest = exponent, 1.0
         # For each store, the weights of all its rows, and of each kind of first row in use.
         self._weights: dict[Hashable, dict[Start, _RowWeights]] = {}
+
+    @property
+    def exponent(self) -> float:
+        return self._exponent
 
     def distributions(
         self, stores: Sequence[StoreSnapshot], start: Start, first_times: Sequence[int]
@@ -51,6 +57,23 @@ class PrioritizedSelector(Selector):
                 highest = weights.update(time[mine], lane[mine] - first, new[mine])
                 self._highest = max(self._highest, highest)
 
+    def priorities(self) -> Priorities | None:
+        """Those of a buffer's store, not copied and not caught up. `None` before the first use."""
+        tables = {start: x.table() for start, x in self._weights.get(None, {}).items()}
+        if not tables:
+            return None
+        return Priorities(self._exponent, bool(self.unfinished), self._highest, tables)
+
+    def restore(self, saved: Priorities) -> None:
+        """Goes on from `priorities`. The store may have grown and evicted since."""
+        self._highest = saved.highest
+        self._weights = {None: {x: _RowWeights.of(x, table) for x, table in saved.tables.items()}}
+
+    def track_changes(self) -> None:
+        """Has `priorities` say which cells are set from now on. That takes a byte for each."""
+        for weights in self._weights[None].values():
+            weights.changed = np.zeros(len(weights.tree.weights), bool)
+
     def _catch_up(
         self, stores: Sequence[StoreSnapshot], start: Start
     ) -> "list[dict[Start, _RowWeights]]":
@@ -70,6 +93,8 @@ class PrioritizedSelector(Selector):
 class _RowWeights:
     """A sum tree with a *cell* for each time and lane. Rows that cannot be picked weigh 0."""
 
+    changed: Mask | None = None  # The cells that were set since they were saved, if they were.
+
     def __init__(self, lanes: int, start: Start, oldest_step: int) -> None:
         self.tree, self._lanes, self._start = SumTree(1), lanes, start
         self._base = oldest_step  # The time of cell 0.
@@ -77,6 +102,17 @@ class _RowWeights:
         # How far it has caught up: in finished episodes, and in each lane's time.
         self._next_id, self._next_time = 0, np.zeros(lanes, np.int64)
         self._seen: object = None
+
+    @classmethod
+    def of(cls, start: Start, table: Table) -> Self:
+        self = cls(len(table.next_time), start, table.oldest_step)
+        self.tree, self._base = SumTree(len(table.weights), table.weights), table.base
+        self._next_id, self._next_time = table.next_id, table.next_time
+        return self
+
+    def table(self) -> Table:
+        progress = self._base, self._oldest_step, self._next_id, self._next_time
+        return Table(self.tree.weights, *progress, self.changed)
 
     def first_cell(self, time: int) -> int:
         """Where the rows from `time` on begin, or 0 if no weight lies before them."""
@@ -113,7 +149,7 @@ class _RowWeights:
             weights = (
                 new.tree.weights[new.cells(time, lane)] if isinstance(new, _RowWeights) else new
             )
-            self.tree.set(self.cells(time, lane), weights)
+            self._set(self.cells(time, lane), weights)
         np.maximum.at(self._next_time, episodes.lane, high)
         self._next_id, self._seen = snapshot.episode_ids.stop, snapshot.lanes
 
@@ -122,8 +158,13 @@ class _RowWeights:
         cells = self.cells(time, lane)
         held = (cells >= 0) & (cells < len(self.tree.weights))
         held[held] = self.tree.weights[cells[held]] > 0
-        self.tree.set(cells[held], weights[held])
+        self._set(cells[held], weights[held])
         return float(weights[held].max(initial=0))
+
+    def _set(self, cells: Ints, weights: ArrayLike) -> None:
+        self.tree.set(cells, weights)
+        if self.changed is not None:
+            self.changed[cells] = True
 
     def _slide(self, oldest_step: int, now: int) -> None:
         """Has the tree cover the times `oldest_step:now`."""
@@ -132,6 +173,9 @@ class _RowWeights:
         if stop > len(self.tree.weights):
             size = (stop - first) * 5 // 4 + 1
             self.tree, self._base = SumTree(size, self.tree.weights[first:stop]), oldest_step
+            if self.changed is not None:
+                kept = self.changed[first:stop]
+                self.changed = np.pad(kept, (0, len(self.tree.weights) - len(kept)))
         elif first > gone:
             self.tree.set(np.arange(gone, first), 0)
         self._oldest_step = oldest_step
