@@ -42,4 +42,6 @@ def test_benchmarks_run(tmp_path, monkeypatch):
     assert (tmp_path / "out/Craftax-Symbolic-v1.png").exists()
 
     assert "rows that equal the recording" in run("benchmarks.scale", "--steps=100000")
+    command = [sys.executable, "-m", "benchmarks.checkpointing", "--rows=100000"]
+    assert "resuming" in subprocess.check_output(command, cwd=tmp_path, text=True)
     assert not list(tmp_path.glob(".cache/tmp*"))
