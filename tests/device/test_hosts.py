@@ -101,10 +101,16 @@ with filled(relabel=FUTURE, seed=host) as buffer:
     pool = buffer.refill(buffer.pool(512, like=counting(0, 1), sharding=rows), 128)
     assert not pool.ready
     add(10, 30)
-    pooled = buffer.refill(buffer.refill(pool, 128), 128).sample(jax.random.key(0), 64)
+    pool = buffer.refill(pool, 128)
+    token, saved = buffer.checkpoint(), jax.tree.map(lambda x: x.copy(), pool)
+    pool = buffer.refill(pool, 128)
+    pooled = pool.sample(jax.random.key(0), 64)
     time, lane, _ = mine(pooled.index).T
     assert (mine(pooled.obs) == (1000 * time + lane + 4 * host)[:, None]).all()
     assert np.allclose(mine(pooled.weight), figures[1])
+    buffer.save(folder := f"{sys.argv[2]}/pooled-{host}")
+again = filled(relabel=FUTURE, load=folder, resume=token).refill(saved, 128)
+assert_same_bits(*(jax.tree.map(mine, x) for x in (again, pool)))
 print(json.dumps(figures))
 """
 
