@@ -5,7 +5,8 @@
 
 However often it is stopped, it ends with the same weights, bit for bit. The buffer keeps its steps
 in its own folder, and Orbax saves everything else, with the token that names the buffer's state.
-On SIGTERM the job finishes its iteration, checkpoints, and exits with status 143.
+On SIGTERM the job finishes its iteration, checkpoints, and exits with status 143. Orbax takes no
+lock, so start it again only once it has ended.
 """
 
 import argparse
@@ -148,9 +149,7 @@ def main() -> None:
 
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    options = ocp.CheckpointManagerOptions(
-        preservation_policy=ocp.checkpoint_managers.LatestN(1), cleanup_tmp_directories=True
-    )
+    options = ocp.CheckpointManagerOptions(preservation_policy=ocp.checkpoint_managers.LatestN(1))
     with ocp.CheckpointManager(args.folder.resolve() / "orbax", options=options) as manager:
         params = train(args, manager, stop)
     print("weights", hashlib.sha256(b"".join(x.tobytes() for x in params)).hexdigest())
