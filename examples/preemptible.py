@@ -112,7 +112,7 @@ def train(args: argparse.Namespace, manager: ocp.CheckpointManager, stop: thread
         for iteration in range(done + 1, args.iterations + 1):
             segment = collector.collect(learner["params"])
             buffer.wait()  # So that what is drawn does not depend on the writer's speed.
-            if buffer.can_sample(BATCH) and args.pool:
+            if buffer.can_sample(BATCH) and pool is not None:
                 pool, key = buffer.refill(pool, REFILL), jax.random.fold_in(pool_key, iteration)
                 learner, _ = learn(learner, pool.sample(key, (UPDATES, BATCH), gamma=GAMMA))
             elif buffer.can_sample(BATCH):
@@ -122,7 +122,7 @@ def train(args: argparse.Namespace, manager: ocp.CheckpointManager, stop: thread
 
             if iteration % 10 == 0:
                 won, ended = segment.terminated, segment.terminated | segment.truncated
-                success = int(won.sum()) / max(int(ended.sum()), 1)
+                success = int(won.sum()) / max(int(ended.sum()), 1)  # While exploring.
                 print(f"iteration {iteration:4}  success {success:6.1%}", flush=True)
             stopping = stop.is_set()  # Read once, since the signal may come at any time.
             if stopping or iteration % args.every == 0 or iteration == args.iterations:
