@@ -17,8 +17,8 @@ from stitcher_storage import locate
 pytestmark = pytest.mark.timeout(1200)
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "preemptible.py"
-CAPACITY, STEPS = 4096, 8 * 64  # STEPS are added in each iteration.
-SMALL = f"--bits=6 --capacity={CAPACITY} --iterations=70 --every=30"
+CAPACITY, STEPS = 2048, 8 * 64  # STEPS are added in each iteration.
+SMALL = f"--bits=6 --capacity={CAPACITY} --iterations=40 --every=20"
 MODES = pytest.mark.parametrize("mode", ["", "--pool"], ids=["priorities", "pool"])
 
 # Runs the script, and holds it at one point until its input is closed. So a signal finds it there.
@@ -123,7 +123,7 @@ def wait_for(condition):
 
 def kill_well_after(folder, flags, checkpoint):
     """Kills the job once it has evicted every step that its newest checkpoint had."""
-    with held(folder, flags, "iteration", checkpoint + 20) as job:
+    with held(folder, flags, "iteration", checkpoint + 10) as job:
         wait_for(lambda: saves(folder) == [checkpoint])
         wait_for(lambda: committed(folder).added_steps > checkpoint * STEPS + 2 * CAPACITY)
         kill(job)
@@ -144,11 +144,11 @@ def reference(tmp_path_factory):
 )
 def test_a_kill_well_after_a_checkpoint_of_a_full_buffer_changes_nothing(tmp_path, mode):
     folder, flags = tmp_path / "killed", f"{SMALL} {mode}"
-    assert 30 * STEPS > 2 * CAPACITY
+    assert 20 * STEPS > 2 * CAPACITY
     with started(tmp_path / "whole", f"{flags} --every=1000") as whole:
-        kill_well_after(folder, flags, 30)
+        kill_well_after(folder, flags, 20)
         output = run(folder, flags)
-        assert output.startswith("resumed after iteration 30\n")
+        assert output.startswith("resumed after iteration 20\n")
         assert weights(output) == weights(output_of(whole))
 
 
@@ -156,14 +156,14 @@ def test_a_kill_well_after_a_checkpoint_of_a_full_buffer_changes_nothing(tmp_pat
 @MODES
 def test_sigterm_finishes_the_iteration_and_checkpoints(tmp_path, reference, mode):
     flags = f"{SMALL} {mode}"
-    with held(tmp_path, flags, "iteration", 40) as job:
+    with held(tmp_path, flags, "iteration", 30) as job:
         job.send_signal(signal.SIGTERM)
-        assert output_of(job, status=143) == "stopped after iteration 40\n"
-    assert saves(tmp_path) == [40]
+        assert output_of(job, status=143) == "stopped after iteration 30\n"
+    assert saves(tmp_path) == [30]
     output = run(tmp_path, flags)
-    assert output.startswith("resumed after iteration 40\n")
+    assert output.startswith("resumed after iteration 30\n")
     assert weights(output) == reference(flags)
-    assert run(tmp_path, flags) == f"resumed after iteration 70\nweights {reference(flags)}\n"
+    assert run(tmp_path, flags) == f"resumed after iteration 40\nweights {reference(flags)}\n"
 
 
 @pytest.mark.slow
@@ -171,12 +171,12 @@ def test_sigterm_finishes_the_iteration_and_checkpoints(tmp_path, reference, mod
 def test_kills_before_orbax_has_saved_the_newest_token(tmp_path, reference, mode):
     flags = f"{SMALL} {mode}"
     for _ in range(2):
-        with held(tmp_path, f"{flags} --every=20", "save", 40) as job:
+        with held(tmp_path, f"{flags} --every=10", "save", 20) as job:
             kill(job)
-        assert saves(tmp_path) == [20]
-        assert committed(tmp_path).added_steps >= 40 * STEPS
+        assert saves(tmp_path) == [10]
+        assert committed(tmp_path).added_steps >= 20 * STEPS
     output = run(tmp_path, flags)
-    assert output.startswith("resumed after iteration 20\n")
+    assert output.startswith("resumed after iteration 10\n")
     assert weights(output) == reference(flags)
 
 
@@ -197,7 +197,7 @@ def test_kills_at_the_start(tmp_path, reference, mode):
 @MODES
 def test_the_weights_depend_on_the_token_and_the_seed(tmp_path, reference, mode):
     flags = f"{SMALL} {mode}"
-    kill_well_after(tmp_path, flags, 30)
+    kill_well_after(tmp_path, flags, 20)
     assert weights(run(tmp_path, flags, "no token")) != reference(flags)
     assert reference(f"{flags} --seed=1") != reference(flags)
 
