@@ -31,7 +31,6 @@ POOL, REFILL = 16_384, 2048
 HINDSIGHT = stitcher.Hindsight(
     reward, achieved="bits", desired="goal", k=4, done_fn=reached, goal_ends_episode=True
 )
-OPTIONS: dict[str, Any] = {"autoreset": "same_step", "relabel": HINDSIGHT, "chunk_steps": 64}
 
 Tree = Any
 
@@ -41,13 +40,6 @@ def new_learner(key: jax.Array, n: int) -> Tree:
     init = jax.nn.initializers.glorot_uniform()
     params = init(key1, (2 * n, HIDDEN)), jnp.zeros(HIDDEN), init(key2, (HIDDEN, n)), jnp.zeros(n)
     return {"params": params, "target": params, "moments": OPTIMIZER.init(params)}
-
-
-def empty_pool(collector: Collector, params: Tree) -> stitcher.Pool:
-    """Made by another buffer, since `pool` would use up random numbers of the resumed one."""
-    _, segment = jax.eval_shape(collector.rollout, collector.carry, params)
-    with stitcher.EpisodeBuffer(POOL, **OPTIONS) as empty:
-        return empty.pool(POOL, like=segment)
 
 
 @jax.jit
@@ -79,16 +71,19 @@ def train(args: argparse.Namespace, manager: ocp.CheckpointManager, stop: thread
         token = manager.restore(done, args=ocp.args.Composite(token=ocp.args.JsonRestore())).token
     with stitcher.EpisodeBuffer(
         args.capacity,
+        autoreset="same_step",
+        relabel=HINDSIGHT,
+        chunk_steps=64,
         path=args.folder / "buffer",
         resume=token,
         prioritize=None if args.pool else 0.6,
         seed=args.seed,
-        **OPTIONS,
     ) as buffer:
         init_key, env_key, pool_key = jax.random.split(jax.random.key(args.seed), 3)
         collector = Collector(buffer, BitFlipping(args.bits), explore, lanes=LANES, key=env_key)
         learner = new_learner(init_key, args.bits)
-        pool = empty_pool(collector, learner["params"]) if args.pool else None
+        _, like = jax.eval_shape(collector.rollout, collector.carry, learner["params"])
+        pool = buffer.pool(POOL, like=like, empty=True) if args.pool else None
 
         def state() -> Tree:
             return {"learner": learner, "carry": collector.carry, "pool": pool}

@@ -114,6 +114,11 @@ def draw(buffer, size=512, **options):
     return jax.device_get(buffer.sample(size, **options))
 
 
+def contents(folder):
+    """Each entry under a folder, with its bytes if it is a file."""
+    return {x.relative_to(folder): x.is_file() and x.read_bytes() for x in folder.rglob("*")}
+
+
 def pairs(a, b):
     return set(zip(a.tolist(), b.tolist(), strict=True))
 

@@ -280,6 +280,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
             autoreset="same_step",
             relabel=self._hindsight(),
             unfinished=self.unfinished,
+            keep_checkpoints=0,  # A pickle holds its own steps.
             **self._options,
             **store,
         )

@@ -12,6 +12,7 @@ from stitcher_storage.folder import Folder, Url
 from stitcher_storage.layout import Layout, floor_pow2
 from stitcher_storage.locations import Location, local_path, locate
 from stitcher_storage.parallel import set_threads
+from stitcher_storage.retention import Retention
 from stitcher_storage.store import Store, as_zarr, open_arrays
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Layout",
     "Location",
     "Mark",
+    "Retention",
     "Store",
     "StoreLocked",
     "Url",

@@ -1,8 +1,8 @@
 """An append-only array as an immutable value: whoever holds one can read it with no lock."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +12,10 @@ from stitcher_storage import decoding, encoding
 from stitcher_storage.files import ShardFiles
 from stitcher_storage.gathering import gather
 from stitcher_storage.layout import Ints, Layout
+from stitcher_storage.parallel import run_on_cores
 from stitcher_storage.pieces import Pieces, cut, join
-from stitcher_storage.shard import Shard, index_bytes
-
-_COPY_BYTES = 2**25  # Of raw rows at once.
+from stitcher_storage.shard import Shard, footer_bytes
+from stitcher_storage.stamp import Stamp
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,7 @@ class Array:
         shards: The compressed chunks from that block on, in the order of `Layout.keys`.
         tail: The last rows, raw, which do not fill a chunk yet.
         encoded_tail: The same rows as padded chunks, once `settled` has made them.
+        first_real: Earlier rows in `shards` may be padding, since it was opened after they left.
     """
 
     layout: Layout
@@ -40,6 +41,7 @@ class Array:
     resident: int = 0
     shards: tuple[Shard, ...] = ()
     encoded_tail: tuple[Shard, ...] = ()
+    first_real: int = 0
 
     @classmethod
     def empty(cls, layout: Layout, files: ShardFiles | None = None) -> Self:
@@ -53,33 +55,30 @@ class Array:
         resident = files.layout.blocks(start, stop).stop
         return replace(cls.empty(files.layout, files), start=start, stop=stop, resident=resident)
 
-    def reopened(self, file_sizes: Sequence[int]) -> Self:
-        """This array on disk with its last, open block in memory, so that it can grow."""
+    def reopened(self, keep_from: int) -> Self:
+        """This array on disk with its last, open block in memory, so that it can grow.
+
+        Args:
+            keep_from: The first row that the block must keep. It may be one that is evicted.
+        """
+        assert self.files
         layout = self.layout
         resident = self.stop // layout.shard_rows
-        first = max(resident * layout.shard_rows, self.start - self.start % layout.chunk_rows)
-        held = np.arange(max(first, self.start), self.stop)
+        real = max(resident * layout.shard_rows, keep_from)
+        first = real - real % layout.chunk_rows
         rows = np.zeros((self.stop - first, layout.lanes, *layout.row_shape), layout.dtype)
-        if len(held):
-            rows[-len(held) :] = self.read_range(held[0], self.stop)
-        closed = replace(self, stop=first, resident=resident, file_sizes=tuple(file_sizes))
-        return closed.append([rows])
+        if real < self.stop:
+            rows[real - first :] = self.files.read_range(real, self.stop)
+        return replace(self, stop=first, resident=resident, first_real=real).append([rows])
 
-    def in_ram(self) -> "Array":
-        """A copy that holds all its rows in memory, and can grow."""
-        layout = self.layout
-        block = self.start // layout.shard_rows
-        copy = replace(
-            Array.empty(layout), start=self.start, stop=block * layout.shard_rows, resident=block
-        )
-        step = max(1, _COPY_BYTES // (layout.lanes * layout.row_bytes))
-        while copy.stop < self.start:  # The evicted part of the first shard.
-            shape = (min(step, self.start - copy.stop), layout.lanes, *layout.row_shape)
-            copy = copy.append([np.zeros(shape, layout.dtype)])
-        while copy.stop < self.stop:
-            rows = self.read_range(copy.stop, min(copy.stop + step, self.stop))
-            copy = copy.append([np.ascontiguousarray(rows)])
-        return copy
+    def in_ram(self) -> Self:
+        """A copy of this array on disk that holds all its rows in memory, and can grow."""
+        assert self.files
+        copy, rows = self.reopened(self.start), range(self.start, self.stop)
+        first, across = self.start // self.layout.shard_rows, self.layout.shards_across
+        full = range(first * across, copy.resident * across)
+        shards = (*run_on_cores([partial(self.files.load, i, rows) for i in full]), *copy.shards)
+        return replace(copy, files=None, resident=first, shards=shards, first_real=self.start)
 
     def append(self, pieces: Pieces) -> Self:
         """This array with more rows. It keeps no reference to the C-ordered `pieces`."""
@@ -114,17 +113,15 @@ class Array:
             shards=self.shards[(resident - self.resident) * across :],
         )
 
-    def spill(self) -> tuple[Self, dict[str, bytes]]:
+    def spill(self, name: str, writer: str) -> tuple[Self, dict[str, bytes]]:
         """This array without its full shards in memory, and the files to write in their place."""
-        blocks = range(self.resident, self.stop // self.layout.shard_rows)
-        files = {
-            k: s.to_file() for k, s in zip(self.layout.keys(blocks), self.shards, strict=False)
-        }
-        if not files:
-            return self, files
+        full = self.stop // self.layout.shard_rows
+        if full == self.resident:
+            return self, {}
+        files = dict(self.resident_files(name, writer, range(self.resident, full)))
         sizes = (*self.file_sizes, *map(len, files.values()))
         rest = self.shards[len(files) :]
-        return replace(self, file_sizes=sizes, resident=blocks.stop, shards=rest), files
+        return replace(self, file_sizes=sizes, resident=full, shards=rest), files
 
     def settled(self) -> Self:
         """This array with its tail encoded as well."""
@@ -135,16 +132,20 @@ class Array:
         shards = encoding.encode(self.layout, self.stop - len(self.tail), [self.tail, padding])
         return replace(self, encoded_tail=tuple(shards))
 
-    def resident_files(self) -> Iterator[tuple[str, bytes]]:
-        """The name and the bytes of every shard in memory, with the tail."""
-        keys = self.layout.keys(range(self.resident, self.layout.blocks(0, self.stop).stop))
-        tails = self.settled().encoded_tail
-        tail_of = dict(zip(keys[len(keys) - len(tails) :], tails, strict=True))
-        for i, key in enumerate(keys):
-            shard = (
-                self.shards[i] if i < len(self.shards) else Shard.empty(self.layout.shard_chunks)
-            )
-            yield key, shard.to_file(then=tail_of.get(key))
+    def resident_files(
+        self, name: str, writer: str, blocks: range | None = None
+    ) -> Iterator[tuple[str, bytes]]:
+        """The key and the stamped bytes of each shard in memory, or in some blocks of those."""
+        layout, across = self.layout, self.layout.shards_across
+        held = range(self.resident, layout.blocks(0, self.stop).stop)
+        for block in held if blocks is None else blocks:
+            start, stop = block * layout.shard_rows, (block + 1) * layout.shard_rows
+            stamp = Stamp(writer, max(start, self.first_real), min(stop, self.stop))
+            tails = self.settled().encoded_tail if stop > self.stop else ()
+            for column in range(across):
+                key, i = f"{name}/{layout.key(block, column)}", (block - held[0]) * across + column
+                shard = self.shards[i] if i < len(self.shards) else Shard.empty(layout.shard_chunks)
+                yield key, shard.to_file(stamp.to_bytes(key), then=tails[column] if tails else None)
 
     @cached_property
     def nbytes(self) -> int:
@@ -152,7 +153,7 @@ class Array:
         layout = self.layout
         resident = (layout.blocks(0, self.stop).stop - self.resident) * layout.shards_across
         chunks = sum(shard.size for shard in self.shards) + self.tail.nbytes
-        return sum(self.file_sizes) + chunks + resident * index_bytes(layout.shard_chunks)
+        return sum(self.file_sizes) + chunks + resident * footer_bytes(layout.shard_chunks)
 
     @property
     def stored_bytes(self) -> int:

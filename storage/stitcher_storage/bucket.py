@@ -11,7 +11,7 @@ from stitcher_storage import patience
 from stitcher_storage.commit import Commit
 from stitcher_storage.errors import StoreLocked
 from stitcher_storage.failures import as_os_errors
-from stitcher_storage.folder import METADATA, Folder, Url
+from stitcher_storage.folder import COPY, METADATA, Folder, Url
 from stitcher_storage.patience import Deadline
 from stitcher_storage.shard import file_size, index_bytes
 
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     import tensorstore as ts
 else:
     from stitcher_storage import lazy_tensorstore as ts
-
-COMMIT_COPY = f"commit.copy/{METADATA}"
 
 _AT_ONCE = 256  # Requests that are made together, and share a deadline.
 
@@ -44,7 +42,9 @@ class Bucket(Folder):
         self._just_listed = super().is_root()
         return self._just_listed
 
-    def finish(self, request: ts.Future[Any], key: str, nbytes: int = 0) -> Any:
+    def finish(self, request: ts.Future[Any], key: str, nbytes: int | None = 0) -> Any:
+        if nbytes is None:
+            return self._finish_long(request, key, lambda x: x.read(key, byte_range=slice(0, 1)))
         return self._finish({key: request}, Deadline(self._patience, nbytes), ranged=True)[0]
 
     def read(self, key: str) -> bytes | None:
@@ -78,18 +78,11 @@ class Bucket(Folder):
             self._each(keys, lambda key: self.kvstore.write(key, None))
 
     def names(self, folder: str) -> list[str]:
-        """A listing shows no progress, so it gets time for as long as short ones are answered."""
-        half = self._patience / 2
         with as_os_errors(self.path / folder):
             listing = (self.kvstore / (folder and f"{folder}/")).list()
-            try:
-                while not Deadline(half).is_met_by(listing):
-                    # Opened anew, so as not to queue behind the listing if requests are limited.
-                    short = self._open().list(ts.KvStore.KeyRange(METADATA, f"{METADATA}\0"))
-                    self._finish({folder: short}, Deadline(half))
-                return [key.decode() for key in listing.result()]
-            finally:
-                listing.cancel()
+        one_key = ts.KvStore.KeyRange(METADATA, f"{METADATA}\0")
+        keys = self._finish_long(listing, folder, lambda kvstore: kvstore.list(one_key))
+        return [key.decode() for key in keys]
 
     def shard_sizes(self, keys: Iterable[str], chunks: int) -> list[int]:
         """A listing has no sizes, so they are worked out from each shard's index."""
@@ -109,8 +102,8 @@ class Bucket(Folder):
     def _children(self) -> list[Self]:
         """Takes a request for every 1,000 files: TensorStore cannot skip any keys in S3."""
         if not self._just_listed:
-            paths = (key.partition("/") for key in self.names("") if key != COMMIT_COPY)
-            names = {name for name, _, key in paths if name and key in (METADATA, COMMIT_COPY)}
+            paths = (key.partition("/") for key in self.names("") if key != COPY)
+            names = {name for name, _, key in paths if name and key in (METADATA, COPY)}
             self._listed = {name: self._listed.get(name) or self._child(name) for name in names}
         self._just_listed = False
         return list(self._listed.values())
@@ -162,6 +155,19 @@ class Bucket(Folder):
         finally:
             for request in requests.values():
                 request.cancel()
+
+    def _finish_long(
+        self, request: ts.Future[Any], key: str, short: Callable[[ts.KvStore], ts.Future[Any]]
+    ) -> Any:
+        """A request shows no progress. So one of unknown length may last while short ones work."""
+        half = self._patience / 2
+        try:
+            while not Deadline(half).is_met_by(request):
+                # Opened anew, so as not to queue behind the long one if requests are limited.
+                self._finish({key: short(self._open())}, Deadline(half))
+            return self._finish({key: request}, Deadline(0))[0]
+        finally:
+            request.cancel()
 
     def _read(self, key: str, unless: bytes | None = None) -> tuple[bytes, bytes | None]:
         """A file's generation, and its bytes if it exists and `unless` is not that generation."""

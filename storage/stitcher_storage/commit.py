@@ -1,4 +1,4 @@
-"""The commit record: the one document that says which rows of a store are valid."""
+"""The commit record: the one document that says which rows and files of a store are valid."""
 
 import json
 import re
@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from stitcher_storage.layout import MAX_ROWS, Layout
+from stitcher_storage.stamp import NOBODY
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAMESPACE = "episode_stitcher"
+UNSTAMPED_ONLY: Mapping[str, int] = {NOBODY: MAX_ROWS}  # Whom format 1 trusts.
 
 _ARRAY_NAME = re.compile(r"([a-z]+/)?[a-z][\w.~-]*", re.ASCII)
 
@@ -19,12 +21,22 @@ class NewerFormat(ValueError):
     """The store was written by a later release."""
 
 
+class InvalidCommit(ValueError):
+    """The record passes its checksum, so it is as it was written, and yet it makes no sense."""
+
+
 class Extent(NamedTuple):
-    """An array's layout and its valid rows."""
+    """An array's layout and its valid rows.
+
+    Attributes:
+        trusted: For each writer whose files may be read, the first row that may not be: from
+            there on, another writer has continued the array.
+    """
 
     layout: Layout
     start: int
     stop: int
+    trusted: Mapping[str, int] = UNSTAMPED_ONLY
 
 
 class Mark(NamedTuple):
@@ -35,6 +47,13 @@ class Mark(NamedTuple):
     stops: Mapping[str, int]
 
 
+class Checkpoint(NamedTuple):
+    """An earlier commit, whose `rows` of each array are kept from being deleted."""
+
+    generation: int
+    rows: Mapping[str, range]
+
+
 @dataclass(frozen=True)
 class Commit:
     """A consistent state of a store.
@@ -42,13 +61,15 @@ class Commit:
     Attributes:
         history: For each writer that has had the store, oldest first, its random name and the
             last of its generations that still stands. A rollback shortens it, which is how
-            stale readers and stale checkpoints are found out.
+            stale readers and stale checkpoints are found out. Generations ascend through it.
         attributes: Whatever JSON the store's user wants published in the same step.
+        checkpoints: Those that are kept, oldest first.
     """
 
     history: tuple[tuple[str, int], ...] = ()
     arrays: Mapping[str, Extent] = field(default_factory=dict)
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    checkpoints: tuple[Checkpoint, ...] = ()
 
     @property
     def mark(self) -> Mark:
@@ -59,6 +80,21 @@ class Commit:
         """Whether the rows of that commit, where they are still held, are unchanged in this."""
         return dict(self.history).get(mark.writer, -1) >= mark.generation
 
+    def kept_rows(self, name: str) -> list[range]:
+        """The rows of an array that each checkpoint keeps, if it keeps any."""
+        return [rows for kept in self.checkpoints if (rows := kept.rows.get(name))]
+
+    def kept_blocks(self, name: str) -> list[int]:
+        """The blocks of an array that are evicted, and that only checkpoints keep."""
+        layout, start = self.arrays[name][:2]
+        blocks = {i for rows in self.kept_rows(name) for i in layout.blocks(rows.start, rows.stop)}
+        return sorted(block for block in blocks if block < start // layout.shard_rows)
+
+    def holds(self, name: str, row: int) -> bool:
+        """Whether a row that was once committed is still valid, or is kept for a checkpoint."""
+        is_valid = name in self.arrays and row >= self.arrays[name].start
+        return is_valid or any(row in rows for rows in self.kept_rows(name))
+
     def followed_by(
         self, writer: str, arrays: Mapping[str, Extent], attributes: Mapping[str, Any]
     ) -> Self:
@@ -66,23 +102,45 @@ class Commit:
         history = tuple((dict(self.history) | {writer: generation}).items())
         return replace(self, history=history, arrays=arrays, attributes=attributes)
 
+    def as_checkpoint(self) -> Self:
+        """This commit, as the newest of its own checkpoints."""
+        rows = {name: range(extent.start, extent.stop) for name, extent in self.arrays.items()}
+        return replace(self, checkpoints=(*self.checkpoints, Checkpoint(self.history[-1][1], rows)))
+
+    def keeping(self, count: int) -> Self:
+        """This commit with no more than the newest `count` checkpoints."""
+        return replace(self, checkpoints=self.checkpoints[-count:] if count else ())
+
     def rolled_back(self, mark: Mark) -> Self:
-        """This commit without all that came after `mark`. Evicted rows stay evicted."""
+        """This commit without all that came after `mark`, which is then its newest checkpoint.
+
+        Evicted rows come back if that checkpoint was kept. If not, a later one may have some.
+        """
         writers = [writer for writer, _ in self.history]
         history = (*self.history[: writers.index(mark.writer)], (mark.writer, mark.generation))
-        arrays = {}
-        for name, (layout, start, _) in self.arrays.items():
-            stop = mark.stops.get(name, 0)
-            arrays[name] = Extent(layout, min(start, stop), stop)
-        return replace(self, history=history, arrays=arrays)
+        earlier = tuple(x for x in self.checkpoints if x.generation < mark.generation)
+        nearest, arrays = self.as_checkpoint().checkpoints[len(earlier)], {}
+        for name, extent in self.arrays.items():
+            start, stop = nearest.rows.get(name, range(0)).start, mark.stops.get(name, 0)
+            arrays[name] = extent._replace(start=min(start, stop), stop=stop)
+        return replace(self, history=history, arrays=arrays, checkpoints=earlier).as_checkpoint()
 
     def to_file(self) -> bytes:
         """The `zarr.json` of the root group."""
         arrays = {
-            name: {"start": start, "stop": stop, "layout": layout.to_json()}
-            for name, (layout, start, stop) in self.arrays.items()
+            name: {"start": start, "stop": stop, "layout": layout.to_json(), "trusted": trusted}
+            for name, (layout, start, stop, trusted) in self.arrays.items()
         }
-        record = {"history": self.history, "arrays": arrays, "attributes": self.attributes}
+        checkpoints = [
+            {"generation": generation, "rows": {k: [x.start, x.stop] for k, x in rows.items()}}
+            for generation, rows in self.checkpoints
+        ]
+        record = {
+            "history": self.history,
+            "arrays": arrays,
+            "attributes": self.attributes,
+            "checkpoints": checkpoints,
+        }
         sealed = {"format": FORMAT_VERSION, "crc32": checksum(record), "commit": record}
         return group_file({NAMESPACE: sealed})
 
@@ -92,8 +150,10 @@ class Commit:
 
         Raises:
             NewerFormat: This release cannot read it.
+            InvalidCommit: It was written wrongly.
             ValueError: It is damaged.
         """
+        malformed = (AttributeError, KeyError, RecursionError, TypeError)
         try:
             sealed = json.loads(file).get("attributes", {}).get(NAMESPACE)
             if sealed is None and b'"commit"' not in file:
@@ -103,16 +163,26 @@ class Commit:
                     f"has format version {sealed['format']}, and this release reads up to "
                     f"version {FORMAT_VERSION}. Upgrade episode-stitcher"
                 )
-            record = sealed["commit"]
-            if sealed["crc32"] != checksum(record) or sealed["format"] < 1:
+            if sealed["crc32"] != checksum(sealed["commit"]) or sealed["format"] < 1:
                 raise ValueError("its checksum does not match")
-            history = tuple((str(writer), int(last)) for writer, last in record["history"])
-            if not history:
-                raise ValueError("it names no writer")
-            arrays = {name: _extent(name, entry) for name, entry in record["arrays"].items()}
-            return cls(history, arrays, dict(record["attributes"]))
-        except (AttributeError, KeyError, RecursionError, TypeError) as error:
+        except malformed as error:
             raise ValueError(f"it is not a commit record ({error!r})") from error
+        try:
+            return cls._from_json(sealed["commit"])
+        except (*malformed, ValueError) as error:
+            raise InvalidCommit(f"it is not a valid commit record ({error!r})") from error
+
+    @classmethod
+    def _from_json(cls, record: dict[str, Any]) -> Self:
+        history = tuple((str(writer), int(last)) for writer, last in record["history"])
+        if not history:
+            raise ValueError("it names no writer")
+        arrays = {name: _extent(name, entry) for name, entry in record["arrays"].items()}
+        checkpoints = tuple(
+            Checkpoint(int(kept["generation"]), {k: _rows(k, *x) for k, x in kept["rows"].items()})
+            for kept in record.get("checkpoints", ())
+        )
+        return cls(history, arrays, dict(record["attributes"]), checkpoints)
 
 
 def checksum(value: Any) -> int:
@@ -126,9 +196,14 @@ def group_file(attributes: Mapping[str, Any]) -> bytes:
 
 
 def _extent(name: str, entry: dict[str, Any]) -> Extent:
-    start, stop = entry["start"], entry["stop"]
     if not _ARRAY_NAME.fullmatch(name):
         raise ValueError(f"{name!r} is not the name of an array")
-    if not (type(start) is type(stop) is int and 0 <= start <= stop <= MAX_ROWS):
+    rows = _rows(name, entry["start"], entry["stop"])
+    trusted = {k: _rows(name, 0, x).stop for k, x in entry.get("trusted", UNSTAMPED_ONLY).items()}
+    return Extent(Layout.from_json(entry["layout"]), rows.start, rows.stop, trusted)
+
+
+def _rows(name: str, start: object, stop: object) -> range:
+    if not (type(start) is int and type(stop) is int and 0 <= start <= stop <= MAX_ROWS):
         raise ValueError(f"{name} claims the rows {start!r}:{stop!r}")
-    return Extent(Layout.from_json(entry["layout"]), start, stop)
+    return range(start, stop)

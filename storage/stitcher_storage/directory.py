@@ -1,20 +1,20 @@
-"""A store's folder on a file system, with the writer's lock."""
+"""A store's folder on a file system."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import warnings
-import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from stitcher_storage import page_cache
 from stitcher_storage.commit import Commit
-from stitcher_storage.errors import StoreLocked
-from stitcher_storage.folder import LOST_AND_FOUND, METADATA, Folder
+from stitcher_storage.folder import COPY_FOLDER, LOST_AND_FOUND, METADATA, Folder
 from stitcher_storage.forking import check_fork
+from stitcher_storage.parallel import run_waiting
+from stitcher_storage.writer_lock import WriterLock, is_gone
 
 if TYPE_CHECKING:
     import tensorstore as ts
@@ -22,19 +22,27 @@ else:
     from stitcher_storage import lazy_tensorstore as ts
 
 _MAX_METADATA_BYTES = 2**27
-_locked: weakref.WeakSet[Directory] = weakref.WeakSet()
 
 
 class Directory(Folder):
-    """A local folder. The kernel locks it for one writer."""
+    """A folder on a local or a network file system.
+
+    Args:
+        options: Those of a spec of TensorStore's `file` driver, which reads the shards. Writing
+            follows `file_io_sync`, and needs no locks.
+    """
 
     _has_page_cache: bool | None = None
+    _options: Mapping[str, Any] = {}
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], options: Mapping[str, Any] | None = None
+    ) -> None:
         if not os.fspath(path):
             raise ValueError("path is empty. Name a folder for the store.")
         self.path = self._folder = Path(path).expanduser().resolve()
-        self._lock: int | None = None
+        self._options = options or {}
+        self._lock: WriterLock | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy holds no lock."""
@@ -43,7 +51,8 @@ class Directory(Folder):
     @property
     def has_page_cache(self) -> bool:
         if self._has_page_cache is None:
-            self._has_page_cache = page_cache.is_available(self._folder / METADATA)
+            own_way = "file_io_mode" in {*self._options, *self._options.get("context", {})}
+            self._has_page_cache = not own_way and page_cache.is_available(self._folder / METADATA)
         return self._has_page_cache
 
     def read(self, key: str) -> bytes | None:
@@ -62,36 +71,57 @@ class Directory(Folder):
         if self._folder.exists() and not self._folder.is_dir():
             raise FileExistsError(f"{self.path} is a file. A store needs a new or empty folder.")
         self.make_folders([""])
-        self._take_lock()
+        self._lock = WriterLock(self._folder)
         try:
             return self._commit_or_empty()
         except BaseException:
             self.release()
             raise
 
-    def release(self) -> None:
-        if self._lock is not None:
-            import fcntl
+    def take_over(self) -> None:
+        if self._lock is None:
+            self.claim()
+        assert self._lock
+        if self._lock.private is None:
+            self._lock.take_over()
+            self.make_folders([COPY_FOLDER])
 
-            # Closing is not enough while a child process that is just starting shares the lock.
-            with contextlib.suppress(OSError):
-                fcntl.flock(self._lock, fcntl.LOCK_UN)
-            self._close_lock()
+    def release(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock:
+            lock.release()
 
     def make_folders(self, names: Iterable[str]) -> None:
+        if self._lock:
+            self._lock.check()
         for name in names:
             for folder in reversed((self._folder / name, *(self._folder / name).parents)):
                 if not folder.is_dir():
                     folder.mkdir(exist_ok=True)
-                    parent = os.open(folder.parent, os.O_RDONLY)
-                    try:
-                        os.fsync(parent)
-                    finally:
-                        os.close(parent)
+                    self._sync(folder.parent)
+
+    def write(self, files: Mapping[str, bytes]) -> None:
+        def write_file(key: str, staged: str) -> None:
+            with open(staged, "wb") as file:  # noqa: PTH123
+                file.write(files[key])
+                file.flush()
+                if self._syncs:
+                    os.fsync(file.fileno())
+            os.replace(staged, target := f"{self._folder}/{key}")  # noqa: PTH105
+            self._sync(target.rpartition("/")[0])
+
+        self._for_each(list(files), write_file)
 
     def delete(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            (self._folder / key).unlink(missing_ok=True)
+        def delete_file(key: str, staged: str) -> None:
+            try:
+                (self._folder / key).replace(staged)
+            except FileNotFoundError:
+                self._check()
+            else:
+                Path(staged).unlink()
+
+        self._for_each(list(keys), delete_file)
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -109,8 +139,8 @@ class Directory(Folder):
         return sizes
 
     def _open(self) -> ts.KvStore:
-        spec = {"driver": "file", "path": f"{self.path}/"}
-        return ts.KvStore.open(spec, context=self.context).result()
+        spec = {**self._options, "driver": "file", "path": f"{self.path}/"}
+        return ts.KvStore.open(spec).result()
 
     def _children(self) -> list[Self]:
         if not self._folder.is_dir():
@@ -121,7 +151,7 @@ class Directory(Folder):
         children = []
         for child in filter(Path.is_dir, self._folder.iterdir()):
             if os.access(child, os.X_OK):
-                children.append(type(self)(child))
+                children.append(type(self)(child, self._options))
             elif child.name != LOST_AND_FOUND:
                 warnings.warn(
                     f"{child} is left out, since you have no permission to enter it. If it is a "
@@ -130,37 +160,38 @@ class Directory(Folder):
                 )
         return children
 
-    def _close_lock(self) -> None:
-        lock, self._lock = self._lock, None
-        if lock is not None:
-            os.close(lock)
+    @property
+    def _syncs(self) -> bool:
+        sync = self._options.get("file_io_sync", "file_io_sync")
+        if isinstance(sync, str):  # The name of a resource in the spec's context.
+            sync = self._options.get("context", {}).get(sync, True)
+        return sync is not False
 
-    def _take_lock(self) -> None:
-        import fcntl  # Only writing to disk needs POSIX.
+    def _sync(self, folder: Path | str) -> None:
+        if self._syncs:
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
-        # The kernel holds a lock on the folder itself, and drops it when the process dies.
-        self._lock = os.open(self._folder, os.O_RDONLY)
-        _locked.add(self)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.release()
-            raise StoreLocked(
-                f"Another buffer is writing to {self.path}. Close it first, or read the store "
-                "with stitcher.open."
-            ) from None
-        except OSError as error:
-            warnings.warn(
-                f"{self.path} cannot be locked ({error}). Make sure that it has one writer only.",
-                stacklevel=1,
-            )
+    def _check(self) -> Path:
+        assert self._lock, "only a folder that was taken over may be changed"
+        return self._lock.check()
 
+    def _for_each(self, keys: Sequence[str], change: Callable[[str, str], None]) -> None:
+        """Changes files side by side, each by way of its own path behind the writer's fence."""
 
-def _forget_locks() -> None:
-    """A forked worker shares its parent's locks, and would keep them after the parent died."""
-    for directory in _locked:
-        directory._close_lock()  # noqa: SLF001
+        def run(key: str, staged: str) -> None:
+            try:
+                change(key, staged)
+            except OSError as error:
+                if is_gone(error):
+                    self._check()
+                if error.errno is None:
+                    raise
+                raise OSError(error.errno, error.strerror, str(self._folder / key)) from error
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_locks)
+        if keys:
+            private = self._check()
+            run_waiting([partial(run, key, f"{private}/{i}") for i, key in enumerate(keys)])

@@ -78,8 +78,8 @@ def as_os_errors(path: Path | str, *, ranged: bool = False) -> Iterator[None]:
         raise _translate(error, path) from error
 
 
-def os_error(error: object, path: Path | str) -> OSError | None:
-    """The error of the system or the network that TensorStore has wrapped, if it is one."""
+def _translate(error: Exception, path: Path | str) -> OSError:
+    """The error of the system or the network that TensorStore has wrapped."""
     text = str(error)
     if code := re.search(r"\[os_error_code='(\w+)'\]", text):
         number = int(code[1]) if code[1].isdigit() else getattr(errno, code[1], errno.EIO)
@@ -87,13 +87,7 @@ def os_error(error: object, path: Path | str) -> OSError | None:
     for pattern, kind, what, fix in _KINDS:
         if re.search(pattern, text):
             return kind(f"{path} {what} ({_reason(text)}). {fix}")
-    return None
-
-
-def _translate(error: Exception, path: Path | str) -> OSError:
-    if known := os_error(error, path):
-        return known
-    return OSError(f"A request for {path} failed ({_reason(str(error))}).")
+    return OSError(f"A request for {path} failed ({_reason(text)}).")
 
 
 def _reason(text: str) -> str:

@@ -1,37 +1,26 @@
-"""Reading an array's shards from disk, and telling eviction from damage when that fails."""
-
-from __future__ import annotations
+"""Reading an array's shard files. It gives the right rows, or says what happened to them."""
 
 import contextlib
-from collections.abc import Iterator
-from functools import cache, cached_property, lru_cache
-from itertools import compress, product
-from operator import not_
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import compress, count, groupby, product
+from operator import itemgetter, not_
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stitcher_storage import parallel
-from stitcher_storage.commit import Mark
-from stitcher_storage.decoding import zero_frame
+from stitcher_storage import decoding, parallel, range_reads
+from stitcher_storage.commit import UNSTAMPED_ONLY, Commit, Mark
 from stitcher_storage.errors import DamagedStore, Evicted
-from stitcher_storage.failures import os_error
 from stitcher_storage.folder import Folder, Url
 from stitcher_storage.forking import check_fork
-from stitcher_storage.gathering import gather
-from stitcher_storage.layout import MAX_ROWS, Ints, Layout
-from stitcher_storage.page_cache import read_chunks
-
-if TYPE_CHECKING:
-    import tensorstore as ts
-else:
-    from stitcher_storage import lazy_tensorstore as ts
-
-# A read holds all its chunks at once, and the allocator keeps that much for each thread.
-_READ_BYTES = 2**23
-_READ_CHUNKS = 64  # However large they are, so that a disk or a bucket has work in flight.
+from stitcher_storage.gathering import gather, gather_range
+from stitcher_storage.layout import Ints, Layout
+from stitcher_storage.page_cache import CacheReader
+from stitcher_storage.shard import Part, Shard
+from stitcher_storage.stamp import read_stamp
 
 
 class Fault(NamedTuple):
@@ -42,26 +31,28 @@ class Fault(NamedTuple):
     lanes: range
 
 
+class _WrongFile(DamagedStore):
+    """A file's stamp does not vouch for the rows that are wanted of it."""
+
+
 class ShardFiles:
-    """The shard files of one array.
+    """The shard files of one array. They are numbered as by `Layout.find_chunks`.
 
     Args:
         mark: A commit that the rows to be read belong to, or descend from.
-        cached: Whether only full shards will be read. Those never change, so they can be cached.
+        trusted: That commit's `Extent.trusted` for this array.
     """
 
+    _trusted = UNSTAMPED_ONLY  # For a pickle from before there were stamps.
+
     def __init__(
-        self, folder: Folder, name: str, layout: Layout, mark: Mark, *, cached: bool
+        self, folder: Folder, name: str, layout: Layout, mark: Mark, trusted: Mapping[str, int]
     ) -> None:
         self.layout = layout
         self._directory = folder
         self._name = name
         self._mark = mark
-        self._cached = cached
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy opens the files anew when it is first read."""
-        return {name: value for name, value in vars(self).items() if name != "_opened"}
+        self._trusted = trusted
 
     def sizes(self, blocks: range) -> list[int]:
         """The bytes of each shard of these blocks."""
@@ -70,126 +61,165 @@ class ShardFiles:
 
     def read(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
         """Gathers `array[rows, lanes]`."""
-        check_fork()
-        values = None
-        if self._directory.has_page_cache:
-            with contextlib.suppress(DamagedStore):  # TensorStore will find which file it is.
-                values = self._read_cached(rows, lanes)
-        if values is None:
-            values = self._read_batched(rows, lanes)
-        self._held_from()
-        return values
-
-    def _read_cached(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
-        """Takes the chunks that the system has cached from there, and reads the others."""
-        layout, missing = self.layout, list[int]()
-
-        def frames_of(chunks: Ints) -> list[bytes]:
-            frames = read_chunks(f"{self._directory.path}/{self._name}", layout, chunks)
-            missing.extend(compress(chunks.tolist(), map(not_, frames)))
-            return [x or zero_frame(layout.chunk_bytes) for x in frames] if missing else frames
-
-        values = gather(layout, rows, lanes, frames_of)
-        if missing:
-            (at,) = np.nonzero(np.isin(layout.chunk_of(rows, lanes), missing))
-            values[at] = self._read_batched(rows[at], lanes[at])
-        return values
-
-    def _read_batched(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
-        """Reads through TensorStore, many chunks at a time."""
-        layout = self.layout
-        most = max(_READ_BYTES // layout.chunk_bytes, _READ_CHUNKS)
-        if len(rows) <= most:
-            values = self._gather(rows, lanes)
-        else:
-            values = np.empty((len(rows), *layout.row_shape), layout.dtype)
-            by_chunk = np.lexsort((lanes, rows // layout.chunk_rows))
-            for at in np.array_split(by_chunk, -(-len(rows) // most)):
-                values[at] = self._gather(rows[at], lanes[at])
-        return values
+        with contextlib.suppress(DamagedStore):
+            return self._gather(rows, lanes)
+        return self._read_file_by_file(rows, lanes)
 
     def read_range(self, start: int, stop: int) -> NDArray[Any]:
         """The rows `start:stop` of all lanes."""
-        try:
-            values = self._array[start:stop].read().result()
-        except ValueError as error:
-            lanes = self.layout.lanes
-            self._explain(error, *np.divmod(np.arange(start * lanes, stop * lanes), lanes))
-        self._held_from()
-        return np.asarray(values)
+        layout, rows = self.layout, range(start, stop)
+        frames_of = partial(self._frames, lambda shard: self._box(shard, rows)[0])
+        with contextlib.suppress(DamagedStore):
+            return gather_range(layout, rows, frames_of)
+        cells = np.divmod(np.arange(start * layout.lanes, stop * layout.lanes), layout.lanes)
+        return self._read_file_by_file(*cells).reshape(-1, layout.lanes, *layout.row_shape)
 
-    @property
-    def _array(self) -> ts.TensorStore:
-        check_fork()
-        return self._opened
+    def load(self, shard: int, rows: range) -> Shard:
+        """A whole shard, still compressed, once its share of `rows` has proved to be sound."""
+        file = range_reads.read_file(self._directory, self._key(shard)) or b""
+        if bad := self._bad_chunks(file, shard, rows):
+            raise self._explain(shard, *bad[0], DamagedStore())
+        return Shard.from_file(file, self.layout.shard_chunks)
 
-    @cached_property
-    def _opened(self) -> ts.TensorStore:
-        kvstore = self._directory.kvstore / f"{self._name}/"
-        return _open_shards(self.layout, kvstore, self._directory.context if self._cached else None)
+    def faults(self, shard: int, rows: range) -> list[Fault]:
+        """Decodes one shard's share of `rows`, and gives each chunk that cannot be read."""
+        file = range_reads.read_file(self._directory, self._key(shard)) or b""
+        if not (bad := self._bad_chunks(file, shard, rows)):
+            return []
+        now, path = self._commit_now(), self._directory.path / self._key(shard)
+        return [Fault(path, *box) for box in bad if now.holds(self._name, box[0].start)]
 
     def _gather(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
-        try:
-            return np.asarray(self._array.vindex[rows, lanes].read().result())
-        except ValueError as error:
-            self._explain(error, rows, lanes)
+        def rows_in(shard: int) -> range:
+            return _span(rows[self._shard_of(rows, lanes) == shard])
 
-    def _held_from(self) -> int:
-        """The first row that the store holds now. Raises if its rows are no longer ours."""
+        return gather(self.layout, rows, lanes, partial(self._frames, rows_in))
+
+    def _frames(self, rows_in: Callable[[int], range], chunks: Ints) -> list[bytes]:
+        """The bytes of chunks: from the page cache where it has them, and else from TensorStore.
+
+        Args:
+            rows_in: Gives the rows that are wanted of a shard.
+        """
+        check_fork()
+        layout, folder, frames = self.layout, self._directory, [b""] * len(chunks)
+        cache = CacheReader(folder.path, layout.shard_chunks) if folder.has_page_cache else None
+
+        def take(shard: int, key: str, part: Part, places: tuple[int, ...]) -> None:
+            self._check(shard, key, part.stamp, rows_in)
+            for i, frame in zip(places, part.frames, strict=True):
+                frames[i] = frame
+
+        shards, entries = layout.find_chunks(chunks)
+        wanted, rest = sorted(zip(shards.tolist(), entries.tolist(), count())), {}
+        for shard, group in groupby(wanted, itemgetter(0)):
+            key, (_, its_entries, places) = self._key(shard), zip(*group, strict=True)
+            if cache and (part := cache.read(key, its_entries)):
+                take(shard, key, part, places)
+                if all(part.frames):
+                    continue
+                missing = list(map(not_, part.frames))
+                its_entries, places = (tuple(compress(x, missing)) for x in (its_entries, places))
+            rest[key] = shard, its_entries, places
+        if rest:
+            by_key = {key: its_entries for key, (_, its_entries, _) in rest.items()}
+            for key, part in range_reads.read_parts(folder, layout.shard_chunks, by_key).items():
+                take(rest[key][0], key, part, rest[key][2])
+        return frames
+
+    def _check(self, shard: int, key: str, stamp: bytes, rows_in: Callable[[int], range]) -> None:
+        """Raises `_WrongFile` unless a file with this stamp has the rows that are wanted of it."""
+        if len(real := self._real_rows(key, stamp)) < self.layout.shard_rows:
+            wanted = rows_in(shard)
+            if wanted.start < real.start or wanted.stop > real.stop:
+                raise _WrongFile
+
+    def _real_rows(self, key: str, data: bytes) -> range:
+        """The rows that may be read from a file with this stamp."""
+        if (stamp := read_stamp(data, key)) is None:
+            return range(0)
+        if stamp.writer not in self._trusted:
+            self._trust_later_writers()
+        return range(stamp.start, min(stamp.stop, self._trusted.get(stamp.writer, 0)))
+
+    def _trust_later_writers(self) -> None:
+        """A writer that has gone on from our commit writes our rows again, and then its own."""
+        now, ours = self._directory.commit(), self._mark.stops.get(self._name, 0)
+        if now and now.descends_from(self._mark) and (extent := now.arrays.get(self._name)):
+            later = {writer: min(stop, ours) for writer, stop in extent.trusted.items()}
+            self._trusted = {**later, **self._trusted}
+
+    def _read_file_by_file(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
+        """A read has failed. This finds the file at fault, if there still is one."""
+        values, shards = decoding.empty_rows(self.layout, len(rows)), self._shard_of(rows, lanes)
+        order = np.argsort(shards, kind="stable")
+        for at in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
+            shard = int(shards[at[0]])
+            self._directory.footers.pop(self._key(shard), None)
+            try:
+                values[at] = self._gather(rows[at], lanes[at])
+            except DamagedStore as error:
+                raise self._explain(shard, _span(rows[at]), _span(lanes[at]), error) from None
+        return values
+
+    def _bad_chunks(self, file: bytes, shard: int, rows: range) -> list[tuple[range, range]]:
+        """The rows and the lanes of each chunk of a file that fails to give its share of `rows`."""
+        layout, (rows, lanes) = self.layout, self._box(shard, rows)
+        boxes = list(product(_cells(rows, layout.chunk_rows), _cells(lanes, layout.chunk_lanes)))
+        corners = np.array([(x.start, y.start) for x, y in boxes]).T
+        entries = layout.find_chunks(layout.chunk_of(*corners))[1].tolist()
+        stamp, frames = range_reads.pick_chunks(file, layout.shard_chunks, entries)
+        real = self._real_rows(self._key(shard), stamp)
+        sound = set(_decodable(layout, frames))
+        bad = []
+        for i, (its_rows, its_lanes) in enumerate(boxes):
+            if i not in sound or its_rows.start < real.start:
+                bad.append((its_rows, its_lanes))
+            elif its_rows.stop > real.stop:
+                bad.append((range(max(its_rows.start, real.stop), its_rows.stop), its_lanes))
+        return bad
+
+    def _explain(self, shard: int, rows: range, lanes: range, error: DamagedStore) -> Exception:
+        """What has happened to a part of a file that cannot be read."""
+        key, where = self._key(shard), describe(self.layout, rows, lanes)
+        if not self._commit_now().holds(self._name, rows.start):
+            return Evicted(
+                f"{self._name}: {where} were evicted after this view of the store was taken. "
+                "Refresh it."
+            )
+        state = "damaged" if self._directory.exists(key) else "missing"
+        hint = (
+            "The file may be older than the commit, or another writer's. If the store is being "
+            "copied or cached, try again when that has caught up. "
+        )
+        return DamagedStore(
+            f"{self._directory.path / key} is {state}: {where} cannot be read. "
+            f"{hint if isinstance(error, _WrongFile) else ''}"
+            "stitcher.verify lists the episodes that are affected; the others can be read."
+        )
+
+    def _commit_now(self) -> Commit:
+        """The store's last commit. Raises `Evicted` if its rows are no longer ours."""
         commit = self._directory.commit()
         if commit is None or not commit.descends_from(self._mark):
             raise Evicted(
                 f"{self._directory.path} was rolled back, replaced or removed after this view of "
                 "it was taken. Open it again."
             )
-        extent = commit.arrays.get(self._name)
-        return extent.start if extent else 0
+        return commit
 
-    def faults(self, block: int, column: int, rows: range) -> Iterator[Fault]:
-        """Decodes one shard's share of `rows`, and yields each chunk that cannot be read."""
+    def _key(self, shard: int) -> str:
+        return f"{self._name}/{self.layout.key(*divmod(shard, self.layout.shards_across))}"
+
+    def _shard_of(self, rows: Ints, lanes: Ints) -> Ints:
         layout = self.layout
-        rows = _overlap(rows, block, layout.shard_rows)
+        return rows // layout.shard_rows * layout.shards_across + lanes // layout.shard_lanes
+
+    def _box(self, shard: int, rows: range) -> tuple[range, range]:
+        """A shard's share of these rows, and its lanes."""
+        layout, (block, column) = self.layout, divmod(shard, self.layout.shards_across)
         lanes = _overlap(range(layout.lanes), column, layout.shard_lanes)
-        if (failure := self._read_box(rows, lanes).exception()) is None:
-            return
-        if isinstance(self._directory.path, Url) and (
-            outage := os_error(failure, self._directory.path)
-        ):
-            raise outage
-        for box in product(_cells(rows, layout.chunk_rows), _cells(lanes, layout.chunk_lanes)):
-            if self._read_box(*box).exception() and box[0].start >= self._held_from():
-                yield Fault(self._path(block, column), *box)
-
-    def _read_box(self, rows: range, lanes: range) -> ts.Future[Any]:
-        return self._array[rows.start : rows.stop, lanes.start : lanes.stop].read()
-
-    def _path(self, block: int, column: int) -> Path | Url:
-        return self._directory.path / self._name / self.layout.key(block, column)
-
-    def _explain(self, error: ValueError, rows: Ints, lanes: Ints) -> NoReturn:
-        """Finds the file that made a read fail, and raises what happened to it."""
-        layout = self.layout
-        blocks, columns = rows // layout.shard_rows, lanes // layout.shard_lanes
-        for block, column in sorted(set(zip(blocks.tolist(), columns.tolist(), strict=True))):
-            (at,) = np.nonzero((blocks == block) & (columns == column))
-            failure = self._array.vindex[rows[at], lanes[at]].read().exception()
-            if failure is None:
-                continue
-            path = self._path(block, column)
-            where = describe(layout, *(range(x.min(), x.max() + 1) for x in (rows[at], lanes[at])))
-            if rows[at].min() < self._held_from():
-                raise Evicted(
-                    f"{self._name}: {where} were evicted after this view of the store was taken. "
-                    "Refresh it."
-                ) from None
-            exists = self._directory.exists(f"{self._name}/{layout.key(block, column)}")
-            if exists and (system := os_error(failure, path)):
-                raise system from error
-            raise DamagedStore(
-                f"{path} is {'damaged' if exists else 'missing'}: {where} cannot be read. "
-                "stitcher.verify lists the episodes that are affected; the others can be read."
-            ) from error
-        raise os_error(error, self._directory.path / self._name) or OSError(str(error)) from error
+        return _overlap(rows, block, layout.shard_rows), lanes
 
 
 def describe(layout: Layout, rows: range, lanes: range) -> str:
@@ -199,37 +229,24 @@ def describe(layout: Layout, rows: range, lanes: range) -> str:
     return f"steps {rows[0]} to {rows[-1]} of lanes {lanes[0]} to {lanes[-1]}"
 
 
-@lru_cache(maxsize=1024)
-def _spec(layout: Layout) -> ts.Spec:
-    return ts.Spec(
-        {
-            "driver": "zarr3",
-            "metadata": layout.metadata(MAX_ROWS),
-            "open": True,
-            "assume_metadata": True,
-            "store_data_equal_to_fill_value": True,
-            "fill_missing_data_reads": False,
-        }
-    )
+def _decodable(layout: Layout, frames: list[bytes]) -> Iterator[int]:
+    """The numbers of the chunks that decode."""
+
+    def decodes(part: slice) -> bool:
+        with contextlib.suppress(DamagedStore):
+            decoding.decode(layout, frames[part])
+            return True
+        return False
+
+    parts = parallel.parts(len(frames), layout.chunk_bytes)
+    jobs = [partial(decodes, part) for part in parts]
+    results = parallel.run_all(jobs, nbytes=len(frames) * layout.chunk_bytes)
+    for part, all_do in zip(parts, results, strict=True):
+        yield from (i for i in range(part.start, part.stop) if all_do or decodes(slice(i, i + 1)))
 
 
-@cache
-def _context(threads: int | None) -> ts.Context:
-    return ts.Context({"data_copy_concurrency": {"limit": threads or "shared"}})
-
-
-def _open_shards(layout: Layout, kvstore: ts.KvStore, pool: ts.Context | None) -> ts.TensorStore:
-    """The shards in `kvstore` as an endless array `[rows, lanes, ...]`. Reads no `zarr.json`.
-
-    Args:
-        pool: Where to keep what is read, for shards that will never change.
-    """
-    context = _context(parallel.limit())
-    if pool is not None:
-        context = ts.Context(context.spec, parent=pool)
-    options: dict[str, Any] = {} if pool is None else {"recheck_cached": False}
-    array = ts.open(_spec(layout), kvstore=kvstore, context=context, **options).result()
-    return array if len(layout.dims) == 2 else array[:, None]
+def _span(values: Ints) -> range:
+    return range(values.min(), values.max() + 1)
 
 
 def _overlap(span: range, cell: int, size: int) -> range:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -9,10 +12,11 @@ from functools import cached_property
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, Self
 
-from stitcher_storage.commit import Commit, NewerFormat
+from stitcher_storage.commit import Commit, InvalidCommit, NewerFormat
 from stitcher_storage.errors import DamagedStore
 from stitcher_storage.failures import finish
 from stitcher_storage.forking import check_fork
+from stitcher_storage.stamp import NOBODY
 
 if TYPE_CHECKING:
     import tensorstore as ts
@@ -20,10 +24,19 @@ else:
     from stitcher_storage import lazy_tensorstore as ts
 
 METADATA = "zarr.json"
-CACHE = {"cache_pool": {"total_bytes_limit": 2**26}}
+COPY_FOLDER = "commit.copy"
+COPY = f"{COPY_FOLDER}/{METADATA}"  # The same bytes as the root's.
+LOCK = "writer.lock"
 LOST_AND_FOUND = "lost+found"  # At the top of a volume, for root alone to read.
 
-_UNFINISHED = ".__lock"  # TensorStore writes a file under this suffix, then renames it.
+_UNFINISHED = ".__lock"  # Format 1 wrote a file under this suffix, then renamed it.
+
+_GROUP = {"zarr_format": 3, "node_type": "group"}  # Other Zarr readers need these.
+_NOT_DATA = {METADATA + _UNFINISHED, LOST_AND_FOUND, LOCK, COPY_FOLDER}
+
+
+class _Unreadable(Exception):
+    """A commit's file is no longer as it was written."""
 
 
 class Url(str):
@@ -41,12 +54,12 @@ class Folder(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy opens the folder anew when it is first read."""
-        return {k: v for k, v in vars(self).items() if k not in ("context", "_kvstore")}
+        return {k: v for k, v in vars(self).items() if k not in ("footers", "_kvstore")}
 
     @cached_property
-    def context(self) -> ts.Context:
-        """Holds the bounded cache that all of the store's arrays share."""
-        return ts.Context(CACHE)
+    def footers(self) -> dict[str, Any]:
+        """Where `range_reads` keeps the ends of the shards that it has read."""
+        return {}
 
     @property
     def kvstore(self) -> ts.KvStore:
@@ -54,19 +67,52 @@ class Folder(ABC):
         return self._kvstore
 
     def commit(self) -> Commit | None:
-        """The commit on disk now, or `None` if the folder holds no store."""
+        """The commit on disk now, or `None` if the folder holds no store.
+
+        If its file is missing or damaged, the copy stands in.
+        """
         try:
-            file, parsed = self.read(METADATA), self._parsed
-            if file is None:
-                return None
-            if not file or file != parsed[0]:
-                parsed = self._parsed = (file, Commit.from_file(file))
-        except NewerFormat as error:
-            raise ValueError(f"{self.path / METADATA} {error}.") from None
-        except ValueError as error:
-            path = self.path / METADATA
-            raise DamagedStore(f"{path} is damaged, and all steps depend on it: {error}") from error
-        return parsed[1]
+            commit = self._parse(METADATA)
+        except _Unreadable as error:
+            with contextlib.suppress(_Unreadable):
+                if commit := self._parse(COPY):
+                    return commit
+            raise DamagedStore(
+                f"{self.path / METADATA} is damaged, it has no sound copy, and all steps depend "
+                f"on it: {error}"
+            ) from error
+        try:
+            return commit or self._parse(COPY)
+        except _Unreadable as error:
+            raise DamagedStore(f"{self.path / COPY} is damaged, and is the only one.") from error
+
+    def newest_commit(self) -> Commit | None:
+        """`commit`, or its copy if that is newer. A writer deletes what its commit lacks."""
+        if commit := self.commit():
+            with contextlib.suppress(_Unreadable, DamagedStore, ValueError):
+                copy = self._parse(COPY)
+                if copy and copy.history != commit.history and copy.descends_from(commit.mark):
+                    return copy
+        return commit
+
+    def damaged_commit_files(self) -> list[str]:
+        """The keys of the commit and of its copy, unless they are sound."""
+
+        def is_sound(key: str) -> bool:
+            with contextlib.suppress(_Unreadable, DamagedStore, RecursionError, ValueError):
+                document = json.loads(self.read(key) or b"")
+                return bool(self._parse(key)) and _GROUP.items() <= document.items()
+            return False
+
+        commit = self.commit()
+        extents = commit.arrays.values() if commit else ()
+        has_copy = any(NOBODY not in extent.trusted for extent in extents)  # Format 1 has none.
+        keys = [METADATA, COPY] if has_copy else [METADATA]
+        return [key for key in keys if not is_sound(key)]
+
+    def publish(self, commit: Commit) -> None:
+        """Writes the commit and its copy."""
+        self.write(dict.fromkeys([METADATA, COPY], commit.to_file()))
 
     @property
     def has_page_cache(self) -> bool:
@@ -91,18 +137,25 @@ class Folder(ABC):
 
         return sorted((child for child in self._children() if child.commit()), key=order)
 
-    def finish(self, request: ts.Future[Any], key: str, nbytes: int = 0) -> Any:
-        """The result of a request to `kvstore` for about so many bytes, or else an `OSError`."""
+    def finish(self, request: ts.Future[Any], key: str, nbytes: int | None = 0) -> Any:
+        """The result of a request to `kvstore`, or else an `OSError`.
+
+        Args:
+            nbytes: About how many it asks for, or `None` for a whole file of unknown size.
+        """
         return finish(request, self.path / key)
 
+    def take_over(self) -> None:
+        """Stops any earlier writer of a claimed folder, at the latest with the first commit."""
+        return
+
+    @abstractmethod
     def write(self, files: Mapping[str, bytes]) -> None:
-        """Replaces each file atomically, in no fixed order. All are durable on return."""
-        writes = {key: self.kvstore.write(key, data) for key, data in files.items()}
-        # Wait for all, so that no write is still under way when a failure frees the lock.
-        for write in writes.values():
-            write.exception()
-        for key, write in writes.items():
-            finish(write, self.path / key)
+        """Replaces each file atomically, in no fixed order. All are durable on return.
+
+        Raises:
+            StoreLocked: The store is no longer this writer's.
+        """
 
     @abstractmethod
     def read(self, key: str) -> bytes | None:
@@ -130,7 +183,7 @@ class Folder(ABC):
 
     @abstractmethod
     def claim(self) -> Commit | None:
-        """Becomes the one writer of a store or an empty folder, and gives its commit.
+        """Locks a store or an empty folder, and gives its commit. No file changes.
 
         Raises:
             FileExistsError: The folder holds something else. It is left untouched.
@@ -143,7 +196,7 @@ class Folder(ABC):
 
     @abstractmethod
     def _open(self) -> ts.KvStore:
-        """The folder as a key-value store in `context`."""
+        """The folder as a key-value store."""
 
     @abstractmethod
     def _children(self) -> list[Self]:
@@ -153,9 +206,28 @@ class Folder(ABC):
     def _kvstore(self) -> ts.KvStore:
         return self._open()
 
+    def _parse(self, key: str) -> Commit | None:
+        try:
+            file, parsed = self.read(key), self._parsed
+            if file is None:
+                return None
+            if not file or file != parsed[0]:
+                parsed = self._parsed = (file, Commit.from_file(file))
+        except NewerFormat as error:
+            raise ValueError(f"{self.path / key} {error}.") from None
+        except InvalidCommit as error:
+            raise DamagedStore(f"{self.path / key} cannot be used: {error}") from error
+        except ValueError as error:
+            raise _Unreadable(error) from error
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.ESTALE):
+                raise _Unreadable(error) from error
+            raise
+        return parsed[1]
+
     def _commit_or_empty(self) -> Commit | None:
-        commit = self.commit()
-        if commit is None and set(self.names("")) - {METADATA + _UNFINISHED, LOST_AND_FOUND}:
+        commit = self.newest_commit()
+        if commit is None and set(self.names("")) - _NOT_DATA:
             raise FileExistsError(
                 f"{self.path} is not empty and is not an episode store, so it was left "
                 "untouched. Choose a new or empty folder."

@@ -44,6 +44,19 @@ def gather(
     return out
 
 
+def gather_range(
+    layout: Layout, rows: range, frames_of: Callable[[Ints], decoding.Frames]
+) -> NDArray[Any]:
+    """`array[rows]`, of all lanes."""
+    first = rows.start - rows.start % layout.chunk_rows
+    tops = np.arange(first, rows.stop, layout.chunk_rows)
+    chunks = layout.chunk_of(tops[:, None], np.arange(0, layout.lanes, layout.chunk_lanes))
+    decoded = decoding.decode_in_place(layout, frames_of(chunks.ravel()))
+    grid = decoded.reshape(*chunks.shape, *decoded.shape[1:]).swapaxes(1, 2)
+    values = grid.reshape(len(tops) * layout.chunk_rows, -1, *layout.row_shape)
+    return np.ascontiguousarray(values[rows.start - first : rows.stop - first, : layout.lanes])
+
+
 def _pick(
     layout: Layout,
     chunks: NDArray[Any],

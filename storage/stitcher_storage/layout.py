@@ -1,6 +1,7 @@
 """How one array is cut into chunks and shards, and the Zarr metadata that says so."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -183,7 +184,7 @@ class Layout:
         lanes = f".{column}" if len(self.dims) == 2 else ""
         return f"c.{block}{lanes}{'.0' * len(self.row_shape)}"
 
-    def keys(self, blocks: range) -> list[str]:
+    def keys(self, blocks: Iterable[int]) -> list[str]:
         """The file names of all the shards of these blocks, in order."""
         return [self.key(block, column) for block in blocks for column in range(self.shards_across)]
 

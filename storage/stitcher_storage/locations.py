@@ -36,7 +36,7 @@ def locate(location: Location) -> Folder:
         ) from None
     if spec["driver"] == "memory":
         raise ValueError("Nobody could open that store again. For a buffer in RAM, use path=None.")
-    return Directory(spec["path"]) if spec["driver"] == "file" else Bucket(spec)
+    return Directory(spec.get("path", ""), spec) if spec["driver"] == "file" else Bucket(spec)
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:

@@ -10,15 +10,13 @@ import functools
 import os
 import struct
 from collections.abc import Sequence
-from itertools import count, groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stitcher_storage.layout import Ints, Layout
-from stitcher_storage.shard import ENTRY_BYTES, index_bytes, is_intact
+from stitcher_storage.shard import ENTRY_BYTES, Part, index_bytes, is_intact
+from stitcher_storage.stamp import STAMP_BYTES
 
 _NOWAIT = getattr(os, "RWF_NOWAIT", 0)
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_CLOEXEC", 0)
@@ -27,7 +25,7 @@ _MOST_BYTES = 2**17  # Of one read. For a longer chunk, TensorStore's overhead i
 _GAP_ENTRIES = 512  # Reading past so many entries of an index costs as much as another call.
 _MOST_CHECKED = 2**16
 
-_checked: dict[bytes, int] = {}  # The size of each file whose index has passed its checksum.
+_checked: dict[bytes, int] = {}  # Where each file's index began when it passed its checksum.
 
 
 def is_available(file: Path) -> bool:
@@ -42,49 +40,40 @@ def is_available(file: Path) -> bool:
     return True
 
 
-def read_chunks(folder: str, layout: Layout, chunks: Ints) -> list[bytes]:
-    """The bytes of chunks of the array in a folder. One that cannot be had at once is empty."""
-    reader, frames = _ShardReader(layout.shard_chunks), [b""] * len(chunks)
-    shards, entries = layout.find_chunks(chunks)
-    wanted = sorted(zip(shards.tolist(), entries.tolist(), count()))
-    for shard, group in groupby(wanted, itemgetter(0)):
-        _, places, order = zip(*group, strict=True)
-        path = os.fsencode(f"{folder}/{layout.key(*divmod(shard, layout.shards_across))}")
-        for i, frame in zip(order, reader.read(path, places), strict=True):
-            frames[i] = frame
-    return frames
+class CacheReader:
+    """Reads from a store's shards of `chunks` chunks. It is for one thread."""
 
-
-class _ShardReader:
-    """Reads from shards of `chunks` chunks. It is for one thread."""
-
-    def __init__(self, chunks: int) -> None:
+    def __init__(self, store: object, chunks: int) -> None:
+        self._store = os.fsencode(f"{store}/")
         self._libc, self._index_bytes = _libc(), index_bytes(chunks)
         self._memory: Any = (ctypes.c_char * _MOST_BYTES).from_buffer(
             np.empty(_MOST_BYTES, np.uint8).data
         )
         self._vector = (ctypes.c_size_t * 2)(ctypes.addressof(self._memory))
 
-    def read(self, path: bytes, entries: Sequence[int]) -> list[bytes]:
-        """A shard's chunks at these places, which ascend."""
+    def read(self, key: str, entries: Sequence[int]) -> Part | None:
+        """A shard's chunks at these places, which ascend. One that is not at hand is empty."""
+        path = self._store + key.encode()
         if (file := self._libc.open(path, _FLAGS)) < 0:
-            return [b""] * len(entries)
+            return None
         try:
-            size = self._libc.lseek(file, 0, os.SEEK_END)
-            if not self._has_intact_index(file, path, size):
-                return [b""] * len(entries)
-            return self._read(file, self._look_up(file, size - self._index_bytes, entries))
+            index = self._libc.lseek(file, 0, os.SEEK_END) - self._index_bytes
+            if not self._has_intact_index(file, path, index):
+                return None
+            ranges = [*self._look_up(file, index, entries), (index - STAMP_BYTES, STAMP_BYTES)]
+            frames = self._read(file, ranges)
+            return Part(stamp, frames) if (stamp := frames.pop()) else None
         finally:
             self._libc.close(file)
 
-    def _has_intact_index(self, file: int, path: bytes, size: int) -> bool:
-        if _checked.get(path) == size:
+    def _has_intact_index(self, file: int, path: bytes, index: int) -> bool:
+        if _checked.get(path) == index:
             return True
-        if not is_intact(*self._read(file, [(size - self._index_bytes, self._index_bytes)])):
+        if not is_intact(*self._read(file, [(index, self._index_bytes)])):
             return False
         if len(_checked) >= _MOST_CHECKED:
             _checked.clear()
-        _checked[path] = size
+        _checked[path] = index
         return True
 
     def _look_up(self, file: int, index: int, entries: Sequence[int]) -> list[tuple[int, int]]:

@@ -112,6 +112,11 @@ def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
     return [results[i] for i in range(len(jobs))]
 
 
+def run_waiting(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    """`run_all` for jobs that mostly wait for a disk, and so gain from threads at any size."""
+    return run_all(jobs, nbytes=_THREADS_BYTES)
+
+
 def run_on_cores(jobs: Sequence[Callable[[], T]]) -> list[T]:
     """`run_all` for long jobs that use threads themselves, unless there is a job for each core."""
     todo, results = deque(enumerate(jobs)), dict[int, T]()

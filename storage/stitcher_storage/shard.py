@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numcodecs.checksum32 import CRC32C
+from numpy.typing import NDArray
+
+from stitcher_storage.stamp import STAMP_BYTES
 
 _ABSENT = 2**64 - 1
 ENTRY_BYTES = 16
@@ -19,6 +22,18 @@ def index_bytes(chunks: int) -> int:
     return chunks * ENTRY_BYTES + _CRC_BYTES
 
 
+def footer_bytes(chunks: int) -> int:
+    """The size of the stamp and the index."""
+    return STAMP_BYTES + index_bytes(chunks)
+
+
+def split_footer(file: bytes, chunks: int) -> tuple[bytes, bytes]:
+    """The stamp's place and the index of a file that ends so. An index with damage is empty."""
+    index = file[-index_bytes(chunks) :]
+    intact = len(index) == index_bytes(chunks) and is_intact(index)
+    return file[-footer_bytes(chunks) : -index_bytes(chunks)], index if intact else b""
+
+
 def is_intact(index: bytes) -> bool:
     """Whether an index passes its checksum."""
     try:
@@ -26,6 +41,13 @@ def is_intact(index: bytes) -> bool:
     except (RuntimeError, ValueError):
         return False
     return True
+
+
+class Part(NamedTuple):
+    """Some chunks, and the stamp of the very file that they came from. A chunk may be empty."""
+
+    stamp: bytes
+    frames: list[bytes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,17 +79,19 @@ class Shard:
         body = b"".join(frames)
         return cls(body, len(body), memoryview(index.tobytes()).cast("Q"))
 
-    @property
-    def nbytes(self) -> int:
-        """The size of this shard as a file."""
-        return self.size + self.index.nbytes + _CRC_BYTES
+    @classmethod
+    def from_file(cls, file: bytes, chunks: int) -> Self:
+        """The shard in a file whose index is intact."""
+        index = np.frombuffer(file[-index_bytes(chunks) : -_CRC_BYTES], np.uint64)
+        size = min(_body_bytes(index), len(file))
+        return cls(file[:size], size, memoryview(index.tobytes()).cast("Q"))
 
-    def to_file(self, *, then: "Shard | None" = None) -> bytes:
+    def to_file(self, stamp: bytes, *, then: "Shard | None" = None) -> bytes:
         """This shard as a file, with the chunks of `then` after its own."""
         if then is None:
-            return b"".join((self.body[: self.size], _CRC.encode(self.index)))
+            return b"".join((self.body[: self.size], stamp, _CRC.encode(self.index)))
         index = _CRC.encode(self._index_with(then))
-        return b"".join((self.body[: self.size], then.body[: then.size], index))
+        return b"".join((self.body[: self.size], then.body[: then.size], stamp, index))
 
     def extended(self, more: "Shard") -> "Shard":
         """This shard with the chunks of `more` added, in time proportional to those."""
@@ -92,6 +116,12 @@ class Shard:
 
 
 def file_size(index: bytes) -> int:
-    """The size of the shard that ends in this index."""
-    offsets, lengths = np.frombuffer(index[:-_CRC_BYTES], "<u8").reshape(-1, 2).T
-    return int((offsets + lengths)[lengths != _ABSENT].max(initial=0)) + len(index)
+    """The size of the stamped shard that ends in this index, or 0 if there is none."""
+    if not index:
+        return 0
+    return _body_bytes(np.frombuffer(index[:-_CRC_BYTES], "<u8")) + STAMP_BYTES + len(index)
+
+
+def _body_bytes(index: NDArray[np.uint64]) -> int:
+    offsets, lengths = index.reshape(-1, 2).T
+    return int((offsets + lengths)[lengths != _ABSENT].max(initial=0))

@@ -8,9 +8,10 @@ import importlib
 import json
 import threading
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import NDArray
@@ -20,8 +21,11 @@ from stitcher_storage.commit import Commit, Extent, Mark, group_file
 from stitcher_storage.errors import DamagedStore
 from stitcher_storage.files import ShardFiles
 from stitcher_storage.folder import METADATA, Folder
-from stitcher_storage.layout import Layout
+from stitcher_storage.layout import MAX_ROWS, Layout
 from stitcher_storage.parallel import run_all
+from stitcher_storage.retention import Retention
+from stitcher_storage.stamp import NOBODY
+from stitcher_storage.upgrade import stamped_files
 
 if TYPE_CHECKING:
     import zarr
@@ -37,8 +41,9 @@ class Store:
 
     Attributes:
         arrays: The current arrays. Each change makes a new mapping of new values.
-        writer: The random name that this object signs its commits with.
+        writer: The random name that this object signs its commits and its files with.
         deleting: Held while files are deleted. A reader that holds it is never overtaken.
+        evicted: The evicted shards that are still there.
     """
 
     def __init__(self) -> None:
@@ -47,7 +52,9 @@ class Store:
         self.arrays: Mapping[str, Array] = {}
         self.deleting = threading.Lock()
         self.writer = uuid.uuid4().hex
+        self.evicted = Retention()
         self._last = Commit()
+        self._earlier_writers: dict[str, dict[str, int]] = {}  # See `Extent.trusted`.
 
     @classmethod
     def on_disk(cls, folder: Folder, commit: Commit) -> Self:
@@ -56,23 +63,32 @@ class Store:
         Args:
             commit: The folder's commit, a rolled-back form of it, or `Commit()` for a new store.
         """
-        store = cls()
+        folder.take_over()
+        store, before = cls(), folder.newest_commit() or Commit()
         store.folder = folder
-        store._last = commit.followed_by(store.writer, commit.arrays, commit.attributes)
-        arrays, unused = {}, []
-        for name, array in open_arrays(folder, commit).items():
-            layout, files = array.layout, store._files(name, array.layout)
-            assert files
-            blocks = layout.blocks(array.start, array.stop)
-            sizes = files.sizes(range(blocks.start, array.stop // layout.shard_rows))
-            arrays[name] = replace(array.reopened(sizes), files=files)
-            shards = {key for key in folder.names(name) if key.startswith("c.")}
-            stale = shards - set(layout.keys(blocks))
-            unused += [f"{name}/{key}" for key in stale]
-        store.arrays = arrays
-        folder.write({METADATA: store._last.to_file()})  # First, as a rollback takes rows away.
-        _write_arrays(folder, arrays, groups=True)
-        folder.delete(unused)
+        store.arrays = {
+            name: array.reopened(_first_needed(commit, name))
+            for name, array in open_arrays(folder, commit).items()
+        }
+        store._earlier_writers = {name: _still_trusted(commit, name) for name in commit.arrays}
+        store._last = commit.followed_by(store.writer, store._extents(), commit.attributes)
+        folder.publish(store._last)  # First, as a rollback takes rows away.
+        store._write_arrays(folder, store.arrays, groups=True)
+        store._upgrade(folder)
+        dropped = before.arrays.keys() - commit.arrays.keys()
+        folder.delete([f"{name}/{key}" for name in dropped for key in folder.names(name)])
+        folder.delete(_unused_files(folder, commit))
+        store.arrays = {name: store._with_files(name, x) for name, x in store.arrays.items()}
+        store.evicted = Retention.on_disk(folder, commit)
+        return store
+
+    @classmethod
+    def in_ram(cls, folder: Folder, commit: Commit) -> Self:
+        """A store in RAM that goes on from a commit. The folder is only read."""
+        store = cls()
+        store.arrays = {name: x.in_ram() for name, x in open_arrays(folder, commit).items()}
+        own = tuple(x for x in commit.checkpoints if x.generation == commit.mark.generation)
+        store._last = replace(commit, checkpoints=own)
         return store
 
     def create(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any]) -> None:
@@ -83,9 +99,11 @@ class Store:
 
     def add_array(self, name: str, layout: Layout) -> None:
         """Adds an empty array. The next commit publishes it."""
+        array = Array.empty(layout)
         if self.folder:
             self.folder.make_folders([name])
-        self.arrays = {**self.arrays, name: Array.empty(layout, self._files(name, layout))}
+            array = self._with_files(name, array)
+        self.arrays = {**self.arrays, name: array}
 
     def append(self, rows: Mapping[str, Sequence[NDArray[Any]]]) -> None:
         """Appends pieces to arrays, by name. On disk, full shards are written at once."""
@@ -95,81 +113,139 @@ class Store:
         if self.folder:
             files: dict[str, bytes] = {}
             for name, array in grown.items():
-                grown[name], spilled = array.spill()
-                files |= {f"{name}/{key}": file for key, file in spilled.items()}
+                grown[name], spilled = array.spill(name, self.writer)
+                files |= spilled
             self.folder.write(files)
         self.arrays = {**self.arrays, **grown}
 
     def evict(self, starts: Mapping[str, int]) -> None:
-        """Drops the rows before these. On disk, their files go with the next commit."""
+        """Drops the rows before these. Files that no checkpoint keeps go with the next commit."""
+        for name, start in starts.items():
+            if name in self.arrays:
+                self.evicted.take(name, self.arrays[name], start, self._last, self.writer)
         self.arrays = {n: array.drop_before(starts.get(n, 0)) for n, array in self.arrays.items()}
 
-    def evicted_files(self) -> list[str]:
-        """The files that the next commit will delete."""
-        keys = []
-        for name, (layout, start, _) in self._last.arrays.items() if self.folder else ():
-            blocks = range(start // layout.shard_rows, self.arrays[name].start // layout.shard_rows)
-            keys += [f"{name}/{key}" for key in layout.keys(blocks)]
-        return keys
+    def commit(self, attributes: Mapping[str, Any], *, keep: int | None = None) -> Mark:
+        """Publishes every row so far, with `attributes`. On disk, it is durable on return.
 
-    def commit(self, attributes: Mapping[str, Any]) -> Mark:
-        """Publishes every row so far, with `attributes`. On disk, it is durable on return."""
+        Args:
+            keep: Makes it a checkpoint, and keeps the rows of so many of the newest.
+        """
         jobs = [array.settled for array in self.arrays.values()]
         size = sum(array.tail.nbytes for array in self.arrays.values())
         self.arrays = dict(zip(self.arrays, run_all(jobs, nbytes=size), strict=True))
-        commit = self._last.followed_by(self.writer, _extents(self.arrays), attributes)
+        commit = self._last.followed_by(self.writer, self._extents(), attributes)
+        if keep is not None:
+            commit = commit.as_checkpoint().keeping(keep)
+            self.evicted.keep_only(commit)
         if self.folder:
             stops = self._last.mark.stops
             grown = {n: array for n, array in self.arrays.items() if array.stop != stops.get(n)}
-            _write_arrays(self.folder, grown, groups=stops.keys() != self.arrays.keys())
-            self.folder.write({METADATA: commit.to_file()})
-            if evicted := self.evicted_files():
+            self._write_arrays(self.folder, grown, groups=stops.keys() != self.arrays.keys())
+            self.folder.publish(commit)
+            if self.evicted.to_delete:
                 with self.deleting:
-                    self.folder.delete(evicted)
+                    self.folder.delete(self.evicted.to_delete)
+                self.evicted.to_delete = []
         self._last = commit
         return commit.mark
 
     def save(self, folder: Folder) -> None:
         """Copies a store in RAM, just committed, to a claimed and empty folder."""
         Store.on_disk(folder, Commit())  # Cut short, the copy is an empty store.
-        _write_arrays(folder, self.arrays, groups=True)
-        folder.write({METADATA: self._last.to_file()})
+        self._write_arrays(folder, self.arrays, groups=True)
+        _write(folder, self.evicted.files())
+        folder.publish(self._last)
 
-    def _files(self, name: str, layout: Layout) -> ShardFiles | None:
-        if self.folder is None:
-            return None
-        return ShardFiles(self.folder, name, layout, self._last.mark, cached=True)
+    def _extents(self) -> dict[str, Extent]:
+        return {
+            name: Extent(array.layout, array.start, array.stop, self._trusted(name))
+            for name, array in self.arrays.items()
+        }
+
+    def _trusted(self, name: str) -> dict[str, int]:
+        return {**self._earlier_writers.get(name, {}), self.writer: MAX_ROWS}
+
+    def _with_files(self, name: str, array: Array) -> Array:
+        """The array as this writer reads it from disk, with the sizes of its full shards."""
+        assert self.folder
+        files = ShardFiles(self.folder, name, array.layout, self._last.mark, self._trusted(name))
+        sizes = files.sizes(range(array.start // array.layout.shard_rows, array.resident))
+        return replace(array, files=files, file_sizes=tuple(sizes))
+
+    def _write_arrays(self, folder: Folder, arrays: Mapping[str, Array], *, groups: bool) -> None:
+        """Writes the shards that are in memory, then the metadata."""
+        if groups:
+            folder.make_folders(arrays)
+        _write(folder, _resident_files(arrays, self.writer))
+        folder.write(_metadata(arrays, groups=groups))
+
+    def _upgrade(self, folder: Folder) -> None:
+        """Stamps the files of format 1. Until all are done, the commit trusts both kinds."""
+        old = [name for name, writers in self._earlier_writers.items() if NOBODY in writers]
+        for name in old:
+            _write(folder, stamped_files(folder, name, self._last.arrays[name], self.writer))
+            del self._earlier_writers[name][NOBODY]
+        if old:
+            self._last = self._last.followed_by(self.writer, self._extents(), self._last.attributes)
+            folder.publish(self._last)
 
 
 def open_arrays(folder: Folder, commit: Commit) -> dict[str, Array]:
     """The arrays of a commit, for reading. It takes no lock and reads no shard."""
     arrays = {}
-    for name, (layout, start, stop) in commit.arrays.items():
-        claimed = len(layout.blocks(start, stop)) * layout.shards_across
+    for name, (layout, start, stop, trusted) in commit.arrays.items():
+        rows = max([range(start, stop), *commit.kept_rows(name)], key=len)
+        claimed = len(layout.blocks(rows.start, rows.stop)) * layout.shards_across
         if claimed > _PLAUSIBLE_LOSS and claimed > 2 * len(folder.names(name)):
             raise DamagedStore(
-                f"{folder.path / METADATA} claims {stop - start:,} rows of {name} in "
+                f"{folder.path / METADATA} claims {len(rows):,} rows of {name} in "
                 f"{claimed:,} files, but most of those do not exist."
             )
-        files = ShardFiles(folder, name, layout, commit.mark, cached=False)
+        files = ShardFiles(folder, name, layout, commit.mark, trusted)
         arrays[name] = Array.on_disk(files, start, stop)
     return arrays
 
 
 def as_zarr(arrays: Mapping[str, Array], attributes: Mapping[str, Any]) -> "zarr.Group":
-    """Arrays in RAM as a read-only zarr-python group of the bytes that `save` would write."""
+    """Arrays in RAM as a read-only zarr-python group of the files that `save` would write."""
     import zarr.buffer.cpu  # Slow to import, and needed for nothing else.
 
-    files = _metadata(arrays, groups=True)
-    files[METADATA] = Commit().followed_by("ram", _extents(arrays), attributes).to_file()
-    for name, array in arrays.items():
-        files |= {f"{name}/{key}": file for key, file in array.resident_files()}
+    writer = uuid.uuid4().hex
+    extents = {n: Extent(x.layout, x.start, x.stop, {writer: MAX_ROWS}) for n, x in arrays.items()}
+    files = _metadata(arrays, groups=True) | dict(_resident_files(arrays, writer))
+    files[METADATA] = Commit().followed_by(writer, extents, attributes).to_file()
     memory: dict[str, Any] = {k: zarr.buffer.cpu.Buffer.from_bytes(f) for k, f in files.items()}
     return zarr.open_group(zarr.storage.MemoryStore(memory, read_only=True), mode="r")
 
 
-def _extents(arrays: Mapping[str, Array]) -> dict[str, Extent]:
-    return {name: Extent(array.layout, array.start, array.stop) for name, array in arrays.items()}
+def _first_needed(commit: Commit, name: str) -> int:
+    """The first row that an array, or a checkpoint that reaches into its last block, needs."""
+    layout, start, stop, _ = commit.arrays[name]
+    last_block = stop - stop % layout.shard_rows
+    return min([start, *(x.start for x in commit.kept_rows(name) if x.stop > last_block)])
+
+
+def _still_trusted(commit: Commit, name: str) -> dict[str, int]:
+    """An array's writers so far, for one that goes on from here. Those with no row left go."""
+    _, start, stop, trusted = commit.arrays[name]
+    oldest = min([start, *(rows.start for rows in commit.kept_rows(name))])
+    limits = {writer: min(limit, stop) for writer, limit in trusted.items()}
+    return {writer: limit for writer, limit in limits.items() if limit > oldest}
+
+
+def _unused_files(folder: Folder, commit: Commit) -> list[str]:
+    """The shards that neither a commit nor its checkpoints need."""
+    unused = []
+    for name, (layout, start, stop, _) in commit.arrays.items():
+        used = layout.keys([*commit.kept_blocks(name), *layout.blocks(start, stop)])
+        shards = {key for key in folder.names(name) if key.startswith("c.")}
+        unused += [f"{name}/{key}" for key in shards.difference(used)]
+    return unused
+
+
+def _resident_files(arrays: Mapping[str, Array], writer: str) -> Iterator[tuple[str, bytes]]:
+    return chain.from_iterable(x.resident_files(name, writer) for name, x in arrays.items())
 
 
 def _metadata(arrays: Mapping[str, Array], *, groups: bool) -> dict[str, bytes]:
@@ -183,18 +259,13 @@ def _metadata(arrays: Mapping[str, Array], *, groups: bool) -> dict[str, bytes]:
     return files
 
 
-def _write_arrays(folder: Folder, arrays: Mapping[str, Array], *, groups: bool) -> None:
-    """Writes the shards that are in memory, then the metadata."""
-    if groups:
-        folder.make_folders(arrays)
-    files: dict[str, bytes] = {}
+def _write(folder: Folder, files: Iterable[tuple[str, bytes]]) -> None:
+    """Writes any number of files, with few in memory at once."""
+    batch: dict[str, bytes] = {}
     size = 0
-    for name, array in arrays.items():
-        for key, file in array.resident_files():
-            files[f"{name}/{key}"] = file
-            size += len(file)
-            if size > _WRITE_BYTES:
-                folder.write(files)
-                files, size = {}, 0
-    folder.write(files)
-    folder.write(_metadata(arrays, groups=groups))
+    for key, file in files:
+        batch[key] = file
+        if (size := size + len(file)) > _WRITE_BYTES:
+            folder.write(batch)
+            batch, size = {}, 0
+    folder.write(batch)

@@ -85,7 +85,6 @@ def test_a_long_log_of_changes_gives_the_same_priorities(tmp_path):
 
 
 def test_a_kept_checkpoint_has_its_priorities_however_far_the_run_went_on(path, tmp_path):
-    # This needs the store to keep what it has evicted since the checkpoint.
     buffer = filled(counting(0, 1000), path=path, **PRIORITIZED)
     learn(buffer, range(3))
     token, expected = token_of(buffer), learn(buffer, range(3, 6), 1024)
@@ -280,7 +279,6 @@ def test_a_pool_in_a_jitted_loop_goes_on_from_a_checkpoint(tmp_path):
 
 
 def test_a_kept_checkpoint_has_what_its_pools_read_ahead(path, tmp_path):
-    # This needs the store to keep what it has evicted since the checkpoint.
     buffer = filled(counting(0, 200), path=path, **FULL)
     pools = [buffer.pool(ROWS), buffer.pool(ROWS, n_step=2)]
     pools = [buffer.refill(pool, REFILL) for pool in pools]

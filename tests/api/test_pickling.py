@@ -11,8 +11,7 @@ from stitcher._src.api import pickling
 
 
 @pytest.mark.parametrize(("capacity", "steps"), [(1000, 0), (1000, 23), (100, 333), (3000, 2503)])
-def test_a_thawed_buffer_gives_the_same_batches(capacity, steps, monkeypatch):
-    monkeypatch.setattr("stitcher_storage.array._COPY_BYTES", 20_000)
+def test_a_thawed_buffer_gives_the_same_batches(capacity, steps):
     make = partial(stitcher.EpisodeBuffer, capacity, autoreset="same_step", relabel=FUTURE, seed=3)
     original = make()
     original.add(counting(0, steps))

@@ -3,14 +3,16 @@
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import stitcher
 from helpers import FUTURE, check_counting, counting, filled
-from stitcher_storage import Layout, decoding
+from stitcher_storage import FORMAT_VERSION, Layout, decoding, locate
 from stitcher_storage.commit import NAMESPACE, checksum
+from stitcher_storage.folder import COPY
 
 OPTIONS = {"capacity": 400, "relabel": FUTURE}
 
@@ -133,13 +135,30 @@ def test_all_zero_data_is_not_missing_data(tmp_path):
 
 
 def test_no_flipped_bit_of_the_commit_changes_the_store(store):
-    file = store / "zarr.json"
-    intact = file.read_bytes()
+    files, commit = (store / "zarr.json", store / COPY), locate(store).commit()
+    intact = files[0].read_bytes()
     for position in range(intact.index(b'"attributes"'), len(intact), 7):
-        flip(file, position)
-        with pytest.raises((stitcher.DamagedStore, ValueError), match=r"zarr\.json"):
+        flip(files[0], position)
+        assert locate(store).commit() == commit
+        flip(files[1], position)
+        with pytest.raises(stitcher.DamagedStore, match=r"zarr\.json"):
             stitcher.open(store)
-        file.write_bytes(intact)
+        for file in files:
+            file.write_bytes(intact)
+
+
+@pytest.mark.parametrize("key", ["zarr.json", COPY])
+@pytest.mark.parametrize("damage", [flip, Path.unlink, lambda file: file.write_bytes(b"")])
+def test_one_damaged_copy_of_the_commit_costs_nothing_and_is_mended(store, key, damage):
+    damage(store / key)
+    report = stitcher.verify(store, progress=False)
+    assert (report.damaged_episodes, list(report.damaged_files)) == ([], [store / key])
+    assert check_counting(stitcher.open(store)) == 400
+    with pytest.raises(FileExistsError, match="already holds a store"):
+        filled(path=store, **OPTIONS)
+    with filled(path=store, resume=True, **OPTIONS) as buffer:
+        assert buffer.stats().added_steps == 406
+    assert stitcher.verify(store, progress=False).ok
 
 
 def test_damaged_array_metadata_is_reported_and_mended(store):
@@ -199,9 +218,9 @@ def test_absurd_metadata_is_refused_and_left_alone(store, keys, value):
 
 
 def test_a_newer_format_is_refused(store):
-    rewrite(store, ["format"], 2)
+    rewrite(store, ["format"], FORMAT_VERSION + 1)
     for attempt in (stitcher.open, lambda path: filled(path=path, resume=True, **OPTIONS)):
-        with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(ValueError, match=rf"format version {FORMAT_VERSION + 1}.*Upgrade"):
             attempt(store)
 
 

@@ -1,6 +1,7 @@
 """What a release pickled still loads, works, and can be pickled again."""
 
 import pickle
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import stitcher
 from fixtures import format_v1
 from fixtures import released_pickles as released
 from helpers import assert_same_bits
+from stitcher_storage.stamp import STAMP_BYTES
 
 
 @pytest.fixture(params=["as written", "pickled again"])
@@ -24,7 +26,10 @@ def load(request, monkeypatch):
 
 
 def test_values(load):
-    assert load("values") == released.values()
+    old, new = load("values"), released.values()
+    stamps = new["stats"].stored_bytes - old["stats"].stored_bytes  # Format 1 had none.
+    assert stamps % STAMP_BYTES == 0
+    assert old == new | {"stats": replace(new["stats"], stored_bytes=old["stats"].stored_bytes)}
 
 
 def test_errors(load):

@@ -10,8 +10,8 @@ import tensorstore as ts
 import stitcher
 from helpers import check_counting, counting, filled, run_python
 from stitcher_storage import locate, patience
-from stitcher_storage.bucket import COMMIT_COPY
 from stitcher_storage.failures import ShortFile, as_os_errors, finish
+from stitcher_storage.folder import COPY
 
 ANSWERS = [
     (301, "PermanentRedirect", OSError),
@@ -49,6 +49,7 @@ READERS = {
 def claimed(spec):
     folder = locate(spec)
     folder.claim()
+    folder.take_over()
     return folder
 
 
@@ -136,7 +137,7 @@ def test_a_writer_that_was_taken_over_never_writes_or_deletes_again(s3):
     filled(path=s3.spec("run"), resume=True).close()
     s3.log.clear()
     for _ in range(2):
-        fails(stitcher.StoreLocked, first.write, {COMMIT_COPY: b"{}", "zarr.json": b"{}"})
+        fails(stitcher.StoreLocked, first.write, {COPY: b"{}", "zarr.json": b"{}"})
         fails(stitcher.StoreLocked, first.write, {"steps/obs/c.0.0.0": b""})
         fails(stitcher.StoreLocked, first.delete, ["steps/obs/c.0.0.0"])
     assert {request.key for request in s3.log} == {"run/zarr.json"}

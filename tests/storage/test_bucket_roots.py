@@ -10,7 +10,7 @@ import stitcher
 from helpers import counting, filled
 from stitcher._src.read import pace
 from stitcher_storage import locate
-from stitcher_storage.bucket import COMMIT_COPY
+from stitcher_storage.folder import COPY
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_sampler_follows_its_stores_without_listing_them(s3, clock):
     assert len(sampler) == len(copy) == 80
 
     del locate(s3.spec("root/c")).kvstore["zarr.json"]
-    del locate(s3.spec("root/c")).kvstore[COMMIT_COPY]
+    del locate(s3.spec("root/c")).kvstore[COPY]
     assert not sampler.can_sample(61)
 
 
@@ -122,7 +122,7 @@ def test_opening_lists_a_root_once_and_a_store_never(s3):
 
 def test_a_child_is_a_folder_with_either_copy_of_the_commit(s3):
     root = locate(s3.spec("root"))
-    for key in ["a/zarr.json", f"b/{COMMIT_COPY}", "c/steps/zarr.json", "d", COMMIT_COPY]:
+    for key in ["a/zarr.json", f"b/{COPY}", "c/steps/zarr.json", "d", COPY]:
         root.kvstore[key] = b"{}"
     assert sorted(child.name for child in root._children()) == ["a", "b"]
 

@@ -119,6 +119,7 @@ def test_save_then_open_sample_and_resume(bucket, tmp_path):
     assert_same_bits(*results)
     check_counting_batch(results[0][0])
     on_disk = {str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*") if p.is_file()}
+    on_disk.remove("writer.lock/zarr.json")
     assert {key.decode() for key in files(bucket("runs/a b/")).list().result()} == on_disk
     assert stitcher.verify(run, progress=False).ok
     assert stitcher.verify(bucket("runs"), progress=False).ok

@@ -1,8 +1,7 @@
-"""The store is plain Zarr v3, the same in RAM and on disk, and old stores keep opening."""
+"""The store is plain Zarr v3, and the same in RAM and on disk."""
 
 import gc
-import json
-import shutil
+import re
 import threading
 import time
 import weakref
@@ -15,8 +14,6 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import stitcher
-from fixtures import format_v1, format_v1_goal_set
 from helpers import FUTURE, assert_same_bits, counting, draw, filled, run_python
 from stitcher_storage import (
     Commit,
@@ -24,9 +21,9 @@ from stitcher_storage import (
     Layout,
     Store,
     encoding,
-    files,
     open_arrays,
     parallel,
+    range_reads,
 )
 
 
@@ -61,7 +58,7 @@ print(len(data["episodes"]), *sorted(data))
     assert run_python(code, tmp_path) == f"{8 * 19} {arrays}\n"
 
 
-def test_ram_and_disk_hold_the_same_bytes(tmp_path):
+def test_ram_and_disk_hold_the_same_bytes_but_for_the_stamps(tmp_path):
     options = {"capacity": 400, "relabel": FUTURE}
     in_ram = filled(counting(0, 301), **options)
     in_ram.save(tmp_path / "saved")
@@ -69,8 +66,9 @@ def test_ram_and_disk_hold_the_same_bytes(tmp_path):
         for start in range(0, 301, 7):
             on_disk.add(counting(start, start + 7))
             on_disk.flush()
+    stamp = re.compile(rb".{36}stitcher", re.DOTALL)
     saved, written = (
-        {file.relative_to(root): file.read_bytes() for file in root.glob("steps/*/c.*")}
+        {x.relative_to(root): stamp.split(x.read_bytes()) for x in root.glob("steps/*/c.*")}
         for root in (tmp_path / "saved", tmp_path / "written")
     )
     assert saved == written != {}
@@ -130,8 +128,8 @@ def test_work_may_be_cut_into_any_parts(tmp_path, monkeypatch, batched, chunk, c
     monkeypatch.setattr(parallel, "cores", lambda: cores)
     monkeypatch.setattr(parallel, "_THREADS_BYTES", 1)
     monkeypatch.setattr(parallel, "_MOST_PART_BYTES", most)
-    monkeypatch.setattr(files, "_READ_BYTES", most)
-    monkeypatch.setattr(files, "_READ_CHUNKS", 3)
+    monkeypatch.setattr(range_reads, "_CACHE_BYTES", most)
+    monkeypatch.setattr(range_reads, "_GAP_BYTES", 10 * cores)
     monkeypatch.setattr(encoding, "_SMALL_PIECE_BYTES", 0)
     if not batched:  # As where zstandard is built on the system's zstd.
         monkeypatch.setattr(zstandard, "backend_features", set())
@@ -184,48 +182,3 @@ def test_wide_steps_are_split_by_lanes():
     layout = Layout.for_lanes("float32", (130, 110, 3), 4096, max_rows=64)
     assert layout.shards_across == 11
     assert layout.shard_chunks * layout.chunk_bytes <= 2**26
-
-
-@pytest.mark.parametrize("from_checkpoint", [False, True])
-def test_format_1_opens_and_resumes(tmp_path, from_checkpoint):
-    path = shutil.copytree(format_v1.STORE, tmp_path / "store")
-    assert stitcher.verify(path, progress=False).ok
-    episodes = stitcher.open(path)
-    assert [(e.id, e.lane, e.start, e.length, e.evicted, e.terminated) for e in episodes] == [
-        (4, 0, 18, 3, 4, True),
-        (5, 1, 18, 9, 0, False),
-        (6, 0, 21, 7, 0, True),
-        (7, 0, 28, 7, 0, True),
-        (8, 1, 27, 9, 0, False),
-    ]
-    assert np.asarray(episodes[0].remaps).tolist() == [[1, 1], [3, 2], [3, 3]]
-    format_v1.check(episodes)
-
-    token = json.loads(format_v1.TOKEN.read_text())
-    with format_v1.open_buffer(path, resume=token if from_checkpoint else True) as buffer:
-        buffer.add(format_v1.steps(30 if from_checkpoint else 39, 46))
-    assert (buffer.episodes[-1].start, buffer.episodes[-1].length) == (
-        (36, 9) if from_checkpoint else (39, 6)
-    )
-    format_v1.check(stitcher.open(path))
-    batch = draw(buffer)
-    assert np.array_equal(batch.obs["time"], batch.index[:, 0])
-    assert (batch.goal > batch.obs["time"])[batch.relabeled].all()
-
-
-def test_format_1_with_a_goal_set_and_states_opens_and_resumes(tmp_path):
-    path = shutil.copytree(format_v1_goal_set.STORE, tmp_path / "store")
-    assert stitcher.verify(path, progress=False).ok
-    assert [(e.lane, e.start, e.length) for e in stitcher.open(path)] == [
-        (1, 0, 3), (0, 0, 6), (1, 4, 6), (0, 7, 6), (1, 11, 6), (0, 14, 6),
-    ]  # fmt: skip
-    with format_v1_goal_set.open_buffer(path, resume=True) as buffer:
-        buffer.add(format_v1_goal_set.steps(24))
-    batch = draw(buffer)
-    old = batch.relabeled & (batch.index[:, 0] < 18)
-    goal_step = batch.obs["step"] + batch.goal_index[:, 0] - batch.index[:, 0]
-    assert set(batch.goal[old].tolist()) == {0, 1, 2}
-    assert np.array_equal(goal_step[old], 2 * batch.goal[old] + 2)
-    assert (goal_step > batch.obs["step"])[old].all()
-    windows = draw(buffer, window=stitcher.Window(2, start="segment"))
-    assert np.array_equal(windows.state, 100 * windows.index[:, 0] + windows.index[:, 1])

@@ -7,7 +7,8 @@ import pytest
 
 import stitcher
 from helpers import FUTURE, ROOT, assert_same_bits, check_counting_batch, counting, draw, filled
-from stitcher_storage import files, page_cache
+from stitcher_storage import page_cache, range_reads
+from stitcher_storage.shard import Part
 
 
 @pytest.fixture
@@ -24,15 +25,15 @@ def store():
 
 
 @pytest.fixture
-def slow_rows(monkeypatch):
-    """The rows of `obs` in each read that is left to TensorStore."""
-    counts, read = [], files.ShardFiles._read_batched
+def slow_chunks(monkeypatch):
+    """The chunks of `obs` in each read that is left to TensorStore."""
+    counts, read = [], range_reads.read_parts
 
-    def spy(self, rows, lanes):
-        counts.extend([len(rows)] * (self.layout.row_shape == (40,)))
-        return read(self, rows, lanes)
+    def spy(folder, chunks, wanted):
+        counts.extend(len(x) for key, x in wanted.items() if key.startswith("steps/obs/"))
+        return read(folder, chunks, wanted)
 
-    monkeypatch.setattr(files.ShardFiles, "_read_batched", spy)
+    monkeypatch.setattr(range_reads, "read_parts", spy)
     return counts
 
 
@@ -41,29 +42,31 @@ def batch_of(store, size=512):
 
 
 @pytest.mark.parametrize("gap", [0, 512])
-def test_both_ways_give_the_same_batch(store, slow_rows, monkeypatch, gap):
+def test_both_ways_give_the_same_batch(store, slow_chunks, monkeypatch, gap):
     monkeypatch.setattr(page_cache, "_GAP_ENTRIES", gap)
     batch = batch_of(store)
-    quick = sum(slow_rows)
+    quick = sum(slow_chunks)
     monkeypatch.setattr(page_cache, "is_available", lambda file: False)
     assert_same_bits(batch_of(store), batch)
-    assert quick < sum(slow_rows) / 10
+    assert quick < sum(slow_chunks) / 10
     check_counting_batch(batch)
 
 
-def test_only_what_is_not_cached_goes_to_tensorstore(store, slow_rows, monkeypatch):
+def test_only_what_is_not_cached_goes_to_tensorstore(store, slow_chunks, monkeypatch):
     """The kernel decides what stays cached, so here every third chunk is made to miss."""
-    expected, read = batch_of(store), files.read_chunks
-    slow_rows.clear()
+    read = page_cache.CacheReader.read
 
-    def with_misses(folder, layout, chunks):
-        return [
-            x if i % 3 else b"" for i, x in zip(chunks, read(folder, layout, chunks), strict=True)
-        ]
+    def with_misses(self, key, entries):
+        stamp, frames = read(self, key, entries)
+        return Part(stamp, [x if i % 3 else b"" for i, x in zip(entries, frames, strict=True)])
 
-    monkeypatch.setattr(files, "read_chunks", with_misses)
+    with monkeypatch.context() as patch:
+        patch.setattr(page_cache, "is_available", lambda file: False)
+        expected, all_chunks = batch_of(store), sum(slow_chunks)
+    slow_chunks.clear()
+    monkeypatch.setattr(page_cache.CacheReader, "read", with_misses)
     assert_same_bits(batch_of(store), expected)
-    assert 0.2 < sum(slow_rows) / (3 * 512) < 0.5  # A row, its next state and its goal.
+    assert 0.2 < sum(slow_chunks) / all_chunks < 0.5
 
 
 @pytest.mark.parametrize("seen_before", [False, True])

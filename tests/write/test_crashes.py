@@ -16,18 +16,22 @@ from pathlib import Path
 import pytest
 
 import stitcher
+from fixtures import format_v1
 from helpers import (
     FUTURE,
     ROOT,
     check_counting,
     check_counting_batch,
     counting,
+    draw,
     filled,
     run_python,
 )
 from stitcher_storage import Directory
+from stitcher_storage.folder import COPY, LOCK
 
 OPTIONS = {"capacity": 64, "relabel": FUTURE}
+PRIORITIZED = OPTIONS | {"prioritize": 0.6}
 
 
 def check_and_resume(path, at_least):
@@ -45,8 +49,49 @@ def check_and_resume(path, at_least):
         check_counting_batch(buffer.sample(64))
     check_counting(stitcher.open(path))
     assert stitcher.verify(path, progress=False).ok
+    filled(path=path, resume=True, keep_checkpoints=0, **OPTIONS).close()
     assert len(list((path / "steps" / "obs").glob("c.*"))) <= 4  # Nothing is left behind.
+    assert [entry.name for entry in (path / LOCK).iterdir()] == ["zarr.json"]
     return now
+
+
+def train(buffer, start, stop):
+    """Adds, draws and sets priorities. Gives the rows that it drew, with their weights."""
+    buffer.add(counting(start, stop))
+    buffer.wait()
+    batch = draw(buffer, 16)
+    buffer.update_priorities(batch.index, 1.0 + batch.index[:, 0] % 7)
+    return batch.index.tolist(), batch.weight.tolist()
+
+
+def checkpoint_and_train(buffer, said):
+    """A round that evicts all that was held. It says its token, and then what it drew."""
+    token, now = buffer.checkpoint(), buffer.stats().added_steps // 2
+    said((token, None))
+    said((token, train(buffer, now, now + 41)))
+
+
+def check_checkpoint(path, token, drawn):
+    """Asserts that a token gives a full buffer, which draws what it drew the first time."""
+    assert stitcher.verify(path, progress=False).damaged_episodes == []
+    with filled(path=path, resume=token, **PRIORITIZED) as buffer:
+        assert buffer.stats().steps >= 64
+        check_counting(buffer.episodes)
+        now = buffer.stats().added_steps // 2
+        assert train(buffer, now, now + 41) == drawn or drawn is None
+    assert stitcher.verify(path, progress=False).ok
+
+
+def check_upgraded(path):
+    """Asserts that the store of format 1 is whole, before and after another try."""
+    for _ in range(2):
+        episodes = stitcher.open(path)
+        assert [episode.id for episode in episodes][:5] == [4, 5, 6, 7, 8]
+        format_v1.check(episodes)
+        assert stitcher.verify(path, progress=False).damaged_episodes == []
+        format_v1.open_buffer(path, resume=True).close()
+    assert stitcher.verify(path, progress=False).ok
+    assert all(b"stitcher" in shard.read_bytes() for shard in path.rglob("c.*"))
 
 
 class FailingDisk:
@@ -69,6 +114,23 @@ class FailingDisk:
                 raise self.error
             self.left -= 1
             apply(key)
+
+
+def failing_in_turn(scenario, template, folder, stride=1):
+    """Runs a scenario on copies of a store, each failing later. Gives each, with what it said."""
+    for n in itertools.count(step=stride):
+        path, said = shutil.copytree(template, folder / str(n)), []
+        with pytest.MonkeyPatch.context() as patch:
+            disk, raised = FailingDisk(patch, n), None
+            try:
+                scenario(path, said.append)
+            except OSError as error:
+                raised = error
+        assert raised is disk.error
+        yield path, said
+        if not raised:
+            break
+    assert n > 10
 
 
 def writing_and_evicting(path, flushed):
@@ -113,19 +175,34 @@ def test_every_storage_operation_fails_in_turn(scenario, tmp_path):
         with filled(counting(0, 62), path=template, capacity=200, relabel=FUTURE) as buffer:
             TOKENS[:] = [buffer.checkpoint()]
             buffer.add(counting(62, 93))
-    for n in itertools.count():
-        path, flushed = shutil.copytree(template, tmp_path / str(n)), [0]
-        with pytest.MonkeyPatch.context() as patch:
-            disk, raised = FailingDisk(patch, n), None
-            try:
-                scenario(path, flushed.append)
-            except OSError as error:
-                raised = error
-        assert raised is disk.error
-        check_and_resume(path, flushed[-1])
-        if not raised:
-            break
-    assert n > 10
+    for path, flushed in failing_in_turn(scenario, template, tmp_path):
+        check_and_resume(path, max(flushed, default=0))
+
+
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+def test_every_operation_of_a_checkpoint_fails_in_turn(tmp_path, stride):
+    first = []
+    with filled(path=tmp_path / "template", **PRIORITIZED) as buffer:
+        train(buffer, 0, 50)
+        checkpoint_and_train(buffer, first.append)
+
+    def scenario(path, said):
+        with filled(path=path, resume=first[-1][0], **PRIORITIZED) as buffer:
+            train(buffer, 50, 91)
+            for _ in range(2):  # The second frees the first token's files.
+                checkpoint_and_train(buffer, said)
+
+    for path, said in failing_in_turn(scenario, tmp_path / "template", tmp_path, stride):
+        check_checkpoint(path, *[*first, *said][-1])
+
+
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_every_operation_of_an_upgrade_fails_in_turn(tmp_path, stride):
+    def scenario(path, said):
+        format_v1.open_buffer(path, resume=True).close()
+
+    for path, _ in failing_in_turn(scenario, format_v1.STORE, tmp_path, stride):
+        check_upgraded(path)
 
 
 def test_a_failed_writer_raises_the_same_error_for_ever(tmp_path):
@@ -179,6 +256,19 @@ def run_until_killed(path, mode, pipe):
         for i in itertools.count():
             buffer.save(path / str(i))
             pipe.send(i)
+    if mode == "upgrade":
+        format_v1.open_buffer(None, resume=True, load=format_v1.STORE)
+        pipe.send("ready")
+        for i in itertools.count():
+            shutil.copytree(format_v1.STORE, path / str(i))
+            pipe.send(i)
+            format_v1.open_buffer(path / str(i), resume=True).close()
+    if mode == "checkpoint":
+        buffer = filled(path=path, **PRIORITIZED)
+        train(buffer, 0, 50)
+        pipe.send("ready")
+        while True:
+            checkpoint_and_train(buffer, pipe.send)
     filled(counting(0, 5), **OPTIONS)
     pipe.send("ready")
     while True:
@@ -202,6 +292,8 @@ def kill_after(seconds, *arguments):
             child.start()
         try:
             assert ours.recv() == "ready"
+            if arguments[-1] in ("checkpoint", "upgrade"):  # There must be something to check.
+                said.append(ours.recv())
             time.sleep(seconds)
         finally:
             child.kill()
@@ -229,6 +321,20 @@ def test_sigkill(kills, tmp_path):
             assert not said or check_and_resume(path / str(said[-1]), 43) == 43
 
 
+@pytest.mark.parametrize(
+    "kills", [1, pytest.param(60, marks=[pytest.mark.slow, pytest.mark.timeout(3000)])]
+)
+@pytest.mark.parametrize("mode", ["checkpoint", "upgrade"])
+def test_sigkill_during_checkpoints_and_upgrades(mode, kills, tmp_path):
+    delays = random.Random(0)
+    for kill in range(kills):
+        said = kill_after(delays.uniform(0, 0.3), path := tmp_path / str(kill), mode)
+        if mode == "checkpoint":
+            check_checkpoint(path, *said[-1])
+        else:
+            check_upgraded(path / str(said[-1]))
+
+
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_commit_never_depends_on_what_is_not_yet_synced(tmp_path):
     """Follows the real system calls, and keeps account of what a power cut could undo."""
@@ -253,17 +359,18 @@ with filled(path=sys.argv[1], capacity=64, relabel=FUTURE) as buffer:
         call = re.search(r"sync|rename|mkdir|unlink|access", line)
         if not paths or (call[0] == "access" and paths != [f"{store}/."]):
             continue
-        path = Path(paths[-1])
+        path, commits = Path(paths[-1]), {store / "zarr.json", store / COPY}
+        is_private = path.is_relative_to(store / LOCK)
         if call[0] == "sync":
             synced.add(path)
             volatile = {entry for entry in volatile if entry.parent != path}
-        elif call[0] == "rename":
+        elif call[0] == "rename" and not is_private:
             synced.remove(Path(paths[0]))  # Its bytes were durable before it got its name.
-            assert path != store / "zarr.json" or not volatile
+            assert path not in commits or volatile <= commits
             volatile.add(path)
         elif call[0] == "mkdir":
-            volatile.add(path)
-        else:  # A deletion, or the return of `flush`.
+            volatile |= set() if is_private else {path}
+        else:  # A deletion, which begins as a move, or the return of `flush`.
             assert not volatile
         seen.append(call[0])
     assert seen.count("access") == 10

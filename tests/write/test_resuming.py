@@ -9,13 +9,18 @@ import numpy as np
 import pytest
 
 import stitcher
-from helpers import FUTURE, assert_same_bits, check_counting, counting, draw, filled, python
+from helpers import (
+    FUTURE,
+    assert_same_bits,
+    check_counting,
+    contents,
+    counting,
+    draw,
+    filled,
+    python,
+)
 from stitcher import Hindsight
 from stitcher.packing import Raw
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.mark.parametrize("resume", [False, True])
@@ -144,18 +149,6 @@ def test_a_run_from_a_checkpoint_gives_the_batches_of_one_that_never_stopped(
         with filled(path=tmp_path, resume=token, **options) as buffer:
             assert buffer.stats().added_steps == 70
             assert_same_bits(train(buffer, 35, 105), expected)
-
-
-@pytest.mark.parametrize(("later", "held"), [(50, 2 * 10), (200, 0)])
-def test_rolling_back_does_not_bring_evicted_steps_back(tmp_path, later, held):
-    options = {"path": tmp_path, "capacity": 60, "relabel": FUTURE}
-    with filled(counting(0, 30), **options) as buffer:
-        token = buffer.checkpoint()
-        buffer.add(counting(30, later))
-    with filled(resume=token, **options) as buffer:
-        assert check_counting(buffer.episodes) == buffer.stats().steps == held
-        buffer.add(counting(30, 40))
-    assert check_counting(stitcher.open(tmp_path)) == held + 20
 
 
 def test_a_checkpoint_before_the_first_step(tmp_path):

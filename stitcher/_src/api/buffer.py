@@ -63,7 +63,9 @@ class EpisodeBuffer(Reader):
 
     Raises:
         FileExistsError: `path` holds a store and `resume` is `False`, or holds something else.
-        StoreLocked: Another buffer is writing to `path`.
+        FileNotFoundError: There is no store at `load`.
+        StoreLocked: Another buffer is writing to `path`. Where locks do not show that, this one
+            takes over, and the other raises it at its next write.
         ValueError: The store has another `autoreset`, packing, strategy or `k`.
     """
 
@@ -178,8 +180,10 @@ class EpisodeBuffer(Reader):
     def checkpoint(self, timeout: float | None = TIMEOUT) -> dict[str, Any]:
         """`flush`, and gives a JSON-able token with which `resume=` comes back to this point.
 
-        Save it with your model and your environments' states. A token from a buffer in RAM is
-        good for the stores that `save` writes from then on.
+        Save it with your model and your environments' states. It brings back the steps, the
+        priorities and the random state, and lets a rate limit, `batches` and a pool go on. The
+        newest `keep_checkpoints` tokens do so however much is added after them. A token from a
+        buffer in RAM is good for the stores that `save` writes from then on.
 
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
@@ -205,7 +209,7 @@ class EpisodeBuffer(Reader):
             warnings.warn(f"Segments were dropped. {error}", stacklevel=2)
 
     def save(self, path: Location, timeout: float | None = TIMEOUT) -> None:
-        """`wait`, and writes a buffer in RAM to a new folder, for `stitcher.open` or `resume`.
+        """`wait`, and writes a buffer in RAM to a new folder, for `stitcher.open` or `load`.
 
         The buffer stays in RAM, and stays usable if this fails.
 
@@ -219,7 +223,8 @@ class EpisodeBuffer(Reader):
         """What the buffer holds now. It does not wait."""
         engine = self._engine
         queued, unfinished = engine.writer.queue.nbytes, engine.sampler.selector.unfinished
-        return buffer_stats(engine.stitcher.snapshot, queued, unfinished=unfinished)
+        snapshot, kept = engine.stitcher.snapshot, engine.stitcher.store.evicted.nbytes
+        return buffer_stats(snapshot, queued, unfinished=unfinished, kept_bytes=kept)
 
     @property
     def episodes(self) -> Episodes:
@@ -269,7 +274,8 @@ class EpisodeBuffer(Reader):
 
     def _repr_html_(self) -> str:
         stitcher = self._engine.stitcher
-        summary = summarize(stitcher.snapshot, stitcher.store.folder, stitcher.settings.to_json())
+        store, settings = stitcher.store, stitcher.settings.to_json()
+        summary = summarize(stitcher.snapshot, store.folder, settings, store.evicted.nbytes)
         room = f"{stitcher.settings.capacity:,} steps; {len(self):,} transitions can be drawn"
         return html.of_summary("EpisodeBuffer", summary, {"capacity": room})
 

@@ -9,17 +9,15 @@ from stitcher_storage.commit import checksum
 
 
 def make_token(
-    mark: Mark, progress: Mapping[str, Any], readers: Mapping[str, Any]
+    mark: Mark, oldest_step: int, progress: Mapping[str, Any], readers: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The token of a commit, given `record.progress` at that moment."""
-    token = {**mark._asdict(), "state": progress, "readers": readers}
+    token = {**mark._asdict(), "oldest_step": oldest_step, "state": progress, "readers": readers}
     return token | {"crc32": checksum(token)}
 
 
-def roll_back(
-    commit: Commit | None, token: Mapping[str, Any], folder: Folder
-) -> tuple[Commit, int]:
-    """The commit that a token names, less what has been evicted since, and its buffer's seed."""
+def roll_back(commit: Commit | None, token: Mapping[str, Any], folder: Folder) -> Commit:
+    """The commit that a token names, less what has been deleted since."""
     fields = {name: value for name, value in token.items() if name != "crc32"}
     try:
         intact = token.get("crc32") == checksum(fields)
@@ -38,4 +36,4 @@ def roll_back(
             "resume=True to continue the store as it is."
         )
     attributes = {**commit.attributes, "state": token["state"]}
-    return replace(commit.rolled_back(mark), attributes=attributes), token["state"]["seed"]
+    return replace(commit.rolled_back(mark), attributes=attributes)

@@ -11,6 +11,10 @@ EPISODES, REMAPS, SEGMENTS = "episodes", "remaps", "segments"
 SAVED = "saved/"  # The arrays in this group hold what checkpoints save of a buffer's readers.
 
 
+def is_saved(name: str) -> bool:
+    return name.startswith(SAVED)
+
+
 def steps_array(leaf: Leaf) -> str:
     return f"steps/{leaf.name}"
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import stitcher_storage as storage
-from stitcher._src.index.names import EPISODES, LeafArray, leaf_arrays
+from stitcher._src.index.names import EPISODES, LeafArray, is_saved, leaf_arrays
 from stitcher._src.index.snapshot import Snapshot
 
 
@@ -22,6 +22,8 @@ class Stats:
         raw_bytes: The rows, final observations and recurrent states held, as plain arrays.
         stored_bytes: All chunks, shard indexes, remaps and episode records, and rows that wait
             for their chunk to fill. It leaves out a few kB of JSON on disk.
+        checkpoint_bytes: What checkpoints take besides `stored_bytes`: evicted steps that they
+            keep, saved priorities, and what a pool had read ahead.
         queued_bytes: The segments that wait for the writer.
     """
 
@@ -33,6 +35,7 @@ class Stats:
     evicted_unfinished_steps: int = 0
     raw_bytes: int = 0
     stored_bytes: int = 0
+    checkpoint_bytes: int = 0
     queued_bytes: int = 0
 
     @property
@@ -61,8 +64,13 @@ class ArrayStats:
     stored_bytes: int
 
 
-def store_stats(snapshot: Snapshot, arrays: Sequence[ArrayStats]) -> Stats:
-    """All but `transitions` and `queued_bytes`, which belong to a buffer and not to its store."""
+def store_stats(snapshot: Snapshot, arrays: Sequence[ArrayStats], kept_bytes: int) -> Stats:
+    """All but `transitions` and `queued_bytes`, which belong to a buffer and not to its store.
+
+    Args:
+        kept_bytes: The size of the evicted shards that checkpoints keep.
+    """
+    saved = (array for name, array in snapshot.arrays.items() if is_saved(name))
     return Stats(
         steps=snapshot.steps,
         episodes=len(snapshot.episode_ids),
@@ -71,25 +79,28 @@ def store_stats(snapshot: Snapshot, arrays: Sequence[ArrayStats]) -> Stats:
         evicted_unfinished_steps=snapshot.evicted_unfinished,
         raw_bytes=sum(array.raw_bytes for array in arrays),
         stored_bytes=sum(array.stored_bytes for array in arrays),
+        checkpoint_bytes=kept_bytes + sum(map(_stored_bytes, saved)),
     )
 
 
-def buffer_stats(snapshot: Snapshot | None, queued_bytes: int, *, unfinished: bool) -> Stats:
+def buffer_stats(
+    snapshot: Snapshot | None, queued_bytes: int, *, unfinished: bool, kept_bytes: int = 0
+) -> Stats:
     if snapshot is None:
         return Stats(queued_bytes=queued_bytes)
     transitions = snapshot.drawable(unfinished=unfinished)
-    stats = store_stats(snapshot, array_stats(snapshot))
+    stats = store_stats(snapshot, array_stats(snapshot), kept_bytes)
     return replace(stats, transitions=transitions, queued_bytes=queued_bytes)
 
 
 def array_stats(snapshot: Snapshot) -> list[ArrayStats]:
     leaves = leaf_arrays(snapshot.schema)
-    return [_measure(snapshot, name, leaves.get(name)) for name in snapshot.arrays]
+    return [_measure(snapshot, x, leaves.get(x)) for x in snapshot.arrays if not is_saved(x)]
 
 
 def _measure(snapshot: Snapshot, name: str, holds: LeafArray | None) -> ArrayStats:
     array = snapshot.arrays[name]
-    layout, stored_bytes = array.layout, array.stored_bytes + _uncounted_bytes(array)
+    layout, stored_bytes = array.layout, _stored_bytes(array)
     label, shape, dtype, packing, row_bytes = name, layout.row_shape, layout.dtype, None, 0
     if holds:
         leaf = holds.leaf
@@ -112,9 +123,9 @@ def _measure(snapshot: Snapshot, name: str, holds: LeafArray | None) -> ArraySta
     )
 
 
-def _uncounted_bytes(array: storage.Array) -> int:
-    """The size of a reader's files. A writer has counted its own."""
+def _stored_bytes(array: storage.Array) -> int:
+    """A writer has counted its files. A reader looks up their sizes."""
     blocks = range(array.start // array.layout.shard_rows, array.resident)
     if array.files is None or array.file_sizes or not blocks:
-        return 0
-    return sum(array.files.sizes(blocks))
+        return array.stored_bytes
+    return array.stored_bytes + sum(array.files.sizes(blocks))

@@ -10,7 +10,7 @@ from stitcher._src.base.units import format_bytes
 from stitcher._src.index.record import Record
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.stats import ArrayStats, Stats, array_stats, store_stats
-from stitcher_storage import Folder, open_arrays
+from stitcher_storage import Folder, Retention, open_arrays
 
 COLUMNS = ("leaf", "shape", "dtype", "packing", "rows", "raw", "stored", "ratio")
 TEXT_COLUMNS = 4  # The others hold numbers.
@@ -42,6 +42,7 @@ class Summary:
             "pending_steps": stats.pending_steps,
             "raw_bytes": stats.raw_bytes,
             "stored_bytes": stats.stored_bytes,
+            "checkpoint_bytes": stats.checkpoint_bytes,
             "ratio": stats.ratio,
             "arrays": [asdict(array) for array in self.arrays],
         }
@@ -56,6 +57,8 @@ class Summary:
             "episodes": f"{stats.episodes:,} finished",
             "waiting": f"{stats.pending_steps:,} steps in {running:,} running episodes",
         }
+        if stats.checkpoint_bytes:
+            facts["checkpoints"] = f"{format_bytes(stats.checkpoint_bytes)} besides the total"
         if self.stores:
             facts["stores"] = ", ".join(self.stores)
         if settings := [f"{k}={v}" for k, v in self.settings.items() if v is not None]:
@@ -72,9 +75,12 @@ class Summary:
 
 
 def summarize(
-    snapshot: Snapshot | None, folder: Folder | None, settings: Mapping[str, Any]
+    snapshot: Snapshot | None,
+    folder: Folder | None,
+    settings: Mapping[str, Any],
+    kept_bytes: int = 0,
 ) -> Summary:
-    """That of a snapshot, given its store's settings as JSON."""
+    """That of a snapshot, given its store's settings as JSON and what its checkpoints keep."""
     path = str(folder.path) if folder else None
     settings = {name: value for name, value in settings.items() if name != "pack"}
     if snapshot is None:
@@ -85,7 +91,7 @@ def summarize(
         settings=settings,
         lanes=snapshot.schema.lanes,
         running_episodes=int(np.count_nonzero(first_rows < snapshot.time)),
-        stats=store_stats(snapshot, arrays),
+        stats=store_stats(snapshot, arrays, kept_bytes),
         arrays=tuple(arrays),
     )
 
@@ -98,8 +104,9 @@ def read_summary(folder: Folder) -> Summary:
     if not record.commit.arrays:
         return summarize(None, folder, record.settings())
     snapshot = record.snapshot(record.schema(check=False), open_arrays(folder, record.commit))
+    kept = Retention.on_disk(folder, record.commit)
     with record.parsing():  # The schema was not checked, and so may still prove to be wrong.
-        return summarize(snapshot, folder, record.settings())
+        return summarize(snapshot, folder, record.settings(), kept.nbytes)
 
 
 def _total(root: Folder, stores: Mapping[str, Summary]) -> Summary:

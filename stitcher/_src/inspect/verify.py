@@ -18,12 +18,24 @@ from stitcher._src.index.names import (
     REMAPS,
     SEGMENTS,
     final_array,
+    is_saved,
     recurrent_array,
     steps_array,
 )
+from stitcher._src.index.record import Record
 from stitcher._src.index.remaps import remap_row
 from stitcher._src.index.snapshot import Snapshot
-from stitcher_storage import Array, DamagedStore, Evicted, Folder, Location, Url, locate
+from stitcher_storage import (
+    Array,
+    Commit,
+    DamagedStore,
+    Evicted,
+    Folder,
+    Location,
+    Url,
+    locate,
+    open_arrays,
+)
 from stitcher_storage.files import Fault, describe
 from stitcher_storage.folder import METADATA
 
@@ -48,7 +60,7 @@ class Report:
 
 
 def verify(path: Location, *, progress: bool = True) -> Report:
-    """Decodes every committed chunk of a store and checks its checksum. It changes nothing.
+    """Decodes and checks every chunk of a store and of its kept checkpoints. It changes nothing.
 
     Args:
         path: A store, or a folder of stores, which gives one report for all of them.
@@ -56,7 +68,7 @@ def verify(path: Location, *, progress: bool = True) -> Report:
 
     Raises:
         FileNotFoundError: There is no store at `path`.
-        DamagedStore: The commit record is damaged, so that nothing else can be judged.
+        DamagedStore: Both copies of the commit record are damaged, so nothing can be judged.
     """
     root = locate(path)
     if not root.is_root():
@@ -69,31 +81,44 @@ def verify(path: Location, *, progress: bool = True) -> Report:
 
 
 def _verify_store(folder: Folder, progress: bool) -> Report:
-    if (snapshot := open_snapshot(folder)) is None:
+    record = Record.current(folder)
+    if not record.commit.arrays:
         return Report([], {})
+    snapshot = record.snapshot(record.schema(), open_arrays(folder, record.commit))
     snapshot = with_episodes_if_sound(snapshot)
     files = dict(_metadata_faults(folder, snapshot))
-    shards = [
-        (name, array, block, column)
-        for name, array in snapshot.arrays.items()
-        if array.stop > array.start
-        for block in array.layout.blocks(array.start, array.stop)
-        for column in range(array.layout.shards_across)
-    ]
+    shards = [(name, *x) for name in snapshot.arrays for x in _shards(record.commit, name)]
     table, (ids, episodes) = snapshot.arrays[EPISODES], _readable_episodes(snapshot)
     damaged = set(np.setdiff1d(np.arange(table.start, table.stop), ids).tolist())
-    for name, array, block, column in tqdm(shards, "Verifying", unit="file", disable=not progress):
+    for name, shard, rows in tqdm(shards, "Verifying", unit="file", disable=not progress):
+        array = snapshot.arrays[name]
         assert array.files
-        if faults := list(array.files.faults(block, column, range(array.start, array.stop))):
-            files[faults[0].path] = _summary(array, faults)
+        if faults := array.files.faults(shard, rows):
+            files[faults[0].path] = _summary(name, array, faults)
             for fault in faults:
                 damaged.update(ids[_touched(snapshot, episodes, name, fault)].tolist())
     now = open_snapshot(folder) or snapshot  # A writer may have evicted some since.
     return Report(sorted(i for i in damaged if i >= now.episode_ids.start), files)
 
 
+def _shards(commit: Commit, name: str) -> Iterator[tuple[int, range]]:
+    """Each shard of an array, with the rows that the commit and its checkpoints need of it."""
+    layout, start, stop, _ = commit.arrays[name]
+    needed: dict[int, range] = {}
+    for rows in filter(None, [*commit.kept_rows(name), range(start, stop)]):
+        for block in layout.blocks(rows.start, rows.stop):
+            older = needed.get(block, rows)
+            needed[block] = range(min(older.start, rows.start), max(older.stop, rows.stop))
+    for block, rows in needed.items():
+        for column in range(layout.shards_across):
+            yield block * layout.shards_across + column, rows
+
+
 def _metadata_faults(folder: Folder, snapshot: Snapshot) -> Iterator[tuple[Path | Url, str]]:
-    """We read by the commit record alone, but other Zarr readers depend on these files."""
+    """We read by either copy of the commit record. Other Zarr readers depend on the rest."""
+    harmless = "no step is lost, and resuming the store writes this file again"
+    for key in folder.damaged_commit_files():
+        yield folder.path / key, harmless
     for name, array in snapshot.arrays.items():
         path = folder.path / name / METADATA
         try:
@@ -103,7 +128,7 @@ def _metadata_faults(folder: Folder, snapshot: Snapshot) -> Iterator[tuple[Path 
         except (LookupError, RecursionError, TypeError, ValueError):
             intact = False
         if not intact:
-            yield path, "no step is lost, and resuming the store writes this file again"
+            yield path, harmless
 
 
 def _readable_episodes(snapshot: Snapshot) -> tuple[Ints, EpisodeRanges]:
@@ -124,7 +149,8 @@ def _touched(snapshot: Snapshot, episodes: EpisodeRanges, name: str, fault: Faul
     """Which episodes have a row in the fault."""
     first = np.maximum(episodes.start, snapshot.oldest_step)
     mine = np.ones(len(episodes.lane), bool)
-    if name in (EPISODES, SEGMENTS, *map(recurrent_array, snapshot.schema.state.leaves)):
+    states = map(recurrent_array, snapshot.schema.state.leaves)
+    if name in (EPISODES, SEGMENTS, *states) or is_saved(name):
         return ~mine
     if name == REMAPS:
         start, stop = remap_row(episodes, first), episodes.remap_stop
@@ -141,7 +167,9 @@ def _touched(snapshot: Snapshot, episodes: EpisodeRanges, name: str, fault: Faul
     return mine & (start < fault.rows.stop) & (stop > fault.rows.start)
 
 
-def _summary(array: Array, faults: list[Fault]) -> str:
+def _summary(name: str, array: Array, faults: list[Fault]) -> str:
     rows = range(faults[0].rows.start, faults[-1].rows.stop)
     lanes = range(min(f.lanes.start for f in faults), max(f.lanes.stop for f in faults))
-    return f"{len(faults)} chunks cannot be read, within {describe(array.layout, rows, lanes)}"
+    loss = f"{len(faults)} chunks cannot be read, within {describe(array.layout, rows, lanes)}"
+    only_checkpoints = is_saved(name) or rows.stop <= array.start
+    return f"{loss}, which only a checkpoint needs" if only_checkpoints else loss

@@ -1,98 +1,150 @@
 """Starts a `Stitcher`: new in RAM, new on disk, or from a store that exists. And saves one."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 from stitcher._src.base.random_stream import Purpose, RandomStream
 from stitcher._src.index.checkpoint import roll_back
 from stitcher._src.index.loading import with_episodes
 from stitcher._src.index.record import Record, attributes
+from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.parts import check_built_in
 from stitcher._src.relabel.relabeler import has_own_goals
 from stitcher._src.write.settings import Settings
 from stitcher._src.write.stitching import Stitcher
 from stitcher_storage import Commit, Folder, Location, Store, locate, open_arrays
 
+Resume: TypeAlias = bool | Mapping[str, Any]
+T = TypeVar("T")
+
 
 def start(
-    settings: Settings,
-    path: Location | None,
-    source: Location | None,
-    resume: bool | Mapping[str, Any],
-    seed: int,
+    settings: Settings, path: Location | None, load: Location | None, resume: Resume, seed: int
 ) -> Stitcher:
-    """Gives a stitcher that holds the folder's lock. If this raises, nothing has been written."""
+    """Gives a stitcher that holds the folder's lock. A refusal leaves the store as it was."""
     if not isinstance(resume, bool | Mapping):
         raise ValueError(
             f"resume must be True, False or a token from checkpoint(), not {resume!r}."
         )
-    if source is not None:
-        return load(settings, source, resume, seed)
+    if load is not None:
+        if path is not None:
+            raise ValueError(
+                "load reads a store into RAM, and path keeps a buffer on disk, so give only one. "
+                "To go on in a new folder, copy the store there, and pass that path and resume."
+            )
+        folder = locate(load)
+        commit = _starting_point(folder, settings, resume or True, Record.current(folder).commit)
+        return _go_on(folder, commit, settings, resume, seed, Store.in_ram)
     if path is None:
         if resume is not False:
-            raise ValueError("resume needs the path of a store. A buffer in RAM starts empty.")
+            raise ValueError(
+                "resume needs the path of a store, or load= to read one into RAM. Without either, "
+                "a buffer starts empty."
+            )
         return Stitcher(Store(), settings, RandomStream(seed, Purpose.BATCHES), None)
-    folder, commit = _claim(path, settings)
+    folder = _destination(path, settings)
     try:
-        if isinstance(resume, Mapping):
-            commit, seed = roll_back(commit, resume, folder)
-        elif not resume:
-            _refuse_existing(commit, folder, "Pass resume=True to continue it, or choose")
-        stitcher = _continue(folder, commit or Commit(), settings, seed)
-        if resume is True:
-            stitcher.truncate()
-        elif resume:
-            stitcher.token = resume
-        stitcher.enforce_limits()
+        commit = _take_over(folder, partial(_starting_point, folder, settings, resume))
+        return _go_on(folder, commit, settings, resume, seed, Store.on_disk)
     except BaseException:
         folder.release()
         raise
-    return stitcher
 
 
 def save(stitcher: Stitcher, path: Location) -> None:
     """Writes a store in RAM to a new folder."""
-    folder, commit = _claim(path, stitcher.settings)
+    folder = _destination(path, stitcher.settings)
     try:
-        _refuse_existing(commit, folder, "Delete it first, or choose")
+        _take_over(folder, partial(_refuse_existing, folder, "Delete it first, or choose"))
         stitcher.commit()
         stitcher.store.save(folder)
     finally:
         folder.release()
 
 
-def load(
-    settings: Settings, path: Location, resume: bool | Mapping[str, Any], seed: int
-) -> Stitcher:
-    """Gives a stitcher in RAM that goes on from a store, which is only read."""
-    folder = locate(path)
-    commit = Record.current(folder).commit
+def _destination(path: Location, settings: Settings) -> Folder:
+    for packing in settings.packings.values():
+        check_built_in(packing)
+    return locate(path)
+
+
+def _take_over(folder: Folder, check: Callable[[Commit | None], T]) -> T:
+    """Makes the folder ours if its commit passes `check`, and gives the result of that.
+
+    Where locks do nothing, an earlier writer may still be at work. A mistaken start must not stop
+    it, and it may commit until it is stopped. Hence the two checks.
+    """
+    check(folder.claim())
+    folder.take_over()
+    return check(folder.newest_commit())
+
+
+def _starting_point(
+    folder: Folder, settings: Settings, resume: Resume, commit: Commit | None
+) -> Commit:
+    """The commit to go on from. It raises if a buffer with these settings cannot."""
     if isinstance(resume, Mapping):
-        commit, seed = roll_back(commit, resume, folder)
-    record, store = Record(commit, folder), Store()
+        commit = roll_back(commit, resume, folder)
+    elif not resume:
+        _refuse_existing(folder, "Pass resume=True to continue it, or choose", commit)
+    if commit and _has_steps(commit):
+        record = Record(commit, folder)
+        schema = record.schema()
+        settings.check_continues(record.settings())
+        if settings.relabel:
+            settings.relabel.check_schema(schema)
+        settings.check_lanes(schema.lanes)
+    return (commit or Commit()).keeping(settings.checkpoints_to_keep)
+
+
+def _go_on(
+    folder: Folder,
+    commit: Commit,
+    settings: Settings,
+    resume: Resume,
+    seed: int,
+    make_store: Callable[[Folder, Commit], Store],
+) -> Stitcher:
+    record, token = Record(commit, folder), resume if isinstance(resume, Mapping) else None
+    seed = token["state"]["seed"] if token else seed
     random = RandomStream(seed, Purpose.BATCHES, record.draws())
     if not _has_steps(commit):
-        return Stitcher(store, settings, random, None)
-    schema = record.schema()
-    settings.check_continues(record.settings())
-    store.arrays = {name: array.in_ram() for name, array in open_arrays(folder, commit).items()}
+        empty = replace(commit, arrays={}, attributes=attributes(settings.to_json(), random, None))
+        return Stitcher(make_store(folder, empty), settings, random, None, token)
+
+    schema, arrays = record.schema(), open_arrays(folder, commit)
     own_goals = has_own_goals(schema, settings.relabel)
-    snapshot = with_episodes(record.snapshot(schema, store.arrays, has_own_goals=own_goals))
-    stitcher = Stitcher(store, settings, random, replace(snapshot, writer=store.writer))
-    if isinstance(resume, Mapping):
-        stitcher.token = resume
-    else:
+    snapshot = with_episodes(record.snapshot(schema, arrays, has_own_goals=own_goals))
+    if token:  # Before anything is rolled back, since the user may have made warnings errors.
+        _warn_of_lost_steps(token, snapshot, folder, settings)
+    store = make_store(folder, commit)
+    snapshot = replace(snapshot, arrays=store.arrays, writer=store.writer)
+    stitcher = Stitcher(store, settings, random, snapshot, token)
+    if not token:
         stitcher.truncate()
     stitcher.enforce_limits()
     return stitcher
 
 
-def _claim(path: Location, settings: Settings) -> tuple[Folder, Commit | None]:
-    for packing in settings.packings.values():
-        check_built_in(packing)
-    folder = locate(path)
-    return folder, folder.claim()
+def _warn_of_lost_steps(
+    token: Mapping[str, Any], snapshot: Snapshot, folder: Folder, settings: Settings
+) -> None:
+    lanes, oldest, bound = snapshot.schema.lanes, token.get("oldest_step"), ""
+    if oldest is None:  # Tokens of format 1 do not say where their steps began.
+        if token["stops"] == Record.current(folder).commit.mark.stops:
+            return
+        oldest, bound = max(settings.oldest_in_capacity(lanes, snapshot.time), 0), "Up to "
+    if snapshot.oldest_step > oldest:
+        warnings.warn(
+            f"{bound}{(snapshot.oldest_step - oldest) * lanes:,} of the checkpoint's steps were "
+            f"evicted from {folder.path} and deleted, so the buffer goes on with "
+            f"{snapshot.steps:,}. Resume from a newer checkpoint, or raise keep_checkpoints for "
+            "the next time.",
+            stacklevel=5,
+        )
 
 
 def _has_steps(commit: Commit | None) -> bool:
@@ -100,28 +152,6 @@ def _has_steps(commit: Commit | None) -> bool:
     return commit is not None and any(extent.stop for extent in commit.arrays.values())
 
 
-def _refuse_existing(commit: Commit | None, folder: Folder, advice: str) -> None:
+def _refuse_existing(folder: Folder, advice: str, commit: Commit | None) -> None:
     if _has_steps(commit):
         raise FileExistsError(f"{folder.path} already holds a store. {advice} another path.")
-
-
-def _continue(folder: Folder, commit: Commit, settings: Settings, seed: int) -> Stitcher:
-    record = Record(commit, folder)
-    random = RandomStream(seed, Purpose.BATCHES, record.draws())
-    if not _has_steps(commit):
-        unused = [f"{name}/{key}" for name in commit.arrays for key in folder.names(name)]
-        empty = replace(commit, arrays={}, attributes=attributes(settings.to_json(), random, None))
-        store = Store.on_disk(folder, empty)
-        folder.delete(unused)
-        return Stitcher(store, settings, random, None)
-
-    schema = record.schema()
-    settings.check_continues(record.settings())
-    if settings.relabel:
-        settings.relabel.check_schema(schema)
-    settings.check_lanes(schema.lanes)
-    arrays, own_goals = open_arrays(folder, commit), has_own_goals(schema, settings.relabel)
-    snapshot = with_episodes(record.snapshot(schema, arrays, has_own_goals=own_goals))
-    store = Store.on_disk(folder, commit)
-    snapshot = replace(snapshot, arrays=store.arrays, writer=store.writer)
-    return Stitcher(store, settings, random, snapshot)

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
-from stitcher._src.base.arrays import DType, Key, PyTree
+from stitcher._src.base.arrays import DType, Ints, Key, PyTree
 from stitcher._src.base.checks import check_choice, check_int
 from stitcher._src.base.segment import Autoreset
 from stitcher._src.packing.parts import Packing
 from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
+from stitcher_storage import floor_pow2
+
+Time = TypeVar("Time", int, Ints)
 
 
 @dataclass
@@ -52,6 +55,12 @@ class Settings:
         if self.keep_checkpoints is None:
             return 0 if self.max_bytes else 2
         return self.keep_checkpoints
+
+    def oldest_in_capacity(self, lanes: int, time: Time) -> Time:
+        """The first step that the capacity keeps at `time`. It moves a block at a time."""
+        steps = -(-self.capacity // lanes)
+        block = floor_pow2(steps // 8)
+        return (time - steps) // block * block
 
     def to_json(self) -> dict[str, Any]:
         """The settings that decide what a store's bytes mean, and so can never change."""

@@ -17,6 +17,7 @@ from stitcher._src.index.names import (
     REMAPS,
     SEGMENTS,
     final_array,
+    is_saved,
     recurrent_array,
     steps_array,
 )
@@ -46,11 +47,16 @@ class Stitcher:
     """
 
     def __init__(
-        self, store: Store, settings: Settings, random: RandomStream, snapshot: Snapshot | None
+        self,
+        store: Store,
+        settings: Settings,
+        random: RandomStream,
+        snapshot: Snapshot | None,
+        token: Mapping[str, Any] | None = None,
     ) -> None:
         self.store, self.settings, self.random, self.snapshot = store, settings, random, snapshot
         self.dirty = False
-        self.token: Mapping[str, Any] | None = None
+        self.token = token
 
     def append(self, segments: Sequence[HostSegment]) -> None:
         """Stitches consecutive segments, all at once."""
@@ -87,16 +93,18 @@ class Stitcher:
         if self.snapshot:
             self._publish(self.snapshot)
 
-    def commit(self) -> Mark:
-        """Publishes all that is held in the store's commit record."""
-        mark = self.store.commit(self._attributes(self.snapshot))
+    def commit(self, *, keep: int | None = None) -> Mark:
+        """Publishes all that is held in the store's commit record. See `Store.commit`."""
+        mark = self.store.commit(self._attributes(self.snapshot), keep=keep)
         self.snapshot = self.snapshot and replace(self.snapshot, arrays=self.store.arrays)
         self.dirty = False
         return mark
 
     def checkpoint(self, readers: Mapping[str, Any]) -> dict[str, Any]:
         """Commits, and gives the token that comes back to this point. `readers` goes into it."""
-        return make_token(self.commit(), record.progress(self.random, self.snapshot), readers)
+        mark, snapshot = self.commit(keep=self.settings.checkpoints_to_keep), self.snapshot
+        oldest = snapshot.oldest_step if snapshot else 0
+        return make_token(mark, oldest, record.progress(self.random, snapshot), readers)
 
     def _attributes(self, snapshot: Snapshot | None) -> dict[str, Any]:
         return record.attributes(self.settings.to_json(), self.random, snapshot)
@@ -125,8 +133,8 @@ class Stitcher:
         if not len(ended.lane):
             self.store.append(rows)
             return snapshot
-        oldest = np.maximum(self._oldest_in_capacity(snapshot, ended.stop), snapshot.oldest_step)
-        first_row = np.maximum(ended.start, oldest)
+        oldest = self.settings.oldest_in_capacity(snapshot.schema.lanes, ended.stop)
+        first_row = np.maximum(ended.start, np.maximum(oldest, snapshot.oldest_step))
         episodes = self._ranges(snapshot.schema, ended, first_row, has_final)
         self.store.append(rows | {EPISODES: [np.array(episodes).T.copy()]})
 
@@ -160,7 +168,7 @@ class Stitcher:
     def _publish(self, snapshot: Snapshot) -> None:
         """Evicts what there is no room for, and shows the rest to readers."""
         now = snapshot.time
-        oldest = int(self._oldest_in_capacity(snapshot, np.array(now)))
+        oldest = self.settings.oldest_in_capacity(snapshot.schema.lanes, now)
         index = self._evict(snapshot, snapshot.finished, oldest)
         while self._over_max_bytes(index) and index.oldest_step < now - 2:
             block = floor_pow2((now - index.oldest_step) // 16)
@@ -173,19 +181,13 @@ class Stitcher:
             segment_starts=starts[np.searchsorted(starts, index.oldest_step) :],
         )
         self.dirty = True
-        if self.store.evicted_files():
+        if self.store.evicted.to_delete:
             self.commit()  # That deletes them.
-
-    def _oldest_in_capacity(self, snapshot: Snapshot, time: Ints) -> Ints:
-        """The first step that the capacity keeps at `time`. It moves a block at a time."""
-        steps = -(-self.settings.capacity // snapshot.schema.lanes)
-        block = floor_pow2(steps // 8)
-        return (time - steps) // block * block
 
     def _over_max_bytes(self, index: EpisodeIndex) -> bool:
         if self.settings.max_bytes is None:
             return False
-        held = sum(array.nbytes for array in self.store.arrays.values())
+        held = sum(x.nbytes for name, x in self.store.arrays.items() if not is_saved(name))
         return held + (0 if self.store.folder else index.memory.nbytes) > self.settings.max_bytes
 
     def _evict(self, snapshot: Snapshot, index: EpisodeIndex, oldest: int) -> EpisodeIndex:

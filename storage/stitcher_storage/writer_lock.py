@@ -1,0 +1,148 @@
+"""Keeps a folder to one writer, even where locks do nothing or do not exist.
+
+Locks turn a second writer away, where they work. The *fence* always works. Each writer has a
+private folder, through which it moves every file that it writes or deletes. A new writer removes
+the private folders of all others, so the file system itself refuses whatever those still try. The
+same happens to a writer whose store was moved or removed.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import uuid
+import weakref
+from pathlib import Path
+
+from stitcher_storage.commit import group_file
+from stitcher_storage.errors import StoreLocked
+from stitcher_storage.folder import LOCK, METADATA
+
+_PRIVATE = re.compile(r"[0-9a-f]{32}")
+_ATTEMPTS = 100  # At removing a folder whose writer is still adding files to it.
+_GROUP = group_file({})  # Zarr readers warn of a folder that is no group.
+_held: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
+
+
+class WriterLock:
+    """Making one takes the locks that exist, and changes nothing. `take_over` puts up the fence.
+
+    Attributes:
+        private: This writer's own folder, once it has taken over.
+    """
+
+    def __init__(self, store: Path) -> None:
+        self._store, self._file = store, store / LOCK / METADATA
+        self.private: Path | None = None
+        self._descriptors: list[int] = []
+        _held.add(self)
+        try:
+            self._lock(store, os.O_RDONLY)  # The only lock that writers of format 1 take.
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                self._lock(self._file, os.O_RDWR)  # On NFS and Lustre, other machines see this one.
+        except BaseException:
+            self.release()
+            raise
+
+    def take_over(self) -> None:
+        """From now on, no earlier writer can change the store."""
+        self._file.parent.mkdir(exist_ok=True)
+        if len(self._descriptors) == 1:
+            self._lock(self._file, os.O_RDWR | os.O_CREAT)
+        if os.pread(self._descriptors[1], len(_GROUP) + 1, 0) != _GROUP:
+            os.pwrite(self._descriptors[1], _GROUP, 0)
+            os.ftruncate(self._descriptors[1], len(_GROUP))
+        # Ours first: of two that start at once, at least one then sees the other.
+        private = self.private = self._file.parent / uuid.uuid4().hex
+        private.mkdir()
+        try:
+            (private / METADATA).write_bytes(_GROUP)
+        finally:
+            self.check()
+        for other in private.parent.iterdir():
+            if other != private and _PRIVATE.fullmatch(other.name):
+                self._remove(other)
+
+    def check(self) -> Path:
+        """Gives the private folder, or raises `StoreLocked` if the store is no longer ours."""
+        assert self.private
+        try:
+            same_store = os.path.samestat(os.fstat(self._descriptors[0]), self._store.stat())
+        except OSError as error:
+            if not is_gone(error):
+                raise
+            same_store = False
+        if not same_store:
+            raise StoreLocked(
+                f"{self._store} was moved, removed or replaced while this buffer was writing to "
+                "it, so the buffer has stopped. A store that was moved is whole up to its last "
+                "commit: resume it at its new path."
+            )
+        if not self.private.is_dir():
+            raise StoreLocked(
+                f"Another buffer has taken over {self._store}, or its files were removed, so this "
+                "one has stopped. A store has one writer."
+            )
+        return self.private
+
+    def release(self) -> None:
+        import fcntl
+
+        if self.private and self._descriptors:
+            shutil.rmtree(self.private, ignore_errors=True)
+        for descriptor in self._descriptors:
+            # Closing is not enough while a child process that is just starting shares the lock.
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+        self.forget()
+
+    def forget(self) -> None:
+        """Closes the locked files. The kernel drops a lock when no process has it open."""
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _lock(self, path: Path, flags: int) -> None:
+        import fcntl  # Only writing to disk needs POSIX.
+
+        self._descriptors.append(os.open(path, flags, 0o666))
+        try:
+            fcntl.flock(self._descriptors[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self._in_use() from None
+        except OSError:
+            pass  # This file system has no locks.
+
+    def _remove(self, private: Path) -> None:
+        """Renaming would not do: on NFS, its writer would follow the folder to its new name."""
+        for _ in range(_ATTEMPTS):
+            shutil.rmtree(private, ignore_errors=True)
+            if not private.exists():
+                return
+        try:
+            shutil.rmtree(private)
+        except PermissionError:
+            raise
+        except OSError as error:
+            raise self._in_use() from error
+
+    def _in_use(self) -> StoreLocked:
+        return StoreLocked(
+            f"Another buffer is writing to {self._store}. Close it first, or read the store with "
+            "stitcher.open."
+        )
+
+
+def is_gone(error: OSError) -> bool:
+    """Whether an error says that a file or its folder is no longer there."""
+    return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+
+
+def _forget_locks() -> None:
+    """A forked worker shares its parent's locks, and would keep them after the parent died."""
+    for lock in _held:
+        lock.forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_locks)
