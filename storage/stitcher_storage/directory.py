@@ -101,15 +101,19 @@ class Directory(Folder):
                     self._sync(folder.parent)
 
     def write(self, files: Mapping[str, bytes]) -> None:
+        """It makes as few system calls as it can, since each lets go of the GIL."""
+
         def write_file(key: str, staged: str) -> None:
-            with open(staged, "wb") as file:  # noqa: PTH123
-                file.write(files[key])
-                file.flush()
-                if self._syncs:
-                    os.fsync(file.fileno())
+            descriptor, rest = os.open(staged, flags, 0o666), memoryview(files[key])
+            try:
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
+            finally:
+                os.close(descriptor)
             os.replace(staged, target := f"{self._folder}/{key}")  # noqa: PTH105
             self._sync(target.rpartition("/")[0])
 
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | (os.O_SYNC if self._syncs else 0)
         self._for_each(list(files), write_file)
 
     def delete(self, keys: Iterable[str]) -> None:
@@ -117,7 +121,7 @@ class Directory(Folder):
             try:
                 (self._folder / key).replace(staged)
             except FileNotFoundError:
-                self._check()
+                self._held.check()
             else:
                 Path(staged).unlink()
 
@@ -161,6 +165,11 @@ class Directory(Folder):
         return children
 
     @property
+    def _held(self) -> WriterLock:
+        assert self._lock, "only a folder that was taken over may be changed"
+        return self._lock
+
+    @property
     def _syncs(self) -> bool:
         sync = self._options.get("file_io_sync", "file_io_sync")
         if isinstance(sync, str):  # The name of a resource in the spec's context.
@@ -175,10 +184,6 @@ class Directory(Folder):
             finally:
                 os.close(descriptor)
 
-    def _check(self) -> Path:
-        assert self._lock, "only a folder that was taken over may be changed"
-        return self._lock.check()
-
     def _for_each(self, keys: Sequence[str], change: Callable[[str, str], None]) -> None:
         """Changes files side by side, each by way of its own path behind the writer's fence."""
 
@@ -187,11 +192,11 @@ class Directory(Folder):
                 change(key, staged)
             except OSError as error:
                 if is_gone(error):
-                    self._check()
+                    self._held.check()
                 if error.errno is None:
                     raise
                 raise OSError(error.errno, error.strerror, str(self._folder / key)) from error
 
         if keys:
-            private = self._check()
+            private = self._held.fence()
             run_waiting([partial(run, key, f"{private}/{i}") for i, key in enumerate(keys)])

@@ -39,6 +39,7 @@ class WriterLock:
         _held.add(self)
         try:
             self._lock(store, os.O_RDONLY)  # The only lock that writers of format 1 take.
+            self._identity = os.fstat(self._descriptors[0])
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 self._lock(self._file, os.O_RDWR)  # On NFS and Lustre, other machines see this one.
         except BaseException:
@@ -64,11 +65,11 @@ class WriterLock:
             if other != private and _PRIVATE.fullmatch(other.name):
                 self._remove(other)
 
-    def check(self) -> Path:
-        """Gives the private folder, or raises `StoreLocked` if the store is no longer ours."""
+    def fence(self) -> Path:
+        """Gives the private folder. Raises `StoreLocked` if the store's is not the one locked."""
         assert self.private
         try:
-            same_store = os.path.samestat(os.fstat(self._descriptors[0]), self._store.stat())
+            same_store = os.path.samestat(self._identity, self._store.stat())
         except OSError as error:
             if not is_gone(error):
                 raise
@@ -79,12 +80,15 @@ class WriterLock:
                 "it, so the buffer has stopped. A store that was moved is whole up to its last "
                 "commit: resume it at its new path."
             )
-        if not self.private.is_dir():
+        return self.private
+
+    def check(self) -> None:
+        """Raises `StoreLocked` if the store is no longer ours."""
+        if not self.fence().is_dir():
             raise StoreLocked(
                 f"Another buffer has taken over {self._store}, or its files were removed, so this "
                 "one has stopped. A store has one writer."
             )
-        return self.private
 
     def release(self) -> None:
         import fcntl

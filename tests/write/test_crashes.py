@@ -349,19 +349,21 @@ with filled(path=sys.argv[1], capacity=64, relabel=FUTURE) as buffer:
         buffer.flush()
         os.access(sys.argv[1] + "/.", os.F_OK)
 """
-    calls = "trace=fsync,fdatasync,/^(rename|mkdir|unlink|f?access)"
+    calls = "trace=fsync,fdatasync,/^(open|rename|mkdir|unlink|f?access)"
     command = ["strace", "-f", "-qq", "-z", "-y", "-e", calls, "-o", log, sys.executable, "-B"]
     subprocess.run([*command, "-c", code, store], check=True)
 
     synced, volatile, seen = set(), set(), []
     for line in log.read_text().splitlines():
         paths = re.findall(rf'["<]({re.escape(str(tmp_path))}[^">]*)', line)
-        call = re.search(r"sync|rename|mkdir|unlink|access", line)
-        if not paths or (call[0] == "access" and paths != [f"{store}/."]):
+        call = re.search(
+            r"sync|rename|mkdir|unlink|access", re.sub(r'["<].*?[">]', "", line).lower()
+        )
+        if not paths or not call or (call[0] == "access" and paths != [f"{store}/."]):
             continue
         path, commits = Path(paths[-1]), {store / "zarr.json", store / COPY}
         is_private = path.is_relative_to(store / LOCK)
-        if call[0] == "sync":
+        if call[0] == "sync":  # Also a file that is opened with O_SYNC.
             synced.add(path)
             volatile = {entry for entry in volatile if entry.parent != path}
         elif call[0] == "rename" and not is_private:
