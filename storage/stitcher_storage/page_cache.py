@@ -1,6 +1,6 @@
 """Takes chunks straight from Linux's page cache. TensorStore reads whatever is not there.
 
-With TensorStore alone, a refill from a warm disk takes over twice as long. No call here waits for a
+With TensorStore alone, a batch from a warm disk takes a third longer. No call here waits for a
 disk to send data, so none lets go of the GIL, which a busy thread would then keep for 5 ms.
 """
 

@@ -8,7 +8,7 @@ import stitcher
 from helpers import FUTURE, assert_same_bits, check_counting, contents, counting, draw, filled
 from stitcher._src.inspect.summary import read_summary
 from stitcher.cli import main
-from stitcher_storage import locate
+from stitcher_storage import Store, locate
 
 OPTIONS = {"capacity": 200, "relabel": FUTURE}
 
@@ -169,6 +169,24 @@ def test_load_needs_the_folder_no_longer_and_saves_again(tmp_path):
     buffer.save(tmp_path / "b")
     assert check_counting(buffer.episodes) == check_counting(stitcher.open(tmp_path / "b")) >= 200
     assert stitcher.verify(tmp_path / "b", progress=False).ok
+
+
+def test_load_beside_a_writer_that_evicts_needs_a_checkpoint(tmp_path, monkeypatch):
+    writer, in_ram = filled(counting(0, 153), path=tmp_path, **OPTIONS), Store.in_ram
+
+    def overtaken(folder, commit):
+        now = writer.stats().added_steps // 2
+        writer.add(counting(now, now + 200))
+        writer.flush()
+        return in_ram(folder, commit)
+
+    monkeypatch.setattr(Store, "in_ram", overtaken)
+    with writer:
+        writer.flush()
+        with pytest.raises(stitcher.Evicted, match="Load a checkpoint that it keeps"):
+            filled(load=tmp_path, **OPTIONS)
+        token, batch = writer.checkpoint(), draw(writer)
+        assert_same_bits(draw(filled(load=tmp_path, resume=token, **OPTIONS)), batch)
 
 
 def test_load_refuses_by_name(tmp_path):

@@ -15,7 +15,7 @@ from stitcher._src.packing.parts import check_built_in
 from stitcher._src.relabel.relabeler import has_own_goals
 from stitcher._src.write.settings import Settings
 from stitcher._src.write.stitching import Stitcher
-from stitcher_storage import Commit, Folder, Location, Store, locate, open_arrays
+from stitcher_storage import Commit, Evicted, Folder, Location, Store, locate, open_arrays
 
 Resume: TypeAlias = bool | Mapping[str, Any]
 T = TypeVar("T")
@@ -37,7 +37,13 @@ def start(
             )
         folder = locate(load)
         commit = _starting_point(folder, settings, resume or True, Record.current(folder).commit)
-        return _go_on(folder, commit, settings, resume, seed, Store.in_ram)
+        try:
+            return _go_on(folder, commit, settings, resume, seed, Store.in_ram)
+        except Evicted as error:
+            raise Evicted(
+                f"A buffer is writing to {folder.path}, and deleted steps that were being loaded. "
+                "Load a checkpoint that it keeps, with resume=token, or close it first."
+            ) from error
     if path is None:
         if resume is not False:
             raise ValueError(
