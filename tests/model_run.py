@@ -143,15 +143,16 @@ class Run:
         self.model.truncate()
 
     def checkpoint(self):
-        self.saved = json.dumps(self.buffer.checkpoint()), copy.deepcopy(self.model)
+        token = json.dumps(self.buffer.checkpoint())
+        floor = self.model.time - self.buffer.stats().steps // self.lanes
+        self.saved = token, copy.deepcopy(self.model), floor
 
     def roll_back(self):
         if self.saved and self.path:
             self.check()
             self.buffer.close()
             self.open(resume=json.loads(self.saved[0]))
-            self.model = copy.deepcopy(self.saved[1])
-            self.floor = min(self.floor, self.model.time)
+            self.model, self.floor = copy.deepcopy(self.saved[1:])  # No step of it is lost.
 
     def check(self):
         self.buffer.wait()

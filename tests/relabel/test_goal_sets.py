@@ -174,11 +174,13 @@ def test_a_rollback_to_running_episodes_that_are_all_evicted(tmp_path, autoreset
         relabel = stitcher.GoalSet("mask", fraction=1, rarity=1)
         return filled(capacity=128, autoreset=autoreset, path=tmp_path, relabel=relabel, **options)
 
-    with new() as buffer:
+    with new(keep_checkpoints=0) as buffer:
         buffer.add(steps(0, 10))
         token = buffer.checkpoint()
         buffer.add(steps(10, 300))
-    with new(resume=token) as buffer:
+    with pytest.warns(UserWarning, match="20 of the checkpoint's steps"):
+        buffer = new(resume=token)
+    with buffer:
         assert len(buffer) == 0
         if then == "truncate":
             buffer.truncate()

@@ -39,7 +39,7 @@ def check_and_resume(path, at_least):
     if (path / "zarr.json").exists():
         check_counting(stitcher.open(path))
         assert stitcher.verify(path, progress=False).damaged_episodes == []
-    with filled(path=path, resume=True, **OPTIONS) as buffer:
+    with filled(path=path, resume=True, keep_checkpoints=0, **OPTIONS) as buffer:
         now = buffer.stats().added_steps // 2
         assert now >= at_least
         assert check_counting(buffer.episodes) == buffer.stats().steps
@@ -49,7 +49,6 @@ def check_and_resume(path, at_least):
         check_counting_batch(buffer.sample(64))
     check_counting(stitcher.open(path))
     assert stitcher.verify(path, progress=False).ok
-    filled(path=path, resume=True, keep_checkpoints=0, **OPTIONS).close()
     assert len(list((path / "steps" / "obs").glob("c.*"))) <= 4  # Nothing is left behind.
     assert [entry.name for entry in (path / LOCK).iterdir()] == ["zarr.json"]
     return now
