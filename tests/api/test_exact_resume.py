@@ -316,6 +316,17 @@ def test_a_token_whose_rows_for_a_pool_are_gone_warns(tmp_path):
     buffer.close()
 
 
+def test_damaged_rows_for_a_pool_are_drawn_again(tmp_path):
+    with filled(counting(0, 40), path=tmp_path, relabel=FUTURE) as buffer:
+        pool = buffer.refill(buffer.pool(ROWS), ROWS)
+        token = buffer.checkpoint()
+    min(tmp_path.glob("saved/ahead/c.*")).write_bytes(b"")
+    with pytest.warns(UserWarning, match="read ahead are not restored.*damaged"):
+        buffer = filled(path=tmp_path, relabel=FUTURE, resume=token)
+    check_counting_batch(buffer.refill(pool, REFILL).sample(jax.random.key(0), 64))
+    buffer.close()
+
+
 def take(batches, count):
     return [np.asarray(next(batches).index) for _ in range(count)]
 

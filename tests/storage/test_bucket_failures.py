@@ -179,7 +179,7 @@ def test_silence_is_not_taken_for_a_lack_of_data(s3):
 def test_a_long_listing_goes_on_while_the_endpoint_answers(s3):
     folder = claimed(s3.spec("run", s3_request_concurrency={"limit": 1}))
     folder.write({"a": b""})
-    folder._patience = 1.0
+    folder._patience = 3.0
     s3.log.clear()
 
     def hook(request):

@@ -8,15 +8,18 @@ import socketserver
 import threading
 from http.client import HTTPConnection
 
+import numpy as np
 import pytest
 import tensorstore as ts
 
 import stitcher
+from fixtures import format_v1
 from helpers import (
     FUTURE,
     assert_same_bits,
     check_counting,
     check_counting_batch,
+    contents,
     counting,
     draw,
     filled,
@@ -124,6 +127,37 @@ def test_save_then_open_sample_and_resume(bucket, tmp_path):
     assert stitcher.verify(run, progress=False).ok
     assert stitcher.verify(bucket("runs"), progress=False).ok
     check_counting_batch(draw(pickle.loads(pickle.dumps(samplers[2]))))
+
+
+def test_a_checkpoint_keeps_its_files_and_an_old_one_is_refused(bucket):
+    options = {"relabel": FUTURE, "capacity": 64, "prioritize": 1.0}
+    run, key = bucket("run"), "run/steps/obs/c.1.0.0"
+    with filled(counting(0, 20), path=run, **options) as buffer:
+        buffer.flush()
+        old = files(bucket("")).read(key).result().value
+        buffer.add(counting(20, 40))
+        buffer.wait()
+        buffer.update_priorities(draw(buffer, 8).index, np.arange(1.0, 9.0))
+        token, batch = buffer.checkpoint(), draw(buffer, 32)
+        buffer.add(counting(40, 90))
+    with filled(load=run, resume=token, **options) as buffer:
+        assert_same_bits(draw(buffer, 32), batch)
+    files(bucket(""))[key] = old
+    with pytest.raises(stitcher.DamagedStore, match="older than the commit"):
+        draw(filled(path=run, resume=token, **options))
+
+
+@pytest.mark.slow
+def test_format_1_is_upgraded_in_a_bucket(bucket):
+    run = bucket("run")
+    for key, file in contents(format_v1.STORE).items():
+        if file:
+            files(bucket("run/"))[str(key)] = file
+    for _ in range(2):
+        format_v1.check(stitcher.open(run))
+        assert stitcher.verify(run, progress=False).ok
+        format_v1.open_buffer(run, resume=True).close()
+    assert files(bucket("run/"))["steps/action/c.1.0"].count(b"stitcher") == 1
 
 
 @pytest.mark.parametrize("victim", [b"steps/obs/c.1", b"run/zarr.json"])

@@ -68,7 +68,7 @@ def test_kept_bytes_are_shown_and_then_freed(path, capsys):
     assert 0 < kept[0] < stats.stored_bytes
     assert kept[1] > 2 * kept[0]
     assert kept[2:] == pytest.approx([kept[2]] * 3, rel=0.25)  # Two checkpoints, and no more.
-    assert "checkpoints" in buffer._repr_html_()
+    assert "besides the total" in buffer._repr_html_()
     if path:
         on_disk = shard_bytes(path)
         assert stats.stored_bytes + stats.checkpoint_bytes == pytest.approx(on_disk, rel=0.02)

@@ -223,8 +223,8 @@ class EpisodeBuffer(Reader):
         """What the buffer holds now. It does not wait."""
         engine = self._engine
         queued, unfinished = engine.writer.queue.nbytes, engine.sampler.selector.unfinished
-        snapshot, kept = engine.stitcher.snapshot, engine.stitcher.store.evicted.nbytes
-        return buffer_stats(snapshot, queued, unfinished=unfinished, kept_bytes=kept)
+        snapshot, evicted = engine.stitcher.snapshot, engine.stitcher.store.evicted
+        return buffer_stats(snapshot, queued, unfinished=unfinished, evicted=evicted)
 
     @property
     def episodes(self) -> Episodes:
@@ -275,7 +275,7 @@ class EpisodeBuffer(Reader):
     def _repr_html_(self) -> str:
         stitcher = self._engine.stitcher
         store, settings = stitcher.store, stitcher.settings.to_json()
-        summary = summarize(stitcher.snapshot, store.folder, settings, store.evicted.nbytes)
+        summary = summarize(stitcher.snapshot, store.folder, settings, store.evicted)
         room = f"{stitcher.settings.capacity:,} steps; {len(self):,} transitions can be drawn"
         return html.of_summary("EpisodeBuffer", summary, {"capacity": room})
 

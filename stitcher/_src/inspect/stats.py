@@ -64,11 +64,13 @@ class ArrayStats:
     stored_bytes: int
 
 
-def store_stats(snapshot: Snapshot, arrays: Sequence[ArrayStats], kept_bytes: int) -> Stats:
+def store_stats(
+    snapshot: Snapshot, arrays: Sequence[ArrayStats], evicted: storage.Retention | None
+) -> Stats:
     """All but `transitions` and `queued_bytes`, which belong to a buffer and not to its store.
 
     Args:
-        kept_bytes: The size of the evicted shards that checkpoints keep.
+        evicted: What its checkpoints keep. Without it, they are not counted.
     """
     saved = (array for name, array in snapshot.arrays.items() if is_saved(name))
     return Stats(
@@ -79,17 +81,21 @@ def store_stats(snapshot: Snapshot, arrays: Sequence[ArrayStats], kept_bytes: in
         evicted_unfinished_steps=snapshot.evicted_unfinished,
         raw_bytes=sum(array.raw_bytes for array in arrays),
         stored_bytes=sum(array.stored_bytes for array in arrays),
-        checkpoint_bytes=kept_bytes + sum(map(_stored_bytes, saved)),
+        checkpoint_bytes=evicted.nbytes + sum(map(_stored_bytes, saved)) if evicted else 0,
     )
 
 
 def buffer_stats(
-    snapshot: Snapshot | None, queued_bytes: int, *, unfinished: bool, kept_bytes: int = 0
+    snapshot: Snapshot | None,
+    queued_bytes: int,
+    *,
+    unfinished: bool,
+    evicted: storage.Retention | None = None,
 ) -> Stats:
     if snapshot is None:
         return Stats(queued_bytes=queued_bytes)
     transitions = snapshot.drawable(unfinished=unfinished)
-    stats = store_stats(snapshot, array_stats(snapshot), kept_bytes)
+    stats = store_stats(snapshot, array_stats(snapshot), evicted)
     return replace(stats, transitions=transitions, queued_bytes=queued_bytes)
 
 

@@ -78,7 +78,7 @@ def summarize(
     snapshot: Snapshot | None,
     folder: Folder | None,
     settings: Mapping[str, Any],
-    kept_bytes: int = 0,
+    evicted: Retention | None = None,
 ) -> Summary:
     """That of a snapshot, given its store's settings as JSON and what its checkpoints keep."""
     path = str(folder.path) if folder else None
@@ -91,7 +91,7 @@ def summarize(
         settings=settings,
         lanes=snapshot.schema.lanes,
         running_episodes=int(np.count_nonzero(first_rows < snapshot.time)),
-        stats=store_stats(snapshot, arrays, kept_bytes),
+        stats=store_stats(snapshot, arrays, evicted),
         arrays=tuple(arrays),
     )
 
@@ -104,9 +104,9 @@ def read_summary(folder: Folder) -> Summary:
     if not record.commit.arrays:
         return summarize(None, folder, record.settings())
     snapshot = record.snapshot(record.schema(check=False), open_arrays(folder, record.commit))
-    kept = Retention.on_disk(folder, record.commit)
+    evicted = Retention.on_disk(folder, record.commit)
     with record.parsing():  # The schema was not checked, and so may still prove to be wrong.
-        return summarize(snapshot, folder, record.settings(), kept.nbytes)
+        return summarize(snapshot, folder, record.settings(), evicted)
 
 
 def _total(root: Folder, stores: Mapping[str, Summary]) -> Summary:
