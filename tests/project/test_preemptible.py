@@ -42,7 +42,7 @@ def print_and_hold(*args, **kwargs):
         hold()
 
 def stall_rename(name, args):
-    if name == "os.rename" and os.path.basename(args[1]) == str(number):
+    if name == "os.rename" and str(args[1]).endswith(f"/orbax/{number}"):
         stalled.set()
         threading.Event().wait()
 
