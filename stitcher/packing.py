@@ -10,5 +10,6 @@ Every part but `Uint8` restores its input bit for bit. A value that does not fit
 
 from stitcher._src.packing.parts import Bits, Concat, OneHot, Packing, Raw, Repeat, Uint8
 from stitcher._src.packing.parts import from_json as from_json
+from stitcher._src.packing.patched import Patched
 
-__all__ = ["Bits", "Concat", "OneHot", "Packing", "Raw", "Repeat", "Uint8"]
+__all__ = ["Bits", "Concat", "OneHot", "Packing", "Patched", "Raw", "Repeat", "Uint8"]

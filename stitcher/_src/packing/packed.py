@@ -76,12 +76,9 @@ def pack(x: Array, packing: Packing, leading: int) -> Packed:
     xp, dtype, row_shape = namespace(x), x.dtype, x.shape[leading:]
     width = math.prod(row_shape)
     words = to_words(x).reshape(*x.shape[:leading], width)
-    data = packing.encode(words, dtype)
-    misfits = packing.misfits(words, packing.decode(data, width, dtype), dtype)
-    first = misfits.argmax(axis=-1, keepdims=True)
-    column = xp.where(xp.take_along_axis(misfits, first, axis=-1), first + 1, 0).astype(np.int32)
-    value = from_words(xp.take_along_axis(words, first, axis=-1), dtype)
-    return Packed(data, column[..., 0], value[..., 0], packing, row_shape, dtype)
+    data, column = packing.pack(words, dtype)
+    value = xp.take_along_axis(words, xp.maximum(column - 1, 0)[..., None], axis=-1)
+    return Packed(data, column, from_words(value, dtype)[..., 0], packing, row_shape, dtype)
 
 
 pack_on_device = jax.jit(pack, static_argnums=(1, 2))

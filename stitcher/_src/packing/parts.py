@@ -18,7 +18,7 @@ P = TypeVar("P", bound="type[Packing]")
 _KINDS: dict[str, "type[Packing]"] = {}
 
 
-def _register(part: P) -> P:
+def register(part: P) -> P:
     """Lets stores name this part, by its class's name."""
     _KINDS[part.__name__] = part
     return part
@@ -64,6 +64,14 @@ class Packing(ABC):
     @abstractmethod
     def encode(self, words: Array, dtype: DType) -> Array:
         """Packs the `words` `[..., width]` of values of `dtype` into bytes `[..., nbytes]`."""
+
+    def pack(self, words: Array, dtype: DType) -> tuple[Array, Array]:
+        """`encode`, and for each row 1 + the first column that does not fit, or 0."""
+        xp, data = namespace(words), self.encode(words, dtype)
+        misfits = self.misfits(words, self.decode(data, words.shape[-1], dtype), dtype)
+        first = misfits.argmax(axis=-1, keepdims=True)
+        column = xp.where(xp.take_along_axis(misfits, first, axis=-1), first + 1, 0)
+        return data, column[..., 0].astype(np.int32)
 
     def decode(self, data: Array, width: int, dtype: DType) -> Array:
         """Unpacks the bytes `data` `[..., nbytes]` into the words `[..., width]` of `dtype`.
@@ -114,7 +122,7 @@ class _Simple(Packing):
             object.__setattr__(self, "width", check_int("width", self.width, 1))
 
 
-@_register
+@register
 @dataclass(frozen=True)
 class Raw(_Simple):
     """Columns that are kept as they are.
@@ -133,7 +141,7 @@ class Raw(_Simple):
         return _widen(from_bytes(data, word_dtype(dtype)), dtype)
 
 
-@_register
+@register
 @dataclass(frozen=True)
 class Bits(_Simple):
     """Columns that are each 0 or 1, as one bit each.
@@ -156,7 +164,7 @@ class Bits(_Simple):
         return _Lookup.of(byte, 1 << bit, 1 << bit)
 
 
-@_register
+@register
 @dataclass(frozen=True)
 class OneHot(_Simple):
     """Columns of which at most one is 1 and the others are 0, as an index (0 for none).
@@ -180,7 +188,7 @@ class OneHot(_Simple):
         return _Lookup.of(0, 2**32 - 1, np.arange(1, width + 1))
 
 
-@_register
+@register
 @dataclass(frozen=True)
 class Uint8(_Simple):
     """Floats from `low` to `high`, each as the nearest of 256 levels. This part is lossy.
@@ -243,7 +251,7 @@ class Uint8(_Simple):
         return words.view(dtype).astype(dtype if dtype.itemsize > 4 else np.float32)
 
 
-@_register
+@register
 @dataclass(frozen=True, init=False)
 class Concat(Packing):
     """Several packings, side by side.
@@ -306,7 +314,7 @@ class Concat(Packing):
             yield part, slice(start, start := start + _stated_width(part))
 
 
-@_register
+@register
 @dataclass(frozen=True)
 class Repeat(Packing):
     """One packing several times over, as for the tiles of a map.

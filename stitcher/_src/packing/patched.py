@@ -1,0 +1,107 @@
+"""`Patched`: a packing, and beside it the values that do not fit."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from stitcher._src.base.arrays import Array, DType, HostArray, Ints, namespace
+from stitcher._src.base.bits import from_bytes, to_bytes, word_dtype
+from stitcher._src.base.checks import check_int
+from stitcher._src.packing import positions
+from stitcher._src.packing.parts import Packing, from_json, register
+
+LINK_BYTES = 12  # They begin a row, and are zeros outside a store. See `index/patches.py`.
+
+
+@register
+@dataclass(frozen=True)
+class Patched(Packing):
+    """A packing that refuses nothing. What does not fit is kept exactly, as an *exception*.
+
+    An exception is a column and its value. A row has room for some, and the store keeps any
+    further ones in a list of their own, which is slower. It must be the outermost part.
+
+    Args:
+        packing: For the values that fit.
+        slots: The exceptions that a row has room for. Empty slots compress to almost nothing.
+    """
+
+    packing: Packing
+    slots: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.packing, Packing) or isinstance(self.packing, Patched):
+            raise ValueError(f"Patched takes one packing, such as Bits(), not {self.packing!r}.")
+        object.__setattr__(self, "slots", check_int("slots", self.slots, 1))
+        object.__setattr__(self, "width", self.packing.width)
+
+    def nbytes(self, width: int, dtype: DType) -> int:
+        return self.first_slot(width, dtype) + min(self.slots, width) * slot_bytes(width, dtype)
+
+    def first_slot(self, width: int, dtype: DType) -> int:
+        """The byte at which the slots begin. They go on to the end of the row, however long."""
+        return LINK_BYTES + self.packing.nbytes(width, dtype)
+
+    def encode(self, words: Array, dtype: DType) -> Array:
+        return self.pack(words, dtype)[0]
+
+    def pack(self, words: Array, dtype: DType) -> tuple[Array, Array]:
+        """As for any packing. The value that does not fit is the first that finds no slot."""
+        xp, width = namespace(words), words.shape[-1]
+        data, misfits = self.try_base(words, dtype)
+        found = positions.find(misfits, min(self.slots, width) + 1)
+        at = found[..., :-1]
+        values = xp.where(at > 0, xp.take_along_axis(words, xp.maximum(at - 1, 0), axis=-1), 0)
+        pairs = at.astype(np.min_scalar_type(width)), values.astype(words.dtype)
+        slots = xp.concatenate([to_bytes(x[..., None]) for x in pairs], axis=-1)
+        slots = slots.reshape(*at.shape[:-1], at.shape[-1] * slot_bytes(width, dtype))
+        link = xp.zeros_like(data, shape=(*data.shape[:-1], LINK_BYTES))
+        return xp.concatenate([link, data, slots], axis=-1), found[..., -1]
+
+    def try_base(self, words: Array, dtype: DType) -> tuple[Array, Array]:
+        """The bytes of the inner packing, and the mask `[..., width]` of the exceptions."""
+        data = self.packing.encode(words, dtype)
+        restored = self.packing.decode(data, words.shape[-1], dtype)
+        return data, self.packing.misfits(words, restored, dtype)
+
+    def decode(self, data: Array, width: int, dtype: DType) -> Array:
+        base = data[..., LINK_BYTES : self.first_slot(width, dtype)]
+        return positions.put(
+            self.packing.decode(base, width, dtype), *self._exceptions(data, width, dtype)
+        )
+
+    def count(self, data: HostArray, width: int, dtype: DType) -> Ints:
+        """`[...]`: the exceptions in each row of `data` `[..., nbytes]`."""
+        first, size = self.first_slot(width, dtype), slot_bytes(width, dtype)
+        used = data[..., first::size] != 0
+        for byte in range(1, size - dtype.itemsize):
+            used |= data[..., first + byte :: size] != 0
+        counts: Ints = used.sum(axis=-1, dtype=np.int64)
+        return counts
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "Patched", "packing": self.packing.to_json(), "slots": self.slots}
+
+    @classmethod
+    def _from_json(cls, **fields: Any) -> Self:
+        return cls(from_json(fields["packing"]), fields["slots"])
+
+    @property
+    def _parts(self) -> tuple[Packing, ...]:
+        return (self.packing,)
+
+    def _cells(self, data: Array, width: int, dtype: DType) -> NoReturn:
+        raise TypeError("Patched must be the outermost part.")
+
+    def _exceptions(self, data: Array, width: int, dtype: DType) -> tuple[Array, Array]:
+        """`[..., slots]`: their positions, and their values as words."""
+        slots, size = data[..., self.first_slot(width, dtype) :], slot_bytes(width, dtype)
+        slots = slots.reshape(*slots.shape[:-1], slots.shape[-1] // size, size)
+        at = from_bytes(slots[..., : -dtype.itemsize], np.min_scalar_type(width))
+        return at[..., 0], from_bytes(slots[..., -dtype.itemsize :], word_dtype(dtype))[..., 0]
+
+
+def slot_bytes(width: int, dtype: DType) -> int:
+    """Those of a position and a value."""
+    return np.min_scalar_type(width).itemsize + dtype.itemsize
