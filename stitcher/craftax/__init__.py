@@ -1,7 +1,10 @@
-"""Craftax for a `Collector`, and lossless packings for it. Only `Env` needs Craftax installed."""
+"""Craftax for a `Collector`, lossless packings for it, and its pixels drawn again from scenes.
 
-import importlib
+This module and `packing` work without Craftax installed.
+"""
+
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,13 +13,38 @@ from jax.typing import ArrayLike
 from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.checks import check_choice
 from stitcher._src.packing.craftax import packing, plain_name
+from stitcher.craftax._classic import Classic
+from stitcher.craftax._full import Full
+from stitcher.craftax._game import Game, import_craftax
 from stitcher.packing import Bits, Concat, OneHot, Packing, Raw, Repeat  # noqa: F401  # Released.
 
-__all__ = ["Env", "packing"]
+__all__ = ["Env", "packing", "render", "render_classic"]
 
 _NAMES = [
     f"Craftax-{game}{view}-v1" for game in ("", "Classic-") for view in ("Symbolic", "Pixels")
 ]
+
+
+def render(obs: Mapping[str, PyTree]) -> jax.Array:
+    """The pixels of Craftax-Pixels-v1, `float32[N, 130, 110, 3]`, drawn by Craftax's renderer.
+
+    It is a JAX function, for `derive={"pixels": render}`.
+
+    Args:
+        obs: Observations of `Env(..., scene=True)`. Only `"scene"` is read: `uint8[N, 593]`.
+    """
+    return Full.load().render(obs)
+
+
+def render_classic(obs: Mapping[str, PyTree]) -> jax.Array:
+    """The pixels of Craftax-Classic-Pixels-v1, `float32[N, 63, 63, 3]`, drawn by its renderer.
+
+    It is a JAX function, for `derive={"pixels": render_classic}`.
+
+    Args:
+        obs: Observations of `Env(..., scene=True)`. Only `"scene"` is read: `uint8[N, 110]`.
+    """
+    return Classic.load().render(obs)
 
 
 class Env:
@@ -29,6 +57,8 @@ class Env:
     Args:
         env_name: Such as `"Craftax-Classic-Symbolic-v1"`.
         observe: A function of Craftax's state that gives a dict of more leaves for the observation.
+        scene: Adds `"scene"` to an observation of pixels: the few bytes that they are drawn from.
+            A buffer with `derive={"pixels": env.render}` stores those, and no pixels.
         **params: Changes to Craftax's `EnvParams`, such as `max_timesteps=1000`.
 
     Attributes:
@@ -37,28 +67,41 @@ class Env:
         params: Craftax's `EnvParams`.
     """
 
+    _game: type[Game] | None = None  # Whose scenes the observations hold.
+
     def __init__(
         self,
         env_name: str,
         *,
         observe: Callable[[PyTree], Mapping[str, PyTree]] | None = None,
+        scene: bool = False,
         **params: Any,
     ) -> None:
         name = plain_name(env_name)
         check_choice("env_name", name if name in _NAMES else env_name, _NAMES)
-        try:
-            factory = importlib.import_module("craftax.craftax_env")
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(
-                "stitcher.craftax.Env needs Craftax: pip install craftax"
-            ) from error
+        if scene:
+            if "Pixels" not in name:
+                raise ValueError(
+                    f"scene=True is for pixels, and {name} has none. Use "
+                    f"{name.replace('Symbolic', 'Pixels')!r}, or leave it out and store the "
+                    f"symbolic view with pack={{'symbolic': stitcher.craftax.packing({name!r})}}."
+                )
+            self._game = Classic if "Classic" in name else Full
+        factory = import_craftax("craftax_env")
         self._env = factory.make_craftax_env_from_name(name, auto_reset=False)
         self._view, self._observe = "pixels" if "Pixels" in name else "symbolic", observe
         game = "craftax_classic" if "Classic" in name else "craftax"
-        kinds = importlib.import_module(f"craftax.{game}.constants").Achievement
+        kinds = import_craftax(f"{game}.constants").Achievement
         self.achievements = tuple(kinds(i).name.lower() for i in range(len(kinds)))
         self.num_actions: int = self._env.num_actions
         self.params = self._env.default_params.replace(**params)
+
+    @cached_property
+    def render(self) -> Callable[[Mapping[str, PyTree]], jax.Array]:
+        """With `scene=True`, the function from scenes to pixels: `render_classic` or `render`."""
+        if self._game is None:
+            raise AttributeError("An Env has `render` only with scene=True.")
+        return render_classic if self._game is Classic else render
 
     def reset(self, key: jax.Array, params: PyTree = None) -> tuple[dict[str, PyTree], PyTree]:
         """Gives `(obs, state)` in a new world.
@@ -88,4 +131,5 @@ class Env:
 
     def _obs(self, view: jax.Array, state: PyTree) -> dict[str, PyTree]:
         more = self._observe(state) if self._observe else {}
-        return {self._view: view, "achievements": state.achievements, **more}
+        scene = {"scene": self._game.load().scene(state)} if self._game else {}
+        return {self._view: view, **scene, "achievements": state.achievements, **more}
