@@ -22,6 +22,7 @@ from ._src.api.buffer import EpisodeBuffer as EpisodeBuffer
 from ._src.api.rate_limiter import RateLimit as RateLimit
 from ._src.api.runs import Runs as Runs
 from ._src.api.sampler import Sampler as Sampler
+from ._src.base.errors import DeriveError as DeriveError
 from ._src.base.errors import NotReady as NotReady
 from ._src.base.errors import PackingError as PackingError
 from ._src.base.errors import SampleTimeout as SampleTimeout

@@ -4,14 +4,16 @@ import argparse
 import json
 import math
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from stitcher._src.base.arrays import HostArray
     from stitcher._src.inspect.frame_files import Frames
+    from stitcher._src.packing.derived import Derive
     from stitcher.episodes import Collection, Episodes
 
 _SORT_KEYS = ("id", "lane", "start", "length", "return")
@@ -84,7 +86,7 @@ def _show(args: argparse.Namespace) -> None:
         raise ValueError(f"{output} must end in .png, for a filmstrip, or .gif, for an animation.")
     if output.exists() and not args.force:
         raise FileExistsError(f"{output} exists. Name another file with -o, or pass --force.")
-    episode = stitcher.open(args.path).by_id(args.id)
+    episode = stitcher.open(args.path, derive=_functions(args.derive)).by_id(args.id)
     from stitcher import plots
 
     options = {"key": args.key} | ({"steps": args.frames} if args.frames else {})
@@ -178,7 +180,7 @@ def _select(
 
     import stitcher
 
-    episodes = stitcher.open(args.path)
+    episodes = stitcher.open(args.path, derive=_functions(getattr(args, "derive", [])))
     try:
         table = episodes.table(progress=not args.quiet)
     except stitcher.Evicted:  # A running writer overtook us. It evicts in blocks, so not often.
@@ -196,6 +198,22 @@ def _select(
     values = rows if args.sort == "id" else table[args.sort][rows]  # Under a root, store by store.
     rows = rows[np.argsort(-values if args.reverse else values, kind="stable")][: args.limit]
     return episodes, rows, {name: column[rows] for name, column in table.items()}
+
+
+def _functions(options: Sequence[tuple[str, str]]) -> "Derive":
+    """Imports the functions that `--derive` names, also from the current folder."""
+    if options and "" not in sys.path:
+        sys.path.append("")
+    functions: dict[str | int, Any] = {}
+    for key, name in options:
+        try:
+            functions[key] = None if name == "None" else pkgutil.resolve_name(name)
+        except (AttributeError, ImportError, ValueError) as error:
+            raise ValueError(
+                f"--derive {key}={name} names no function: {error}. Give MODULE:NAME, such as "
+                "stitcher.craftax:render_classic."
+            ) from error
+    return functions
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -228,6 +246,7 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--key", help="the leaf of obs to draw, with dots between nested keys")
     show.add_argument("--frames", type=_positive, help="at most this many (default: 8, or 500)")
     show.add_argument("--fps", type=float, default=10, help="frames a second (default: 10)")
+    _add_derive(show)
 
     command(_verify, "Read the whole store, and list what is damaged.")
 
@@ -244,8 +263,20 @@ def _parser() -> argparse.ArgumentParser:
     target.add_argument("--zarr", metavar="FOLDER", help="a new folder, for xarray")
     target.add_argument("--minari", metavar="DATASET_ID", help="such as craftax/random-v0")
     export.add_argument("--root", metavar="FOLDER", help="where Minari keeps its datasets")
+    _add_derive(export)
     _add_selection(export)
     return parser
+
+
+def _add_derive(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--derive",
+        type=_key_and_name,
+        action="append",
+        default=[],
+        metavar="KEY=MODULE:NAME",
+        help="the function of a derived key of obs, or KEY=None to leave it out; may be repeated",
+    )
 
 
 def _add_selection(parser: argparse.ArgumentParser) -> None:
@@ -258,6 +289,13 @@ def _add_selection(parser: argparse.ArgumentParser) -> None:
     add("--sort", choices=_SORT_KEYS, default="id", help="the order (default: id)")
     add("--reverse", action="store_true", help="largest first")
     add("-n", "--limit", type=_positive, metavar="N", help="only the first N, in that order")
+
+
+def _key_and_name(text: str) -> tuple[str, str]:
+    key, _, name = text.rpartition("=")
+    if not key or not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=MODULE:NAME")
+    return key, name
 
 
 def _positive(text: str) -> int:

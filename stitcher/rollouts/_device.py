@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from stitcher._src.api.buffer import engine_of
 from stitcher._src.base.caller import refuse_tracing
 from stitcher._src.base.checks import check_int, check_timeout
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.narrowing import narrow
+from stitcher._src.write.pack import pack_segment
 from stitcher.buffer import EpisodeBuffer
 from stitcher.rollouts._endings import step_lane
 from stitcher.rollouts._lanes import hand_out, in_lanes, own_copy
@@ -47,7 +49,7 @@ class Collector:
     """Runs a policy in many lanes of a JAX environment, and adds the segments to a buffer.
 
     A segment is one jitted `lax.scan` over a vmapped step. Its carry is donated, and its rows are
-    packed inside the scan.
+    packed inside the scan. `"auto"` and `Patched` leaves are left to `add`, which never refuses.
 
     Args:
         buffer: With `autoreset="same_step"`. `None` stores nothing, as for an evaluation.
@@ -116,7 +118,7 @@ class Collector:
         """Dispatches one segment, adds it to the buffer, and returns it without waiting for it.
 
         The buffer copies it to the host while the next one runs, so do not donate it. Its
-        observations are packed if the buffer packs them.
+        observations are as the scan has left them: packed, and without the values of derived keys.
 
         Args:
             params: For the policy: any tree of arrays. New values compile nothing.
@@ -225,7 +227,8 @@ class Collector:
             after = by_lane(done, self._new_episodes(reset_key, self._lanes), after)
         row = narrow(self._agent.row(obs, act, next_obs, reward, terminated, truncated, info))
         if self._lease.buffer is not None:
-            row = self._lease.buffer.pack(row)
+            engine = engine_of(self._lease.buffer)
+            row = pack_segment(row, engine.stitcher.settings, engine.schema, slots=None)
         return ((*after, by_lane(done, self._agent.policy_state, act.state)), used), row
 
 

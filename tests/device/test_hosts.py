@@ -111,6 +111,14 @@ with filled(relabel=FUTURE, seed=host) as buffer:
     buffer.save(folder := f"{sys.argv[2]}/pooled-{host}")
 again = filled(relabel=FUTURE, load=folder, resume=token).refill(saved, 128)
 assert_same_bits(*(jax.tree.map(mine, x) for x in (again, pool)))
+
+from packing.test_exceptions import DECLARED, Run
+run = Run(odd=40 * host, seed=host)  # The hosts plan apart, and one alone has exceptions.
+for options in ({"pack": "auto"}, {"pack": DECLARED, "patch_slots": 40}):
+    buffer = filled(*run.segments(), **options)
+    pool = buffer.refill(buffer.pool(64, sharding=rows), 16)
+    for batch in (buffer.sample(64, sharding=rows), pool.sample(jax.random.key(0), 64)):
+        run.check_batch(jax.tree.map(mine, batch))
 print(json.dumps(figures))
 """
 

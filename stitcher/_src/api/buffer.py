@@ -22,6 +22,7 @@ from stitcher._src.inspect import html
 from stitcher._src.inspect.episodes import Episodes
 from stitcher._src.inspect.stats import Stats, buffer_stats
 from stitcher._src.inspect.summary import summarize
+from stitcher._src.packing.derived import Derive
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.write import opening
 from stitcher._src.write.pack import pack_segment
@@ -45,7 +46,8 @@ class EpisodeBuffer(Reader):
             keeps it in RAM.
         resume: `False` refuses a store that exists. `True` continues it, and closes its running
             episodes as truncated. A token from `checkpoint` rolls it back and continues them.
-        pack: A packing for an array `obs`, or a dict of packings by key.
+        pack: `"auto"`, to plan each leaf's packing from the first segment; a packing for an array
+            `obs`; or a dict of those by key.
         unfinished: Whether to draw from running episodes too.
         seed: Decides which goals are stored, and which rows and goals are drawn.
         max_bytes: Evict earlier than `capacity` would, to keep `stored_bytes` under this.
@@ -60,13 +62,18 @@ class EpisodeBuffer(Reader):
             last commit, as `resume=True` does, or the checkpoint that `resume` names.
         keep_checkpoints: How many of the newest checkpoints keep their steps from being deleted.
             Each can take as many bytes as the buffer. The default is 2, or 0 with `max_bytes`.
+        derive: For some keys of `obs`, a JAX function of a batch of the other, stored keys. Such a
+            leaf is computed when it is read. If segments carry it, some of their rows are checked.
+        patch_slots: The fewest slots for exceptions that an `"auto"` or `Patched` row has on the
+            device. It makes room where shapes cannot grow: in a traced `pack`, or `in_jit.pool`.
 
     Raises:
         FileExistsError: `path` holds a store and `resume` is `False`, or holds something else.
         FileNotFoundError: There is no store at `load`.
         StoreLocked: Another buffer is writing to `path`. Where locks do not show that, this one
             takes over, and the other raises it at its next write.
-        ValueError: The store has another `autoreset`, packing, strategy or `k`.
+        ValueError: The store has another `autoreset`, packing, strategy or `k`, or a function in
+            `derive` is lacking or has changed.
     """
 
     _engine: BufferEngine
@@ -89,10 +96,11 @@ class EpisodeBuffer(Reader):
         chunk_steps: int | None = None,
         load: Location | None = None,
         keep_checkpoints: int | None = None,
+        derive: Derive | None = None,
+        patch_slots: int | None = None,
     ) -> None:
-        settings = Settings(
-            capacity, autoreset, relabel, pack, max_bytes, chunk_steps, keep_checkpoints
-        )
+        sizes = max_bytes, chunk_steps, keep_checkpoints
+        settings = Settings(capacity, autoreset, relabel, pack, *sizes, derive, patch_slots)
         selector = make_selector(prioritize, unfinished=unfinished)
         check_rate_limit(rate_limit, settings.capacity)
         queue_bytes = check_int("queue_bytes", queue_bytes, 1)
@@ -111,7 +119,8 @@ class EpisodeBuffer(Reader):
         """Starts copying a segment to the host, queues it, and returns.
 
         It waits only if the queue is full, or for a `RateLimit`, and never for a device. The first
-        segment sets the lanes, trees, shapes and dtypes; `T` may differ between calls.
+        segment sets the lanes, trees, shapes and dtypes; `T` may differ between calls. With
+        `pack="auto"` it sets the plan too, and that one call does wait for the device.
 
         Args:
             segment: The next `T` steps of all `B` environments. Its leaves are `[T, B, ...]`.
@@ -123,7 +132,7 @@ class EpisodeBuffer(Reader):
 
         Raises:
             ValueError: A shape, dtype or tree is wrong. Nothing has changed.
-            PackingError: An earlier segment did not fit its packing.
+            PackingError: An earlier segment did not fit its packing, or disagreed with `derive`.
             TimeoutError: There was no room in time. The segment was not added.
         """
         timeout = self._engine.check_call("add", timeout)
@@ -146,12 +155,17 @@ class EpisodeBuffer(Reader):
     def pack(self, segment: Segment) -> Segment:
         """The segment with its observations packed, for `add`. It is pure.
 
-        Called inside your scan, it keeps raw frames from piling up in device memory.
+        Called inside your scan, it keeps raw frames from piling up in device memory. Derived
+        leaves are checked and dropped. `"auto"` leaves stay raw if it is called or traced before
+        the first `add`. Traced, it cannot give a row more slots than `patch_slots`, or than rows
+        have needed so far: one with more exceptions is a `PackingError`.
 
         Args:
             segment: With any leading axes, such as `[B, ...]` for one step.
         """
-        return pack_segment(segment, self._engine.stitcher.settings)
+        engine = self._engine
+        settings, slots = engine.stitcher.settings, engine.slots_for_packing()
+        return pack_segment(segment, settings, engine.schema, slots)
 
     def wait(self, timeout: float | None = TIMEOUT) -> None:
         """Waits until all that was added is stitched and can be drawn.
@@ -175,7 +189,7 @@ class EpisodeBuffer(Reader):
         if not self._engine.writer.stopped:
             self._engine.on_writer(self._engine.stitcher.commit, timeout)
         self._engine.writer.check_packing()
-        self._engine.warn_of_eviction(stacklevel=2)
+        self._engine.warn_of_waste(stacklevel=2)
 
     def checkpoint(self, timeout: float | None = TIMEOUT) -> dict[str, Any]:
         """`flush`, and gives a JSON-able token with which `resume=` comes back to this point.
@@ -247,6 +261,7 @@ class EpisodeBuffer(Reader):
         finally:
             self._engine.feeder.forget()
             self._engine.writer.close(timeout)
+        self._engine.warn_of_packings(stacklevel=2)
 
     def __enter__(self) -> Self:
         return self

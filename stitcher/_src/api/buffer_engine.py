@@ -1,6 +1,7 @@
 """Joins the two halves of a buffer: the writer thread, and a sampler of what that publishes."""
 
 import contextlib
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -14,16 +15,18 @@ from stitcher._src.api.engine import Engine
 from stitcher._src.api.rate_limiter import RateLimit, RateLimiter
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
+from stitcher._src.device.placement import no_mesh
 from stitcher._src.index.schema import Schema
 from stitcher._src.read.host_sampler import HostSampler
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.relabel.relabeler import Relabeler
-from stitcher._src.write import opening
+from stitcher._src.write import opening, patching
 from stitcher._src.write.forgotten import close_if_forgotten
 from stitcher._src.write.settings import Settings
+from stitcher._src.write.spot_checks import rows_by_chance
 from stitcher._src.write.stitching import Stitcher
-from stitcher._src.write.transfer import queued_bytes, send
+from stitcher._src.write.transfer import queued_bytes, send, with_spot_checks
 from stitcher._src.write.validate import ValidSegment, validate
 from stitcher._src.write.writer import Writer
 from stitcher_storage import Location
@@ -44,12 +47,14 @@ class BufferEngine(Engine):
     ) -> None:
         self.stitcher, self.writer = stitcher, Writer(stitcher, queue_bytes)
         close_if_forgotten(self.writer, self)
-        sampler = HostSampler(_Published(self.writer), selector, stitcher.settings.relabel)
-        super().__init__(sampler, stitcher.random)
+        settings, provider = stitcher.settings, _Published(self.writer)
+        sampler = HostSampler(provider, selector, settings.relabel, settings.patch_slots)
+        super().__init__(sampler, stitcher.random, settings.functions)
         self.schema = stitcher.snapshot.schema if stitcher.snapshot else None
         self.has_callbacks = False
         self._limiter = RateLimiter(limit, self.writer, sampler) if limit else None
         self._validating = threading.Lock()
+        self._spot_checks = itertools.count()
         self._warned: set[str] = set()
         self._checkpoints = Checkpoints(stitcher, sampler, self.feeder, self.cursors, self._limiter)
         try:
@@ -75,24 +80,42 @@ class BufferEngine(Engine):
                     "relabeled data holds no deaths. Pass Segment(final_obs=...).",
                     stacklevel=3,
                 )
-            self.warn_of_eviction(stacklevel=3)
+            self.warn_of_waste(stacklevel=3)
             if valid.length:
                 self.schema = valid.schema
         return valid
 
-    def enqueue(self, segment: ValidSegment, *, copy: bool, timeout: float | None) -> None:
-        """Waits for room and for the rate limit, then queues the segment and starts its copy."""
+    def enqueue(
+        self, segment: ValidSegment, *, copy: bool, timeout: float | None, in_callback: bool = False
+    ) -> None:
+        """Waits for room and for the rate limit, then queues the segment and starts its copy.
+
+        Args:
+            in_callback: Whether JAX must not be used. Derived leaves must then be checked already.
+        """
+        if segment.schema.varying:
+            segment = self._planned(segment)
+        if segment.schema.derived and not in_callback:
+            rows = rows_by_chance(next(self._spot_checks), (segment.length, segment.schema.lanes))
+            with no_mesh():
+                segment = with_spot_checks(segment, rows)
         nbytes, steps = queued_bytes(segment), segment.length * segment.schema.lanes
         self.writer.wait_for_room(nbytes, timeout)
         with self._limiter.add(steps, timeout) if self._limiter else contextlib.nullcontext():
             idle = not self.writer.queue.nbytes
-            self.writer.put(send(segment, nbytes, copy=copy, writer_is_idle=idle))
+            options = {"copy": copy, "writer_is_idle": idle, "from_callback": in_callback}
+            self.writer.put(send(segment, nbytes, **options))
+
+    def slots_for_packing(self) -> dict[str, int]:
+        """What the rows of each `Patched` leaf have needed of late."""
+        snapshot = self.stitcher.snapshot
+        return {x.name: snapshot.slots(x) for x in snapshot.schema.varying} if snapshot else {}
 
     def wait(self, timeout: float | None) -> None:
         self.finish_callbacks()
         self.writer.catch_up(timeout)
         self.writer.check_packing()
-        self.warn_of_eviction(stacklevel=3)
+        self.warn_of_waste(stacklevel=3)
 
     def on_writer(self, function: Callable[[], T], timeout: float | None) -> T:
         """Has the writer's thread call a function, after all that was added."""
@@ -149,15 +172,21 @@ class BufferEngine(Engine):
         return not self._limiter or self.writer.stopped or self._limiter.lets_sample(rows)
 
     def turn(self, rows: int, timeout: float | None) -> AbstractContextManager[None]:
-        self.warn_of_eviction(stacklevel=3)
+        self.warn_of_waste(stacklevel=3)
         return self._limiter.sample(rows, timeout) if self._limiter else contextlib.nullcontext()
 
     def swap_relabeler(self, relabel: Relabeler) -> None:
         """Draws later goals with another relabeler. Both must store no remaps, and read one key."""
         self.stitcher.settings.relabel = self.sampler.relabel = relabel
 
-    def warn_of_eviction(self, *, stacklevel: int) -> None:
-        """Warns once if steps were evicted undrawn. `stacklevel` counts from the caller."""
+    def warn_of_packings(self, *, stacklevel: int) -> None:
+        """Warns once for each that has stopped paying. `stacklevel` counts from the caller."""
+        for label, complaint in self.stitcher.complaints.items():
+            self._warn_once(label, complaint, stacklevel=stacklevel + 1)
+
+    def warn_of_waste(self, *, stacklevel: int) -> None:
+        """`warn_of_packings`, and warns once if steps were evicted undrawn."""
+        self.warn_of_packings(stacklevel=stacklevel + 1)
         snapshot = self.stitcher.snapshot
         if self.sampler.selector.unfinished or "eviction" in self._warned or snapshot is None:
             return
@@ -170,6 +199,16 @@ class BufferEngine(Engine):
                 "max_bytes, or pass unfinished=True.",
                 stacklevel=stacklevel + 1,
             )
+
+    def _planned(self, segment: ValidSegment) -> ValidSegment:
+        """The segment under this buffer's plans. The first that arrives makes them."""
+        assert self.schema
+        if self.schema.awaits_plans:  # It waits for the device, so it must not hold the lock.
+            steps, chunk_steps = segment.arrays.steps, self.stitcher.settings.chunk_steps
+            planned = patching.planned(self.schema, steps, chunk_steps)
+            with self._validating:
+                self.schema = planned if self.schema.awaits_plans else self.schema
+        return segment._replace(schema=self.schema)
 
     def _warn_once(self, topic: str, message: str, *, stacklevel: int) -> None:
         if topic not in self._warned:

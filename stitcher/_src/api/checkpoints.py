@@ -38,11 +38,13 @@ class Checkpoints:
         The writer must never wait for a device, so what pools read ahead is fetched here.
         """
         ahead = self._feeder.save(timeout)
-        readers = {
+        readers: dict[str, Any] = {
             "ahead": bool(ahead),
             "batches": self._cursors.save(),
             "credit": self._limiter.credit if self._limiter else 0.0,
         }
+        if self._feeder.slots:
+            readers["pool_slots"] = dict(self._feeder.slots)
 
         def finish() -> dict[str, Any]:
             nbytes = sum(x.nbytes for record in ahead for x in record.values())
@@ -57,6 +59,7 @@ class Checkpoints:
         token = self._stitcher.token
         readers: Mapping[str, Any] = token.get("readers", {}) if token else {}
         self._cursors.restore(readers.get("batches", ()))
+        self._feeder.slots = readers.get("pool_slots", {})
         if self._limiter:
             self._limiter.restore(readers.get("credit", 0.0))
         losses = []

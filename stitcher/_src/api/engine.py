@@ -17,6 +17,8 @@ from stitcher._src.base.segment import Segment
 from stitcher._src.device import allocator
 from stitcher._src.device.placement import on_all_hosts, own_rows
 from stitcher._src.index.schema import Schema
+from stitcher._src.packing.derived import Derive
+from stitcher._src.read import widths
 from stitcher._src.read.cursors import Cursors
 from stitcher._src.read.host_sampler import HostSampler
 from stitcher._src.read.pool.feeder import Feeder
@@ -24,7 +26,7 @@ from stitcher._src.read.request import BatchSpec
 from stitcher._src.read.selectors.prioritized import PrioritizedSelector
 from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.read.selectors.uniform import UniformSelector
-from stitcher._src.write.settings import Settings
+from stitcher._src.write.settings import AUTO, Settings
 
 _HIGHEST_PRIORITY = 1e30  # A sum tree holds float32.
 
@@ -39,15 +41,16 @@ def make_selector(prioritize: float | None, *, unfinished: bool) -> Selector:
 class Engine:
     """Draws from stores that it does not write to. `BufferEngine` adds a writer."""
 
-    def __init__(self, sampler: HostSampler, random: RandomStream) -> None:
-        self.sampler, self.random, self.owner = sampler, random, Owner()
+    def __init__(self, sampler: HostSampler, random: RandomStream, derive: Derive) -> None:
+        self.sampler, self.random, self.owner, self.derive = sampler, random, Owner(), derive
         self.feeder, self.cursors = Feeder(sampler, random), Cursors(random)
         self._agreed: set[BatchSpec] = set()
         allocator.reuse_large_blocks()
         self._trim = allocator.TrimWhenFreed()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, cursors=Cursors(state["random"]))  # Not every pickle has them.
+        # Not every pickle has these.
+        vars(self).update({"derive": {}} | state, cursors=Cursors(state["random"]))
 
     def check_call(self, name: str, timeout: float | None) -> float | None:
         """Refuses a call that is traced or comes from a forked process, and gives its timeout."""
@@ -62,12 +65,22 @@ class Engine:
         stores = self.sampler.provider.stores()
         return stores[0].snapshot.schema if stores else None
 
+    def needed_slots(self, schema: Schema) -> dict[str, int]:
+        """Those with which a pool of that schema fits all that is held now."""
+        least = self.sampler.patch_slots
+        if snapshots := [store.snapshot for store in self.sampler.provider.stores()]:
+            return widths.needed(snapshots, least)
+        return {leaf.name: leaf.slots and max(leaf.slots, least) for leaf in schema.varying}
+
     def settings_for(self, example: Segment) -> Settings:
         """Those under which segments like this one are stored, as far as they decide its schema."""
         settings, schema = Settings(1, "same_step", self.sampler.relabel), self.known_schema()
+        settings.functions = self.derive
         obs = schema.obs.build(schema.obs.leaves) if schema else example.obs
         for (keys, _), leaf in zip(trees.paths(obs), trees.flatten(obs)[0], strict=True):
-            if packing := getattr(leaf, "packing", None):
+            if getattr(leaf, "auto", False):
+                settings.packings[keys] = AUTO
+            elif packing := getattr(leaf, "packing", None):
                 settings.packings[keys] = packing
         return settings
 

@@ -27,6 +27,7 @@ from stitcher._src.device.per_run import call_host_per_run, refuse_vmap
 from stitcher._src.index.schema import Schema
 from stitcher._src.packing.masking import masked
 from stitcher._src.packing.packed import is_packed, unpack_tree
+from stitcher._src.read import widths
 from stitcher._src.read.assemble import assemble, to_trees
 from stitcher._src.read.footprint import check_fits
 from stitcher._src.read.pool.layout import Form, PoolLayout
@@ -34,7 +35,8 @@ from stitcher._src.read.pool.pieces import joined, stay
 from stitcher._src.read.pool.pool import Pool, empty_pool, insert
 from stitcher._src.read.request import BatchSpec, Options, Request, Size
 from stitcher._src.read.stored_batch import StoredBatch
-from stitcher._src.write.transfer import pack_arrays
+from stitcher._src.write.spot_checks import ROWS_A_SEGMENT, rows_by_content
+from stitcher._src.write.transfer import pack_arrays, with_spot_checks
 from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
 S = TypeVar("S", bound=Segment | None)
@@ -54,10 +56,13 @@ class InJit:
         """Takes the engine of one buffer, or those of a `Runs` and which of them to call."""
         self._engines, self._run = engines, run
         for engine in engines:
+            _refuse_derived_mask(engine)
             engine.has_callbacks = True
 
     def add(self, segment: Segment, *, timeout: float | None = TIMEOUT) -> None:
         """Packs a segment on the device, and queues it. Shapes are checked while it is traced.
+
+        The host packs `"auto"` and `Patched` leaves, unless `buffer.pack` has done so.
 
         Args:
             segment: With leaves `[T, B, ...]`. NumPy arrays in it are constants of the program,
@@ -74,8 +79,12 @@ class InJit:
 
         def enqueue(engine: BufferEngine, arrays: SegmentArrays) -> None:
             engine.writer.check_packing()
-            engine.enqueue(ValidSegment(schema, length, arrays), copy=False, timeout=timeout)
+            arrived = ValidSegment(schema, length, arrays)
+            engine.enqueue(arrived, copy=False, timeout=timeout, in_callback=True)
 
+        if length and schema.derived:
+            rows = rows_by_content(valid.arrays.steps, (length, schema.lanes), ROWS_A_SEGMENT)
+            valid = with_spot_checks(valid, rows)
         if length:
             self._call("add", enqueue, pack_arrays(valid))
 
@@ -111,7 +120,7 @@ class InJit:
                 return zeros, np.False_
             asked = replace(request, beta=shares.get("beta", request.beta))
             with engine.turn(request.size, timeout):
-                (stored,) = engine.sampler.draw_stored(engine.random, asked)
+                _, (stored,) = engine.sampler.draw_stored(engine.random, asked, 1, schema)
                 return stored.narrowed(schema, relabel), np.True_
 
         numbers = jax.lax.stop_gradient(traced)
@@ -148,11 +157,13 @@ class InJit:
                 "The shapes of a pool are not known yet. Pass an example segment as `like`, such "
                 "as the jax.eval_shape of your rollout's."
             )
-        layout = pools.layout_for(engine, rows, _narrow_if_exact(like, engine.schema), form)
+        like = _narrow_if_exact(like, engine.schema)
+        layout = pools.layout_for(engine, rows, like, form, self._shared_slots())
         _refuse_sharding(layout)
         most = min(_POOL_PIECES * layout.piece, layout.capacity)
 
         def read(engine: BufferEngine, count: HostArray) -> PyTree:
+            pools.note_slots(engine, layout)
             if not _can_draw(engine, layout.spec, wait, timeout):
                 return joined([], layout, most)
             return joined(chain(*engine.feeder.fill(layout, int(count), stay)), layout, most)
@@ -247,12 +258,25 @@ class InJit:
         )
         return call_host(partial(on_host, 0), arguments, like)
 
+    def _shared_slots(self) -> widths.Slots | None:
+        """Those with which one pool fits every run, or `None` if there is just one."""
+        if len(self._engines) == 1 or not (known := shared_schema(self._engines)):
+            return None
+        needs = [x.needed_slots(x.schema) for x in self._engines if x.schema]
+        return {
+            leaf.name: widths.UNPACKED if leaf.auto else max(need[leaf.name] for need in needs)
+            for leaf in known.varying
+        }
+
     def _refuse_fork(self, name: str) -> None:
         for engine in self._engines:
             engine.owner.refuse_fork(f"in_jit.{name}")
 
     def _checked_schema(self, request: Request) -> Schema:
-        """The buffer's schema, if the shapes of such a batch can be known while tracing."""
+        """The buffer's schema, if the shapes of such a batch can be known while tracing.
+
+        Leaves that keep exceptions come unpacked, so that no later row can outgrow the program.
+        """
         schema, relabel = shared_schema(self._engines), self._engines[0].sampler.relabel
         if schema is None or any(engine.schema is None for engine in self._engines):
             raise ValueError(
@@ -264,13 +288,13 @@ class InJit:
                 "Inside jit, a batch takes no sharding, a window needs a length, and Hindsight "
                 "needs jit=True."
             )
-        check_fits(request, request.spec.length, schema, relabel)
+        check_fits(request, request.spec.length, schema := widths.unpacked(schema), relabel)
         return schema
 
 
 def shared_schema(engines: Sequence[BufferEngine]) -> Schema | None:
-    """The schema of those engines that have one. It raises a `ValueError` if they differ."""
-    known = [(run, engine.schema) for run, engine in enumerate(engines) if engine.schema]
+    """The schema of those engines that have one, less its plans. It raises if they differ."""
+    known = [(run, x.schema.without_plans()) for run, x in enumerate(engines) if x.schema]
     if not known:
         return None
     # One that was read from a store lacks the user's classes, so it is compared without them.
@@ -294,6 +318,15 @@ def _can_draw(engine: BufferEngine, spec: BatchSpec, wait: bool, timeout: float 
 def _shapes(layout: PoolLayout, count: int) -> PyTree:
     """Those of what `joined` gives."""
     return layout.shapes(count), np.int32(0)
+
+
+def _refuse_derived_mask(engine: BufferEngine) -> None:
+    relabel = engine.sampler.relabel
+    if relabel and (key := relabel.host_key) is not None and key in engine.derive:
+        raise ValueError(
+            f"in_jit cannot draw goals from the derived obs[{key!r}], since the host would have to "
+            "run JAX inside a callback. Store that leaf, or call the buffer outside jit."
+        )
 
 
 def _refuse_sharding(layout: PoolLayout) -> None:

@@ -13,6 +13,7 @@ from stitcher._src.base.units import format_bytes
 from stitcher._src.device import memory
 from stitcher._src.device.placement import no_mesh
 from stitcher._src.index.schema import Schema
+from stitcher._src.read import widths
 from stitcher._src.read.pool.layout import Form, PoolLayout, check_form
 from stitcher._src.read.pool.pieces import Piece, ToDevice
 from stitcher._src.read.pool.pool import Pool, check_usable, empty_pool, insert
@@ -28,14 +29,14 @@ def make_pool(engine: Engine, rows: int, like: Segment | None, form: Form) -> Po
     except NotReady:
         if like is None:
             raise
+        note_slots(engine, layout)
         return empty_pool(layout)
-    pool = empty_pool(layout)
-    return _insert_all(pool, engine.feeder.fill(layout, layout.capacity, ToDevice.of(pool)))
+    return _filled(engine, layout)
 
 
 @no_mesh()
 def make_empty_pool(engine: Engine, rows: int, like: Segment | None, form: Form) -> Pool:
-    return empty_pool(layout_for(engine, rows, like, form))
+    return empty_pool(layout_for(engine, rows, like, form, engine.feeder.slots or None))
 
 
 @no_mesh()
@@ -49,26 +50,82 @@ def refill(engine: Engine, pool: Pool, rows: int, timeout: float | None) -> Pool
     if not rows:
         return pool
     with engine.turn(max(rows * layout.local_shards // layout.shards, 1), timeout):
-        groups = engine.feeder.refill(layout, layout.stretches_for(rows), ToDevice.of(pool))
-        return _insert_all(pool, groups)
+        note_slots(engine, layout)
+        send = ToDevice.of(pool)
+        try:
+            return _insert_all(pool, engine.feeder.refill(layout, layout.stretches_for(rows), send))
+        except widths.Outgrown:
+            if layout.is_global:
+                raise
+            wider = _widened(engine, layout)
+        for x in jax.tree.leaves(pool):  # Or both pools would have to fit.
+            if isinstance(x, jax.Array) and not x.is_deleted():
+                x.delete()
+        return _filled(engine, wider, send)
 
 
-def layout_for(engine: Engine, rows: int, like: Segment | None, form: Form) -> PoolLayout:
-    """The layout of a new pool. It raises `NotReady` if neither `like` nor a store gives one."""
+def layout_for(
+    engine: Engine, rows: int, like: Segment | None, form: Form, slots: widths.Slots | None = None
+) -> PoolLayout:
+    """The layout of a new pool. It raises `NotReady` if neither `like` nor a store gives one.
+
+    Args:
+        slots: By default, what the stores need now.
+    """
     sampler = engine.sampler
     _refuse_priorities(engine)
-    spec, _ = check_form(rows, form, sampler.relabel)
+    spec, sharding = check_form(rows, form, sampler.relabel)
     schema = engine.known_schema() if like is None else _schema_of(like, engine)
     if schema is None:
         raise sampler.not_ready(spec)
     spec.check_schema(schema)
-    layout = PoolLayout.of(rows, form, schema, sampler.relabel)
-    layout.check_source(engine.known_schema(), sampler.relabel)
+    PoolLayout.of(rows, form, schema, sampler.relabel).check_source(
+        engine.known_schema(), sampler.relabel
+    )
+    if sharding and not sharding.is_fully_addressable:  # All hosts must arrive at the same shapes.
+        slots = {x.name: max(x.slots, sampler.patch_slots) * (not x.auto) for x in schema.varying}
+    schema = widths.with_slots(schema, engine.needed_slots(schema) if slots is None else slots)
+    return _checked_size(PoolLayout.of(rows, form, schema, sampler.relabel))
+
+
+def note_slots(engine: Engine, layout: PoolLayout) -> None:
+    schema, slots = engine.known_schema() or layout.schema, widths.of(layout.schema)
+    engine.feeder.slots = {leaf.name: slots[leaf.name] for leaf in schema.varying}
+
+
+def _filled(engine: Engine, layout: PoolLayout, send: ToDevice | None = None) -> Pool:
+    """A new, full pool, where `send` leads. It is wider if the stores outgrow it meanwhile."""
+    while True:
+        note_slots(engine, layout)
+        pool = send.empty_pool(layout) if send else empty_pool(layout)
+        try:
+            return _insert_all(pool, engine.feeder.fill(layout, layout.capacity, ToDevice.of(pool)))
+        except widths.Outgrown:
+            if layout.is_global:
+                raise
+        del pool
+        layout = _widened(engine, layout)
+
+
+def _widened(engine: Engine, layout: PoolLayout) -> PoolLayout:
+    """The layout with room for what the stores hold now, and never with less than it had."""
+    known, had = engine.known_schema(), widths.of(layout.schema)
+    assert known
+    needed = engine.needed_slots(known).items()
+    wide = widths.with_slots(known, {x: n and had[x] and max(n, had[x]) for x, n in needed})
+    schema = layout.schema.with_plans({x.name: x.packing for x in wide.leaves})
+    return _checked_size(layout.with_schema(schema))
+
+
+def _checked_size(layout: PoolLayout) -> PoolLayout:
     needed = layout.stretch_bytes * layout.capacity * layout.local_shards
     if jax.default_backend() == "cpu" and needed > (room := memory.room()):
+        unplanned = any(leaf.auto and not leaf.packing for leaf in layout.schema.leaves)
         raise ValueError(
             f"A pool of {layout.rows:,} such rows needs {format_bytes(needed)}, and this process "
             f"has room for {format_bytes(room)}. Ask for fewer rows, or pack the observations."
+            + ' It holds "auto" leaves packed only once they have a plan that all its stores share.'
+            * unplanned
         )
     return layout
 
@@ -113,7 +170,8 @@ def _schema_of(like: Segment, engine: Engine) -> Schema:
     schemas = []
 
     def infer(segment: Segment) -> None:
-        schemas.append(validate(segment, None, engine.settings_for(segment)).schema)
+        settings = engine.settings_for(segment)
+        schemas.append(validate(segment, None, settings, engine.known_schema()).schema)
 
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(like))
     jax.eval_shape(infer, like) if is_abstract else infer(like)

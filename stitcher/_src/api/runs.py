@@ -21,9 +21,9 @@ class Runs(Sequence[EpisodeBuffer]):
     it holds all that this thread's programs have added.
 
     Args:
-        buffers: One for each run. They share one program, so they need the same `relabel`, `pack`
-            and `autoreset`, segments of one form, and priorities in all or none. The rest may
-            differ. Give each its own `seed`.
+        buffers: One for each run. They share one program, so they need the same `relabel`, `pack`,
+            `derive` and `autoreset`, segments of one form, and priorities in all or none. The rest
+            may differ. Give each its own `seed`.
 
     Raises:
         ValueError: There is no buffer, one comes twice, or they cannot share a program.
@@ -122,6 +122,7 @@ def _traced_settings(engine: BufferEngine) -> dict[str, object]:
     return {
         "relabel": settings.relabel,
         "pack": settings.to_json()["pack"],
+        "derive": settings.functions,
         "autoreset": settings.autoreset,
         "whether they prioritize": engine.sampler.selector.weighted,
     }

@@ -23,22 +23,53 @@ class PackingError(ValueError):
         value: The value.
         step: Its row in the segment.
         lane: Its lane.
+        slots: For a row whose exceptions outnumbered its slots under `jit`, how many it had.
     """
 
     __module__ = "stitcher.errors"
 
     def __init__(
-        self, segment: int, leaf: str, column: int, value: float, step: int, lane: int
+        self,
+        segment: int,
+        leaf: str,
+        column: int,
+        value: float,
+        step: int,
+        lane: int,
+        slots: int | None = None,
     ) -> None:
         super().__init__(segment, leaf, column, value, step, lane)
         self.segment, self.leaf, self.column, self.value = segment, leaf, column, value
-        self.step, self.lane = step, lane
+        self.step, self.lane, self.slots = step, lane, slots
 
     def __str__(self) -> str:
+        cause, fix = self._cause_and_fix()
         return (
             f"segment {self.segment}: {self.leaf} has the value {self.value!r} in column "
-            f"{self.column} (step {self.step}, lane {self.lane}), which does not fit its packing. "
-            "Earlier segments are kept; this one and those queued behind it were dropped. Correct "
-            "the data, or use a packing that fits it. Call truncate() to go on after the gap "
-            "and, with next-step resets, reset the environments."
+            f"{self.column} (step {self.step}, lane {self.lane}), which {cause}. Earlier segments "
+            f"are kept; this one and those queued behind it were dropped. {fix} Call truncate() to "
+            "go on after the gap and, with next-step resets, reset the environments."
+        )
+
+    def _cause_and_fix(self) -> tuple[str, str]:
+        if self.slots is None:
+            return "does not fit its packing", (
+                'Correct the data, or keep such values exactly: with pack="auto", or with '
+                "stitcher.packing.Patched(packing, slots)."
+            )
+        return f"does not fit its packing, and found all {self.slots:,} slots taken", (
+            "A traced buffer.pack cannot grow its rows. Make room with EpisodeBuffer("
+            f"patch_slots={4 * self.slots}) or more, or leave packing to add, which never refuses."
+        )
+
+
+class DeriveError(PackingError):
+    """A function in `derive` disagrees with the leaf that a segment carried."""
+
+    __module__ = "stitcher.errors"
+
+    def _cause_and_fix(self) -> tuple[str, str]:
+        return "its function in `derive` does not give", (
+            "Store all that the function needs and correct it, or store the leaf itself. Only some "
+            "rows are checked, so earlier ones may disagree too."
         )

@@ -1,9 +1,11 @@
 """Pytrees by key, and their structure as JSON, which runs no code when it is read back."""
 
 from collections import OrderedDict, namedtuple
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, PyTreeDef, SequenceKey
 
 from stitcher._src.base.arrays import Key, PyTree
@@ -43,6 +45,31 @@ def child(tree: PyTree, key: Key) -> PyTree:
 def with_child(tree: PyTree, key: Key, value: PyTree) -> PyTree:
     children, structure = _children(tree)
     return structure.unflatten(value if _key(path[0]) == key else old for path, old in children)
+
+
+def with_children(tree: PyTree, values: Mapping[Key, PyTree]) -> PyTree:
+    """The tree with these values at its top-level keys. A dict takes new keys too."""
+    if isinstance(tree, Mapping) and values:
+        return _dict_like(tree)({**tree, **values})
+    for key, value in values.items():
+        tree = with_child(tree, key, value)
+    return tree
+
+
+def without(tree: PyTree, unwanted: Collection[Key]) -> PyTree:
+    """A dict without these keys, or any other tree with `None` at those that it has."""
+    if isinstance(tree, Mapping):
+        return _dict_like(tree)({key: x for key, x in tree.items() if key not in unwanted})
+    return with_children(tree, {key: None for key in keys(tree) if key in unwanted})
+
+
+def alike(a: PyTree, b: PyTree) -> bool:
+    """Whether two trees have the same structure, shapes and dtypes."""
+    (xs, ours), (ys, theirs) = flatten(a), flatten(b)
+    return ours == theirs and all(
+        np.shape(x) == np.shape(y) and getattr(x, "dtype", None) == getattr(y, "dtype", None)
+        for x, y in zip(xs, ys, strict=True)
+    )
 
 
 def describe(tree: PyTree, label: str, depth: int = 0) -> Any:
@@ -85,6 +112,10 @@ def stand_in(description: Any, depth: int = 0) -> PyTree:
             return children
         case _:
             return tuple(children)
+
+
+def _dict_like(tree: PyTree) -> type[dict[Key, PyTree]]:
+    return OrderedDict if isinstance(tree, OrderedDict) else dict
 
 
 def _children(tree: PyTree) -> tuple[list[tuple[Any, PyTree]], PyTreeDef]:

@@ -6,7 +6,8 @@ import numpy as np
 
 from stitcher._src.base.arrays import HostArray, Ints, Mask
 from stitcher._src.index.episode_index import EpisodeRanges
-from stitcher._src.index.names import final_array, steps_array
+from stitcher._src.index.names import final_array, patches_array, steps_array
+from stitcher._src.index.patches import with_overflow
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
 
@@ -25,6 +26,15 @@ class Locations(NamedTuple):
     lane: Ints
     in_steps: Mask
     final_row: Ints
+
+    @property
+    def present(self) -> Mask:
+        return self.in_steps | (self.final_row >= 0)
+
+
+def in_steps(time: Ints, lane: Ints) -> Locations:
+    """The locations of some rows of the array of steps."""
+    return Locations(time, lane, np.ones(len(time), bool), np.full(len(time), -1))
 
 
 def locate(
@@ -45,8 +55,8 @@ def locate(
 
 
 def read_leaf(snapshot: Snapshot, leaf: Leaf, at: Locations) -> HostArray:
-    """One leaf's values at these locations, still packed."""
+    """One leaf's values at these locations, still packed. `Patched` rows may come out wider."""
     rows = snapshot.arrays[steps_array(leaf)].read(at.time, at.lane, at.in_steps)
     if len(finals := np.flatnonzero(at.final_row >= 0)):
         rows[finals] = snapshot.arrays[final_array(leaf)].read(at.final_row[finals])
-    return rows
+    return with_overflow(leaf, rows, snapshot.arrays[patches_array(leaf)]) if leaf.patched else rows

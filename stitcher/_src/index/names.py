@@ -23,6 +23,10 @@ def final_array(leaf: Leaf) -> str:
     return f"final/{leaf.name}"
 
 
+def patches_array(leaf: Leaf) -> str:
+    return f"patches/{leaf.name}"
+
+
 def recurrent_array(leaf: Leaf) -> str:
     return f"state/{leaf.name}"
 

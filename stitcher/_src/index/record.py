@@ -11,13 +11,23 @@ from stitcher._src.base.arrays import DType
 from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.index.boundaries import RUNNING, TRUNCATED, LaneProgress
 from stitcher._src.index.episode_index import COLUMNS, EpisodeIndex, EpisodeRanges
-from stitcher._src.index.names import EPISODES, REMAPS, SEGMENTS, leaf_arrays, steps_array
+from stitcher._src.index.names import (
+    EPISODES,
+    REMAPS,
+    SEGMENTS,
+    leaf_arrays,
+    patches_array,
+    steps_array,
+)
+from stitcher._src.index.patches import Tally, page_bytes
 from stitcher._src.index.remaps import ID_REMAP, STATE_REMAP, remap_dtype
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.parts import check_packing
 from stitcher_storage import Commit, DamagedStore, Folder
 from stitcher_storage.layout import MAX_ROW_BYTES
+
+PROBE_COLUMNS = 6  # A time, a lane and a digest.
 
 
 def attributes(
@@ -46,6 +56,10 @@ def progress(random: RandomStream, snapshot: Snapshot | None) -> dict[str, Any]:
     }
     if snapshot and snapshot.goal_counts is not None:
         state["goal_counts"] = snapshot.goal_counts.tolist()
+    if snapshot and snapshot.tallies:
+        state["exceptions"] = {name: x.to_json() for name, x in snapshot.tallies.items()}
+    if snapshot and snapshot.probes:
+        state["probes"] = dict(snapshot.probes)
     return state
 
 
@@ -101,6 +115,8 @@ class Record:
                     raise ValueError("its running episodes lie outside its arrays")
                 lanes = LaneProgress(steps.stop, start, ending)
             counts = np.array(state["goal_counts"], np.int64) if "goal_counts" in state else None
+            tallies = {name: Tally.from_json(x) for name, x in state.get("exceptions", {}).items()}
+            probes = {name: _probes(x, schema) for name, x in state.get("probes", {}).items()}
             return Snapshot(
                 schema,
                 arrays,
@@ -110,6 +126,8 @@ class Record:
                 remap_dtype=self._remap_dtype() if REMAPS in arrays else None,
                 goal_counts=counts,
                 writer=self.commit.mark.writer,
+                tallies=tallies,
+                probes=probes,
             )
 
     def _remap_dtype(self) -> DType:
@@ -137,6 +155,11 @@ class Record:
             found = layout.lanes, layout.row_shape, np.dtype(layout.dtype)
             if found != (lanes, leaf.stored_shape, leaf.stored_dtype):
                 raise ValueError(f"the array {name} does not match the schema")
+            if leaf.patched and arrays[patches_array(leaf)].layout.row_shape != (page_bytes(leaf),):
+                raise ValueError(f"the exceptions of {name} do not match the schema")
+        for derived in schema.derived:
+            if not 0 < derived.raw_bytes <= MAX_ROW_BYTES:
+                raise ValueError(f"{derived.label} claims rows of {derived.raw_bytes:,} bytes")
         if arrays[EPISODES].layout.row_shape != (COLUMNS,):
             raise ValueError("the table of episodes has the wrong columns")
         if schema.state.leaves and arrays[SEGMENTS].layout.row_shape:
@@ -157,3 +180,11 @@ class Record:
         except malformed as error:
             path = self._folder.path / "zarr.json"
             raise DamagedStore(f"{path} does not describe a valid store: {error!r}") from error
+
+
+def _probes(rows: Any, schema: Schema) -> list[list[int]]:
+    table = np.array(rows, np.int64).reshape(len(rows), PROBE_COLUMNS)
+    if table.min(initial=0) < 0 or table[:, 1].max(initial=0) >= schema.lanes:
+        raise ValueError("a probe lies outside the steps")
+    probes: list[list[int]] = table.tolist()
+    return probes

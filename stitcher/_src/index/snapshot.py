@@ -13,7 +13,8 @@ from stitcher._src.index.boundaries import RUNNING, TERMINATED, TRUNCATED, LaneP
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
 from stitcher._src.index.memo import Memo
 from stitcher._src.index.names import EPISODES
-from stitcher._src.index.schema import Schema
+from stitcher._src.index.patches import Tally
+from stitcher._src.index.schema import Leaf, Schema
 
 T = TypeVar("T")
 
@@ -32,6 +33,9 @@ class Snapshot:
         remap_dtype: What each stored goal consists of, or `None` if none are stored.
         goal_counts: `[G]`: how many episodes have reached each goal, if the relabeler counts that.
         writer: The name of the store's last writer. Under one name, no episode id is reused.
+        tallies: The exceptions of each `Patched` leaf that has had any, by its name.
+        probes: For each derived leaf, by its name, a few rows: each one's time, its lane, and the
+            digest of what the function gave for it.
         memo: Later snapshots share it while the store only grows and evicts.
     """
 
@@ -44,13 +48,16 @@ class Snapshot:
     remap_dtype: DType | None = None
     goal_counts: Ints | None = None
     writer: str = ""
+    tallies: Mapping[str, Tally] = field(default_factory=dict)
+    probes: Mapping[str, list[list[int]]] = field(default_factory=dict)
     memo: Memo = field(default_factory=Memo, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_cache"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, memo=Memo())  # Not every pickle has one.
+        # Not every pickle has these.
+        vars(self).update({"tallies": {}, "probes": {}} | state, memo=Memo())
 
     @property
     def time(self) -> int:
@@ -88,6 +95,14 @@ class Snapshot:
     def evicted_unfinished(self) -> int:
         """All rows that were evicted while their episode was still running."""
         return self.evicted_early + int(np.maximum(self.oldest_step - self.lanes.start, 0).sum())
+
+    def slots(self, leaf: Leaf) -> int:
+        """The slots with which a row has room for the exceptions of any that is held."""
+        tally = self.tallies.get(leaf.name)
+        return max(leaf.slots, tally.slots(self.oldest_step) if tally else 0)
+
+    def held_probes(self, leaf: Leaf) -> list[list[int]]:
+        return [x for x in self.probes.get(leaf.name, ()) if self.oldest_step <= x[0] < self.time]
 
     def drawable(self, *, unfinished: bool) -> int:
         """How many transitions can be drawn, with or without those of running episodes."""

@@ -14,6 +14,7 @@ from stitcher._src.inspect.episode import Episode
 from stitcher._src.inspect.episodes import Episodes, load_snapshot
 from stitcher._src.inspect.sequence import EpisodeSequence
 from stitcher._src.inspect.summary import read_summary
+from stitcher._src.packing.derived import Derive, check_derive
 from stitcher_storage import Folder, Location, locate
 
 
@@ -27,12 +28,14 @@ class Collection(EpisodeSequence):
         stores: Each store's own `Episodes`, by the name of its folder.
     """
 
-    def __init__(self, root: Folder) -> None:
-        self._root = root
+    _derive: Derive | None = None  # Not every pickle has it.
+
+    def __init__(self, root: Folder, derive: Derive | None = None) -> None:
+        self._root, self._derive = root, derive
         self.refresh()
 
     def refresh(self) -> Self:
-        self.stores = {store.name: _open_store(store) for store in self._root.stores()}
+        self.stores = {x.name: _open_store(x, self._derive) for x in self._root.stores()}
         self._starts = list(accumulate(map(len, self.stores.values()), initial=0))
         return self
 
@@ -81,21 +84,23 @@ def needs_one_store(collection: Collection, what: str) -> ValueError:
     )
 
 
-def open(path: Location) -> Episodes | Collection:
+def open(path: Location, *, derive: Derive | None = None) -> Episodes | Collection:
     """The finished episodes of a store, read-only. A buffer may be writing to it meanwhile.
 
     Args:
         path: A store's folder, or its URL or TensorStore spec in a bucket. A folder of stores
             gives a `Collection`.
+        derive: The function of each derived key, or `None` to leave that key out. Further keys may
+            be new. Without its function, a derived leaf raises when it is read.
 
     Raises:
         FileNotFoundError: There is no store at `path`.
         DamagedStore: Its commit record is damaged.
-        ValueError: It has a newer format.
+        ValueError: It has a newer format, or a function in `derive` has changed.
     """
-    folder = locate(path)
-    return Collection(folder) if folder.is_root() else _open_store(folder)
+    folder, derive = locate(path), check_derive(derive, may_leave_out=True)
+    return Collection(folder, derive) if folder.is_root() else _open_store(folder, derive)
 
 
-def _open_store(folder: Folder) -> Episodes:
-    return Episodes(partial(load_snapshot, folder), folder)
+def _open_store(folder: Folder, derive: Derive | None) -> Episodes:
+    return Episodes(partial(load_snapshot, folder, derive), folder)

@@ -11,10 +11,12 @@ import numpy as np
 from stitcher._src.base.arrays import HostArray, Ints, PyTree
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.units import format_bytes
+from stitcher._src.device.values import read_any_leaf
 from stitcher._src.index.episode_index import EpisodeRanges
-from stitcher._src.index.names import REMAPS, final_array, steps_array
+from stitcher._src.index.locations import locate
+from stitcher._src.index.names import REMAPS
 from stitcher._src.index.remaps import read_remaps
-from stitcher._src.index.schema import Leaf
+from stitcher._src.index.schema import DerivedLeaf, Leaf
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect import html
 from stitcher._src.inspect.lazy import LazyArray, select_rows
@@ -23,6 +25,8 @@ from stitcher._src.inspect.lazy import LazyArray, select_rows
 @dataclass(frozen=True, eq=False)
 class Episode:
     """A finished episode. Its trees have `LazyArray` leaves of `length` rows, unpacked.
+
+    A derived leaf is computed when it is read. Without its function, reading it raises.
 
     Two are equal if they have the same `id` in the same store, and it was not resumed between the
     times at which they were taken: a rollback gives old ids to new episodes.
@@ -68,8 +72,12 @@ class Episode:
         rows = np.arange(self.length)[index]
         if rows.ndim > 1:
             raise IndexError("An episode takes an integer, a slice, or an array of one axis.")
-        trees = {name: self._tree(name) for name in self._snapshot.schema.fields}
-        trees = jax.tree.map(lambda x: select_rows(x, rows) if rows.ndim else x[rows], trees)
+        fields = self._snapshot.schema.fields
+        if rows.ndim:
+            trees = {name: self._tree(name) for name in fields}
+            trees = jax.tree.map(lambda x: select_rows(x, rows), trees)
+        else:
+            trees = {name: self._row(name, int(rows)) for name in fields}
         last = rows == self.length - 1
         return Segment(terminated=last & self.terminated, truncated=last & self.truncated, **trees)
 
@@ -103,8 +111,8 @@ class Episode:
         """The state after the last row, with NumPy leaves, or `None` if it is not known."""
         if not self._range.has_final:
             return None
-        obs = self._snapshot.schema.obs
-        return obs.build([self._final(leaf)[0, ...] for leaf in obs.leaves])
+        final = self._row("obs", self.length)
+        return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, np.generic) else x, final)
 
     @property
     def remaps(self) -> LazyArray | None:
@@ -153,7 +161,7 @@ class Episode:
                 x.dtype,
                 format_bytes(self.length * x.raw_bytes),
             )
-            for x in self._snapshot.schema.leaves
+            for x in (*self._snapshot.schema.leaves, *self._snapshot.schema.derived)
         ]
         return html.card(f"Episode {self.id}", facts, ("leaf", "shape", "dtype", "raw"), rows, 3)
 
@@ -169,26 +177,30 @@ class Episode:
             ),
         )
 
-    def _tree(self, name: str) -> PyTree:
-        tree = self._snapshot.schema.fields[name]
-        return tree.build(
-            [
-                LazyArray(
-                    (self.length, *leaf.host_shape), leaf.host_dtype, partial(self._rows, leaf)
-                )
-                for leaf in tree.leaves
-            ]
-        )
+    def _tree(self, name: str, *, derived: bool = True) -> PyTree:
+        def lazy(leaf: Leaf) -> LazyArray:
+            shape = (self.length, *leaf.host_shape)
+            return LazyArray(shape, leaf.host_dtype, partial(self._rows, leaf))
+
+        field = self._snapshot.schema.fields[name]
+        return jax.tree.map(lazy, field.outline() if derived else field.build(field.leaves))
+
+    def _row(self, name: str, step: int) -> PyTree:
+        """A field at one step, in NumPy. A leaf that lacks its function raises when it is used."""
+
+        def read(leaf: Leaf) -> HostArray | LazyArray:
+            if isinstance(leaf, DerivedLeaf) and leaf.recipe is None:
+                return LazyArray(leaf.shape or (1,), leaf.host_dtype, partial(self._rows, leaf))
+            row: HostArray = self._rows(leaf, np.array([step]))[0]
+            return row
+
+        return jax.tree.map(read, self._snapshot.schema.fields[name].outline())
 
     def _rows(self, leaf: Leaf, rows: Ints) -> HostArray:
-        array = self._snapshot.arrays[steps_array(leaf)]
-        return leaf.to_numpy(array.read(self.start + rows, np.full_like(rows, self.lane)))
-
-    def _final(self, leaf: Leaf) -> HostArray:
-        if not self._snapshot.schema.has_final_obs:
-            return self._rows(leaf, np.array([self.length]))
-        array = self._snapshot.arrays[final_array(leaf)]
-        return leaf.to_numpy(array.read(np.array([self._range.final_stop - 1])))
+        """A leaf at these steps, of which `length` is the final observation."""
+        episode = self._range._replace(lane=np.full_like(rows, self.lane))
+        at = locate(self._snapshot, episode, self.start + rows)
+        return leaf.to_numpy(read_any_leaf(self._snapshot, leaf, at))
 
 
 def total_reward(episode: Episode) -> float:

@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from stitcher._src.base.arrays import HostArray
+from stitcher._src.device.deriving import check_unchanged, with_functions
 from stitcher._src.index import loading
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
 from stitcher._src.index.record import Record
@@ -15,6 +17,7 @@ from stitcher._src.inspect import columns, html
 from stitcher._src.inspect.episode import Episode, make_episode
 from stitcher._src.inspect.sequence import EpisodeSequence
 from stitcher._src.inspect.summary import summarize
+from stitcher._src.packing.derived import Derive
 from stitcher_storage import DamagedStore, Evicted, Folder, Url, as_zarr
 
 if TYPE_CHECKING:
@@ -134,9 +137,13 @@ def whole_snapshot(episodes: Episodes) -> Snapshot | None:
     return snapshot
 
 
-def load_snapshot(folder: Folder) -> Snapshot | None:
+def load_snapshot(folder: Folder, derive: Derive | None = None) -> Snapshot | None:
     """That of a store's last commit. Its episodes are loaded unless there are very many."""
     snapshot = loading.open_snapshot(folder)
+    if snapshot and derive:
+        stored = snapshot.schema
+        snapshot = replace(snapshot, schema=with_functions(stored, derive))
+        check_unchanged(snapshot, stored)
     if snapshot and len(snapshot.episode_ids) <= _AT_ONCE:
         return loading.with_episodes_if_sound(snapshot)
     return snapshot

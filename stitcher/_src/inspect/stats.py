@@ -4,8 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import stitcher_storage as storage
-from stitcher._src.index.names import EPISODES, LeafArray, is_saved, leaf_arrays
+from stitcher._src.index.names import (
+    EPISODES,
+    LeafArray,
+    final_array,
+    is_saved,
+    leaf_arrays,
+    patches_array,
+)
+from stitcher._src.index.schema import DerivedLeaf
 from stitcher._src.index.snapshot import Snapshot
+
+DERIVED = "derived"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +35,9 @@ class Stats:
         checkpoint_bytes: What checkpoints take besides `stored_bytes`: evicted steps that they
             keep, saved priorities, and what a pool had read ahead.
         queued_bytes: The segments that wait for the writer.
+        derived_bytes: The share of `raw_bytes` that is not stored, but computed again when read.
+        exceptions: The values so far, held or evicted, that did not fit an `"auto"` or `Patched`
+            packing, and were kept beside it.
     """
 
     steps: int = 0
@@ -37,6 +50,8 @@ class Stats:
     stored_bytes: int = 0
     checkpoint_bytes: int = 0
     queued_bytes: int = 0
+    derived_bytes: int = 0
+    exceptions: int = 0
 
     @property
     def ratio(self) -> float:
@@ -48,9 +63,11 @@ class Stats:
 class ArrayStats:
     """One Zarr array: a leaf, or bookkeeping such as the remaps, which has no raw bytes.
 
+    A derived leaf has one too, with no `array` and no stored bytes.
+
     Attributes:
         shape: Of one row, unpacked.
-        packing: The kind of its outermost part.
+        packing: The kind of its outermost part, or `DERIVED`.
         rows: Those held, over all lanes.
     """
 
@@ -82,6 +99,8 @@ def store_stats(
         raw_bytes=sum(array.raw_bytes for array in arrays),
         stored_bytes=sum(array.stored_bytes for array in arrays),
         checkpoint_bytes=evicted.nbytes + sum(map(_stored_bytes, saved)) if evicted else 0,
+        derived_bytes=sum(array.raw_bytes for array in arrays if array.packing == DERIVED),
+        exceptions=sum(tally.total for tally in snapshot.tallies.values()),
     )
 
 
@@ -101,7 +120,25 @@ def buffer_stats(
 
 def array_stats(snapshot: Snapshot) -> list[ArrayStats]:
     leaves = leaf_arrays(snapshot.schema)
-    return [_measure(snapshot, x, leaves.get(x)) for x in snapshot.arrays if not is_saved(x)]
+    stored = [_measure(snapshot, x, leaves.get(x)) for x in snapshot.arrays if not is_saved(x)]
+    return [*(_measure_derived(snapshot, leaf) for leaf in snapshot.schema.derived), *stored]
+
+
+def _measure_derived(snapshot: Snapshot, leaf: DerivedLeaf) -> ArrayStats:
+    rows = snapshot.steps
+    if leaf.field == "obs" and snapshot.schema.has_final_obs:
+        finals = snapshot.arrays[final_array(snapshot.schema.final_leaves[0])]
+        rows += finals.stop - finals.start
+    return ArrayStats(
+        array="",
+        label=leaf.label,
+        shape=leaf.shape,
+        dtype=leaf.dtype,
+        packing=DERIVED,
+        rows=rows,
+        raw_bytes=rows * leaf.raw_bytes,
+        stored_bytes=0,
+    )
 
 
 def _measure(snapshot: Snapshot, name: str, holds: LeafArray | None) -> ArrayStats:
@@ -116,6 +153,8 @@ def _measure(snapshot: Snapshot, name: str, holds: LeafArray | None) -> ArraySta
     elif name == EPISODES:
         label = "episode table"
         stored_bytes += 0 if array.files else snapshot.finished.memory.nbytes  # It counts in RAM.
+    elif owners := [x for x in snapshot.schema.varying if patches_array(x) == name]:
+        label = f"overflow of {owners[0].label}"
     rows = (array.stop - array.start) * layout.lanes
     return ArrayStats(
         array=name,

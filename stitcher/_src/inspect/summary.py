@@ -43,6 +43,8 @@ class Summary:
             "raw_bytes": stats.raw_bytes,
             "stored_bytes": stats.stored_bytes,
             "checkpoint_bytes": stats.checkpoint_bytes,
+            "derived_bytes": stats.derived_bytes,
+            "exceptions": stats.exceptions,
             "ratio": stats.ratio,
             "arrays": [asdict(array) for array in self.arrays],
         }
@@ -59,6 +61,10 @@ class Summary:
         }
         if stats.checkpoint_bytes:
             facts["checkpoints"] = f"{format_bytes(stats.checkpoint_bytes)} besides the total"
+        if stats.exceptions:
+            facts["exceptions"] = f"{stats.exceptions:,} values were kept beside their packing"
+        if stats.derived_bytes:
+            facts["re-rendered"] = f"{format_bytes(stats.derived_bytes)} of the raw total"
         if self.stores:
             facts["stores"] = ", ".join(self.stores)
         if settings := [f"{k}={v}" for k, v in self.settings.items() if v is not None]:
@@ -136,7 +142,9 @@ def _sizes(x: Stats | ArrayStats) -> tuple[str, str, str]:
     """The columns `raw`, `stored` and `ratio`."""
     if not x.raw_bytes:
         return "", format_bytes(x.stored_bytes), ""
-    ratio = x.raw_bytes / x.stored_bytes if x.stored_bytes else 0.0
+    if not x.stored_bytes:
+        return format_bytes(x.raw_bytes), "", ""
+    ratio = x.raw_bytes / x.stored_bytes
     return (
         format_bytes(x.raw_bytes),
         format_bytes(x.stored_bytes),

@@ -13,17 +13,21 @@ from tqdm.auto import tqdm
 from stitcher._src.base.arrays import Ints, Mask
 from stitcher._src.index.episode_index import COLUMNS, EpisodeRanges
 from stitcher._src.index.loading import open_snapshot, read_episodes, with_episodes_if_sound
+from stitcher._src.index.locations import locate as locate_states
+from stitcher._src.index.locations import read_leaf
 from stitcher._src.index.names import (
     EPISODES,
     REMAPS,
     SEGMENTS,
     final_array,
     is_saved,
+    patches_array,
     recurrent_array,
     steps_array,
 )
 from stitcher._src.index.record import Record
 from stitcher._src.index.remaps import remap_row
+from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
 from stitcher_storage import (
     Array,
@@ -90,13 +94,18 @@ def _verify_store(folder: Folder, progress: bool) -> Report:
     shards = [(name, *x) for name in snapshot.arrays for x in _shards(record.commit, name)]
     table, (ids, episodes) = snapshot.arrays[EPISODES], _readable_episodes(snapshot)
     damaged = set(np.setdiff1d(np.arange(table.start, table.stop), ids).tolist())
+    faulty = set()
     for name, shard, rows in tqdm(shards, "Verifying", unit="file", disable=not progress):
         array = snapshot.arrays[name]
         assert array.files
         if faults := array.files.faults(shard, rows):
             files[faults[0].path] = _summary(name, array, faults)
+            faulty.add(name)
             for fault in faults:
                 damaged.update(ids[_touched(snapshot, episodes, name, fault)].tolist())
+    for leaf in snapshot.schema.varying:
+        if patches_array(leaf) in faulty:
+            damaged.update(ids[_unreadable(snapshot, episodes, leaf)].tolist())
     now = open_snapshot(folder) or snapshot  # A writer may have evicted some since.
     return Report(sorted(i for i in damaged if i >= now.episode_ids.start), files)
 
@@ -150,7 +159,8 @@ def _touched(snapshot: Snapshot, episodes: EpisodeRanges, name: str, fault: Faul
     first = np.maximum(episodes.start, snapshot.oldest_step)
     mine = np.ones(len(episodes.lane), bool)
     states = map(recurrent_array, snapshot.schema.state.leaves)
-    if name in (EPISODES, SEGMENTS, *states) or is_saved(name):
+    overflow = map(patches_array, snapshot.schema.varying)
+    if name in (EPISODES, SEGMENTS, *states, *overflow) or is_saved(name):
         return ~mine
     if name == REMAPS:
         start, stop = remap_row(episodes, first), episodes.remap_stop
@@ -165,6 +175,23 @@ def _touched(snapshot: Snapshot, episodes: EpisodeRanges, name: str, fault: Faul
         )
         mine = (episodes.lane >= fault.lanes.start) & (episodes.lane < fault.lanes.stop)
     return mine & (start < fault.rows.stop) & (stop > fault.rows.start)
+
+
+def _unreadable(snapshot: Snapshot, episodes: EpisodeRanges, leaf: Leaf) -> Mask:
+    """Which episodes cannot read a leaf. Only their rows know what they link to."""
+    lost = np.zeros(len(episodes.lane), bool)
+    first = np.maximum(episodes.start, snapshot.oldest_step)
+    stop = episodes.last_state + 1 if leaf in snapshot.schema.obs.leaves else episodes.stop
+    for i in range(len(lost)):
+        time = np.arange(first[i], max(stop[i], episodes.stop[i]))
+        try:
+            at = locate_states(snapshot, episodes.take(np.full_like(time, i)), time)
+            read_leaf(snapshot, leaf, at)
+        except DamagedStore:
+            lost[i] = True
+        except Evicted:
+            continue
+    return lost
 
 
 def _summary(name: str, array: Array, faults: list[Fault]) -> str:

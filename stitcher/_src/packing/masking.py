@@ -1,4 +1,4 @@
-"""Selects and zeroes the rows of trees, bit for bit. Packed leaves stay packed."""
+"""Selects and zeroes the rows of trees, bit for bit. Packed and derived leaves stay so."""
 
 from dataclasses import replace
 
@@ -7,29 +7,33 @@ import jax.numpy as jnp
 
 from stitcher._src.base.arrays import Array, PyTree, namespace
 from stitcher._src.base.dtypes import move
-from stitcher._src.packing.packed import Packed, Value, is_packed, unpack_tree
+from stitcher._src.packing.derived import Derived
+from stitcher._src.packing.packed import Packed, Value, is_deferred, is_packed, unpack_tree
 
 
 def masked(mask: Array, tree: PyTree) -> PyTree:
     """The tree with zeros in the rows outside `mask`. Every leaf starts with the mask's axes."""
 
-    def mask_leaf(x: Value) -> Value:
-        if isinstance(x, Packed):
+    def mask_leaf(x: Value | Derived) -> Value | Derived:
+        if isinstance(x, Packed | Derived):
             return replace(x, present=mask if x.present is None else mask & x.present)
         return move(_or_zeros, (x,), mask)
 
-    return jax.tree.map(mask_leaf, tree, is_leaf=is_packed)
+    return jax.tree.map(mask_leaf, tree, is_leaf=is_deferred)
 
 
 def select(mask: Array, yes: PyTree, no: PyTree) -> PyTree:
     """The rows of `yes` inside the mask, and of `no` outside it."""
 
-    def select_leaf(a: Value, b: Value) -> Value:
+    def select_leaf(a: Value | Derived, b: Value | Derived) -> Value | Derived:
+        if isinstance(a, Derived) and isinstance(b, Derived) and a.recipe == b.recipe:
+            sources, present = select(mask, (a.sources, a.present), (b.sources, b.present))
+            return Derived(sources, present, a.recipe)
         if is_packed(a) and is_packed(b) and (a.packing, a.dtype) == (b.packing, b.dtype):
             return replace(a, data=where(mask, a.data, b.data))
         return where(mask, *unpack_tree((a, b)))
 
-    return jax.tree.map(select_leaf, yes, no, is_leaf=is_packed)
+    return jax.tree.map(select_leaf, yes, no, is_leaf=is_deferred)
 
 
 def where(mask: Array, a: Array, b: Array) -> Array:

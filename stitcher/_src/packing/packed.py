@@ -1,11 +1,14 @@
 """A packed leaf as a pytree node, which knows how to unpack itself."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
-import numpy as np
+from jax.sharding import PartitionSpec
 
 from stitcher._src.base.arrays import Array, DType, PyTree, namespace
 from stitcher._src.base.bits import from_words, to_words
@@ -17,9 +20,26 @@ if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
 
+class Deferred(ArrayNode, ABC):
+    """Stands in a tree for an array that `unpack` makes: a packed one, or a derived one."""
+
+    dtype: DType
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @abstractmethod
+    def unpack(self) -> Array: ...
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Packed(ArrayNode):
+class Packed(Deferred):
     """Stands in a tree for an array `[..., *row_shape]`.
 
     Attributes:
@@ -41,17 +61,14 @@ class Packed(ArrayNode):
     def shape(self) -> tuple[int, ...]:
         return (*self.data.shape[:-1], *self.row_shape)
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
     def unpack(self) -> Array:
         if isinstance(self.data, jax.Array) and not fits_device(self.dtype):
             raise ValueError(
                 f"A packed {self.dtype} leaf cannot be unpacked by JAX with x64 off. Keep it as "
                 'NumPy arrays, or call jax.config.update("jax_enable_x64", True).'
             )
-        words = self.packing.decode(self.data, math.prod(self.row_shape), self.dtype)
+        decode = partial(self.packing.decode, width=math.prod(self.row_shape), dtype=self.dtype)
+        words = row_by_row(decode, self.data, self.data.ndim - 1)
         if self.present is not None:
             words = namespace(words).where(self.present[..., None], words, 0)
         return from_words(words, self.dtype).reshape(self.shape)
@@ -64,8 +81,13 @@ def is_packed(x: object) -> "TypeIs[Packed]":
     return isinstance(x, Packed)
 
 
+def is_deferred(x: object) -> "TypeIs[Deferred]":
+    return isinstance(x, Deferred)
+
+
 def unpack_tree(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x.unpack() if is_packed(x) else x, tree, is_leaf=is_packed)
+    """Unpacks the packed leaves, and computes the derived ones."""
+    return jax.tree.map(lambda x: x.unpack() if is_deferred(x) else x, tree, is_leaf=is_deferred)
 
 
 def pack(x: Array, packing: Packing, leading: int) -> Packed:
@@ -76,9 +98,24 @@ def pack(x: Array, packing: Packing, leading: int) -> Packed:
     xp, dtype, row_shape = namespace(x), x.dtype, x.shape[leading:]
     width = math.prod(row_shape)
     words = to_words(x).reshape(*x.shape[:leading], width)
-    data, column = packing.pack(words, dtype)
+    data, column = row_by_row(partial(packing.pack, dtype=dtype), words, leading)
     value = xp.take_along_axis(words, xp.maximum(column - 1, 0)[..., None], axis=-1)
     return Packed(data, column, from_words(value, dtype)[..., 0], packing, row_shape, dtype)
 
 
 pack_on_device = jax.jit(pack, static_argnums=(1, 2))
+
+
+def row_by_row(function: Callable[[PyTree], PyTree], tree: PyTree, leading: int) -> PyTree:
+    """Calls a function that treats each row of some arrays alone.
+
+    JAX cannot tell that of a gather or a reshape. So where a mesh's explicit axes split the
+    leading axes, each device calls it on its own rows.
+    """
+    traced = [jax.typeof(x) for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]
+    if not (split := [x.sharding for x in traced if any(x.sharding.spec[:leading])]):
+        return function(tree)
+    spec = PartitionSpec(*split[0].spec[:leading])
+    tree = jax.sharding.reshard(tree, split[0].update(spec=spec))
+    specs: Any = {"in_specs": (spec,), "out_specs": spec}
+    return jax.shard_map(function, mesh=split[0].mesh, check_vma=False, **specs)(tree)

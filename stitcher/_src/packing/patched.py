@@ -48,8 +48,11 @@ class Patched(Packing):
 
     def pack(self, words: Array, dtype: DType) -> tuple[Array, Array]:
         """As for any packing. The value that does not fit is the first that finds no slot."""
+        return self.patch(words, *self.try_base(words, dtype), dtype)
+
+    def patch(self, words: Array, data: Array, misfits: Array, dtype: DType) -> tuple[Array, Array]:
+        """`pack`, given what `try_base` has found."""
         xp, width = namespace(words), words.shape[-1]
-        data, misfits = self.try_base(words, dtype)
         found = positions.find(misfits, min(self.slots, width) + 1)
         at = found[..., :-1]
         values = xp.where(at > 0, xp.take_along_axis(words, xp.maximum(at - 1, 0), axis=-1), 0)

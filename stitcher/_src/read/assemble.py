@@ -13,9 +13,10 @@ from stitcher._src.base.arrays import Array, PyTree, namespace
 from stitcher._src.base.dtypes import move
 from stitcher._src.base.segment import Batch
 from stitcher._src.base.window import WindowBatch
-from stitcher._src.index.schema import Field, Leaf, Schema
+from stitcher._src.device.values import to_tree
+from stitcher._src.index.schema import Field, Schema
+from stitcher._src.packing.derived import Derived
 from stitcher._src.packing.masking import masked
-from stitcher._src.packing.packed import Packed, Value
 from stitcher._src.read.request import BatchSpec
 from stitcher._src.read.sequences import SequenceInfo
 from stitcher._src.read.stored_batch import Leaves, StoredBatch
@@ -53,12 +54,18 @@ AnyBatch: TypeAlias = Batch | WindowBatch
 
 def to_trees(stored: StoredBatch, schema: Schema, relabel: Relabeler | None) -> Drawn:
     """Gives the stored leaves their dtypes and the user's trees. Packed ones stay packed."""
+    info, origin = stored.info, stored.origin
+    is_row = origin.relabeled | True if isinstance(info, RowFlags) else info.flags.valid
 
-    def tree(field: Field | None, arrays: Leaves | None, present: Array | None = None) -> PyTree:
+    def tree(
+        field: Field | None,
+        arrays: Leaves | None,
+        present: Array | None = None,
+        known: Array = is_row,
+    ) -> PyTree:
         if field is None or arrays is None:
             return None
-        pairs = zip(field.leaves, arrays, strict=True)
-        return field.build([_to_value(leaf, rows, present) for leaf, rows in pairs])
+        return to_tree(field, arrays, present, known if present is None else present)
 
     obs = tree(schema.obs, stored.obs, stored.has_frame)
     action = tree(schema.action, stored.action)
@@ -66,10 +73,10 @@ def to_trees(stored: StoredBatch, schema: Schema, relabel: Relabeler | None) -> 
     goal = tree(schema.goal, stored.goal)
     extras = tree(schema.extras, stored.extras)
     if stored.goal_ids is None:
-        source = tree(relabel.goal_field(schema) if relabel else None, stored.goal_state)
+        field = relabel.goal_field(schema) if relabel else None
+        source = tree(field, stored.goal_state, known=origin.relabeled)
     else:
         source = stored.goal_ids.astype(own_goal(relabel, obs, goal).dtype)
-    info, origin = stored.info, stored.origin
     if isinstance(info, RowFlags):
         next_obs = tree(schema.obs, stored.next_obs, info.has_next)
         return Transitions(obs, action, reward, goal, extras, next_obs, source, info, origin)
@@ -83,18 +90,6 @@ def assemble(drawn: Drawn, gamma: Array, relabel: Relabeler | None, spec: BatchS
         return to_batch(drawn, gamma, relabel)
     scored = _ScoredSequences(drawn, relabel)
     return scored.windows(gamma) if spec.window else scored.returns(gamma)
-
-
-def _to_value(leaf: Leaf, rows: Array, present: Array | None) -> Value:
-    """Stored rows as a leaf of a batch. Those outside the mask `present` are zero bytes."""
-    if leaf.packing:
-        present = None if present is None or leaf.zero_bytes_are_zeros else present
-        return Packed(rows, None, None, leaf.packing, leaf.host_shape, leaf.host_dtype, present)
-    if leaf.key_impl:
-        keys: jax.Array = jax.random.wrap_key_data(jax.device_put(rows), impl=leaf.key_impl)
-        return keys
-    # Only narrow floats are stored as another dtype. A 64-bit leaf may have been narrowed by now.
-    return rows if leaf.stored_dtype == leaf.host_dtype else rows.view(leaf.host_dtype)
 
 
 class _ScoredSequences:
@@ -114,6 +109,8 @@ class _ScoredSequences:
 
         states = self._take(drawn.frames, slice(first_frame, first_frame + self.length))
         self.own = own_goal(relabel, states, drawn.goal)
+        if isinstance(self.own, Derived):  # Its sources may change while it does not.
+            self.own = self.own.unpack()
         self.goal = self._take(self.own, 0)
         self.changed = relabeled[..., None] | self._differs_from_first(self.own)
         self.outcome = Outcome(drawn.reward, self.flags.terminated, self.flags.truncated)

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from stitcher._src.device.deriving import check_all_given, check_unchanged, with_functions
 from stitcher._src.index.loading import with_episodes
 from stitcher._src.index.names import REMAPS
 from stitcher._src.index.record import Record
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.packing.derived import Derive
 from stitcher._src.read.pace import pace_for
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.relabel.relabeler import Relabeler, has_own_goals
@@ -52,8 +54,10 @@ class StoreFollower(SnapshotProvider):
         every: The seconds after which `poll` looks for new commits, or `None` for never.
     """
 
-    def __init__(self, root: Folder, relabel: Relabeler | None, every: float | None) -> None:
-        self.root, self._relabel, self._every = root, relabel, every
+    def __init__(
+        self, root: Folder, relabel: Relabeler | None, every: float | None, derive: Derive
+    ) -> None:
+        self.root, self._relabel, self._every, self._derive = root, relabel, every, derive
         self._followed: dict[object, _Followed] = {}
         self._stores: Sequence[StoreSnapshot] = ()
         self._lanes = 0
@@ -72,7 +76,7 @@ class StoreFollower(SnapshotProvider):
             return vars(self) | unread | {"_pace": None, "_silence": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock(), _silence=None)
+        vars(self).update({"_derive": {}} | state, _lock=threading.Lock(), _silence=None)
         self._pace = pace_for(self.root)
 
     def stores(self) -> Sequence[StoreSnapshot]:
@@ -174,11 +178,15 @@ class StoreFollower(SnapshotProvider):
     def _load(self, store: _Followed, commit: Commit, earlier: Snapshot | None) -> Snapshot:
         """The commit's snapshot. It reads only the episodes that an earlier one does not have."""
         record, relabel = Record(commit, store.folder), self._relabel
-        schema = earlier.schema if earlier else record.schema()
-        self._check_format(schema, record.settings()["autoreset"], store.folder)
+        schema = earlier.schema if earlier else with_functions(record.schema(), self._derive)
+        check_all_given(schema)
+        if not earlier:
+            self._check_format(schema, record.settings()["autoreset"], store.folder)
         arrays = open_arrays(store.folder, commit)
         arrays.pop(REMAPS, None)  # They were drawn by another relabeler.
         snapshot = record.snapshot(schema, arrays, has_own_goals=has_own_goals(schema, relabel))
+        if snapshot.probes and not (earlier and earlier.probes):
+            check_unchanged(snapshot, record.schema(check=False))
         ids, oldest = snapshot.episode_ids, snapshot.oldest_step
         if earlier:
             starts = earlier.segment_starts[np.searchsorted(earlier.segment_starts, oldest) :]
@@ -196,7 +204,7 @@ class StoreFollower(SnapshotProvider):
         return replace(snapshot, goal_counts=counts)
 
     def _check_format(self, schema: Schema, autoreset: str, folder: Folder) -> None:
-        found = schema.to_json() | {"lanes": None, "autoreset": autoreset}
+        found = schema.without_plans().to_json() | {"lanes": None, "autoreset": autoreset}
         if self._shared_format is None:
             if self._relabel:
                 self._relabel.check_schema(schema)

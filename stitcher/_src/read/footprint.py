@@ -6,7 +6,7 @@ import jax
 
 from stitcher._src.base.units import format_bytes
 from stitcher._src.device import memory
-from stitcher._src.index.schema import Leaf, Schema
+from stitcher._src.index.schema import Field, Leaf, Schema
 from stitcher._src.read.request import Request
 from stitcher._src.relabel.relabeler import Relabeler
 
@@ -26,7 +26,7 @@ def check_fits(request: Request, length: int, schema: Schema, relabel: Relabeler
             f"A batch of {request.size:,} rows{steps}{stacks} needs about {needed:,} bytes "
             f"({format_bytes(needed)}) of memory, and this process has room for "
             f"{format_bytes(room)}. Draw smaller batches or shorter windows, or pass unpack=False "
-            "if the observations are packed."
+            "if the observations are packed or derived."
         )
 
 
@@ -48,6 +48,7 @@ def _bytes_a_row(request: Request, length: int, schema: Schema, relabel: Relabel
     if request.unpack:
         frames += frames if spec.window else spec.stack  # Scratch, on some versions of JAX.
         made += frames * _unpacked(obs) + _unpacked(goal)
+        made += frames * _derived(schema.obs) + (_derived(goal_field) if goal_field else 0)
         made += (length if spec.window else 1) * _unpacked(rest)
     return read + max(indices, made)
 
@@ -59,3 +60,7 @@ def _read(leaves: Iterable[Leaf]) -> int:
 def _unpacked(leaves: Iterable[Leaf]) -> int:
     """Other leaves reach the batch as they were read."""
     return sum(leaf.raw_bytes for leaf in leaves if leaf.packing)
+
+
+def _derived(field: Field) -> int:
+    return sum(leaf.raw_bytes for leaf in field.derived)

@@ -11,8 +11,9 @@ from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.locations import Locations, locate, read_leaf
 from stitcher._src.index.names import SEGMENTS, recurrent_array, steps_array
-from stitcher._src.index.schema import Field, Leaf
+from stitcher._src.index.schema import Field, Leaf, Schema
 from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.read import widths
 from stitcher._src.read.provider import StoreSnapshot
 from stitcher._src.read.request import BatchSpec
 from stitcher._src.read.selectors.selector import Selection
@@ -58,12 +59,17 @@ def gather(
     spec: BatchSpec,
     length: int,
     *,
+    schema: Schema,
     relabel: Relabeler | None,
     unfinished: bool,
 ) -> StoredBatch:
-    """Reads the rows, or the sequences of `length` that begin at them, and draws their goals."""
+    """Reads the rows, or the sequences of `length` that begin at them, and draws their goals.
+
+    Args:
+        schema: The form to give them, from `widths`.
+    """
     snapshot, (episode, time, _) = store.snapshot, rows
-    schema, reads = snapshot.schema, Reads(snapshot, len(time))
+    reads = Reads(snapshot, len(time), schema)
     has_next = time < episode.last_state
     goals = draw_goals(snapshot, relabel, rows, has_next, random)
     goal_index = batch_index(store, goals.episode, goals.time)
@@ -144,8 +150,8 @@ class _Order(NamedTuple):
 class Reads:
     """Collects the reads of a batch, to decode each leaf's chunks once and on several cores."""
 
-    def __init__(self, snapshot: Snapshot, rows: int) -> None:
-        self._snapshot, self._rows = snapshot, rows
+    def __init__(self, snapshot: Snapshot, rows: int, schema: Schema) -> None:
+        self._snapshot, self._rows, self._schema = snapshot, rows, schema
         self._orders: dict[str, list[_Order]] = {}
 
     def order(self, field: Field, at: Locations, *, with_time: bool = False) -> list[HostArray]:
@@ -158,7 +164,7 @@ class Reads:
 
     def run(self) -> None:
         jobs = []
-        for leaf in self._snapshot.schema.leaves:
+        for leaf, target in zip(self._snapshot.schema.leaves, self._schema.leaves, strict=True):
             orders, layout = (
                 self._orders[leaf.name],
                 self._snapshot.arrays[steps_array(leaf)].layout,
@@ -167,13 +173,15 @@ class Reads:
             for together in [orders] if layout.chunk_rows > 1 else [[x] for x in orders]:
                 nbytes = sum(len(order.at.time) for order in together) * layout.row_bytes
                 nbytes = max(nbytes, self._rows * layout.chunk_bytes)
-                jobs.append((nbytes, partial(self._read, leaf, together)))
+                jobs.append((nbytes, partial(self._read, leaf, target, together)))
         jobs.sort(key=lambda job: -job[0])
         run_all([job for _, job in jobs], nbytes=jobs[0][0])
 
-    def _read(self, leaf: Leaf, orders: Sequence[_Order]) -> None:
+    def _read(self, leaf: Leaf, target: Leaf, orders: Sequence[_Order]) -> None:
         at = Locations(*map(join, zip(*(order.at for order in orders), strict=True)))
         values, start = read_leaf(self._snapshot, leaf, at), 0
+        if leaf.patched:
+            values = widths.convert(values, at.present, leaf, target)
         for order in orders:
             part = values[start : (start := start + len(order.at.time))]
             order.result[order.position] = part.reshape(*order.shape, *part.shape[1:])

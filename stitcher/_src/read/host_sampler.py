@@ -16,7 +16,9 @@ from stitcher._src.base.arrays import Floats, HostArray, Ints
 from stitcher._src.base.errors import NotReady
 from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.device.placement import no_mesh
+from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.read import widths
 from stitcher._src.read.assemble import Drawn, to_trees
 from stitcher._src.read.footprint import check_fits
 from stitcher._src.read.gather import RowRandom, gather
@@ -71,12 +73,20 @@ class HostSampler:
         provider: Where the stores come from.
         selector: How their rows are picked.
         relabel: How those get their goals.
+        patch_slots: The fewest slots that a `Patched` row has on the device.
     """
 
+    patch_slots = 0  # Not every pickle has it.
+
     def __init__(
-        self, provider: SnapshotProvider, selector: Selector, relabel: Relabeler | None
+        self,
+        provider: SnapshotProvider,
+        selector: Selector,
+        relabel: Relabeler | None,
+        patch_slots: int | None = None,
     ) -> None:
         self.provider, self.selector, self.relabel = provider, selector, relabel
+        self.patch_slots = patch_slots or 0
         self._lock = threading.Lock()  # For the selector.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -108,13 +118,18 @@ class HostSampler:
         Raises:
             NotReady: There is nothing to draw.
         """
-        return [self.to_trees(batch) for batch in self.draw_stored(random, request, count)]
+        schema, batches = self.draw_stored(random, request, count)
+        return [self.to_trees(batch, schema) for batch in batches]
 
     def draw_stored(
-        self, random: RandomStream, request: Request, count: int = 1
-    ) -> list[StoredBatch]:
-        """`draw`, with the leaves as they are stored. It asks JAX for no work."""
-        attempt = partial(self._try_to_draw, random, request, count)
+        self, random: RandomStream, request: Request, count: int = 1, schema: Schema | None = None
+    ) -> tuple[Schema, list[StoredBatch]]:
+        """`draw`, with flat leaves in the form of that schema. It asks JAX for no work.
+
+        Args:
+            schema: One that fits any row. By default it is `schema_for` the stores.
+        """
+        attempt = partial(self._try_to_draw, random, request, count, schema)
         try:
             return attempt({})
         except Evicted:
@@ -145,7 +160,12 @@ class HostSampler:
             yield Candidates(stores, distributions, starts)
 
     def read(
-        self, shares: Sequence[Share], random: RowRandom, spec: BatchSpec, length: int
+        self,
+        shares: Sequence[Share],
+        random: RowRandom,
+        spec: BatchSpec,
+        length: int,
+        schema: Schema,
     ) -> StoredBatch:
         """Reads each store's rows into their places in one flat batch."""
         relabel, unfinished = self.relabel, self.selector.unfinished
@@ -156,6 +176,7 @@ class HostSampler:
                 random.take(places),
                 spec,
                 length,
+                schema=schema,
                 relabel=relabel,
                 unfinished=unfinished,
             )
@@ -164,22 +185,34 @@ class HostSampler:
         return merge(shares, parts)
 
     @no_mesh()
-    def to_trees(self, batch: StoredBatch) -> Drawn:
-        return to_trees(batch, self.provider.stores()[0].snapshot.schema, self.relabel)
+    def to_trees(self, batch: StoredBatch, schema: Schema) -> Drawn:
+        return to_trees(batch, schema, self.relabel)
+
+    def schema_for(self, stores: Sequence[StoreSnapshot], request: Request) -> Schema:
+        """The form in which the rows of these stores travel. Hosts need not agree on a plan."""
+        schema = stores[0].snapshot.schema
+        if not schema.varying:
+            return schema
+        if request.is_global:
+            return widths.unpacked(schema)
+        slots = widths.needed([store.snapshot for store in stores], self.patch_slots)
+        return widths.with_slots(schema, slots)
 
     def update_priorities(self, time: Ints, lane: Ints, priorities: Floats) -> None:
         """Sets the priorities of rows. One that is not held is passed over."""
         with self._lock:
             self.selector.update(self.provider.stores(), time, lane, priorities)
 
-    def checked_length(self, stores: Sequence[StoreSnapshot], request: Request) -> int:
+    def checked_length(
+        self, stores: Sequence[StoreSnapshot], request: Request, schema: Schema | None = None
+    ) -> int:
         """The steps that each row of a batch spans. Raises if that would not fit in memory."""
         length = request.spec.length
         if length is None:
             unfinished = self.selector.unfinished
             longest = max(_longest_episode(x.snapshot, unfinished) for x in stores)
             length = 1 << (longest - 1).bit_length()
-        check_fits(request, length, stores[0].snapshot.schema, self.relabel)
+        check_fits(request, length, schema or self.schema_for(stores, request), self.relabel)
         return length
 
     def not_ready(self, spec: BatchSpec) -> NotReady:
@@ -205,19 +238,26 @@ class HostSampler:
         )
 
     def _try_to_draw(
-        self, stream: RandomStream, request: Request, count: int, safe_from: SafeFrom
-    ) -> list[StoredBatch]:
+        self,
+        stream: RandomStream,
+        request: Request,
+        count: int,
+        schema: Schema | None,
+        safe_from: SafeFrom,
+    ) -> tuple[Schema, list[StoredBatch]]:
         with self.candidates(request.spec, safe_from) as rows:
-            length = self.checked_length(rows.stores, request)
+            schema = schema or self.schema_for(rows.stores, request)
+            length = self.checked_length(rows.stores, request, schema)
             random = RowRandom.draw(stream, count * request.size)
             shares, total = rows.select(random.row), rows.total
-        batch = self.read(shares, random, request.spec, length)
+        batch = self.read(shares, random, request.spec, length, schema)
         if self.selector.weighted or request.is_global:
             weight = _importance_weights(shares, total, request, count)
             batch = batch._replace(origin=batch.origin._replace(weight=weight))
         arrays, structure = jax.tree.flatten(batch)
         arrays = [x.reshape(count, *request.shape, *x.shape[1:]) for x in arrays]
-        return [jax.tree.unflatten(structure, [x[i] for x in arrays]) for i in range(count)]
+        batches = [jax.tree.unflatten(structure, [x[i] for x in arrays]) for i in range(count)]
+        return schema, batches
 
     def _distributions(
         self, held: Sequence[StoreSnapshot], readable: Sequence[StoreSnapshot], spec: BatchSpec

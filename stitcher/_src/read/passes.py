@@ -73,7 +73,7 @@ def _jobs(
         Placement.of(request.placement.sharding, (len(time) % request.size,))
     size = _padded_size(request, len(time))
     length = sampler.checked_length(stores, replace(request, shape=(size,)))
-    random = random.split()
+    random, schema = random.split(), sampler.schema_for(stores, request)
 
     def read(batch: Ints, numbers: RowRandom) -> _Padded:
         real, padded = len(batch), np.arange(size) % len(batch)
@@ -82,7 +82,8 @@ def _jobs(
             times, lanes = time[batch[places]], lane[batch[places]]
             selection = Selection(stores[i].snapshot.episode_at(times, lanes), times)
             shares.append(Share(stores[i], places, selection))
-        return _Padded(sampler.to_trees(sampler.read(shares, numbers, spec, length)), real)
+        stored = sampler.read(shares, numbers, spec, length, schema)
+        return _Padded(sampler.to_trees(stored, schema), real)
 
     def shuffled() -> Iterator[Callable[[], _Padded]]:
         for _ in range(count):

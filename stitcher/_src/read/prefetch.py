@@ -19,7 +19,7 @@ from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.base.timing import HEAD_START, POLL
 from stitcher._src.device import allocator
 from stitcher._src.device.placement import on_all_hosts
-from stitcher._src.packing.packed import is_packed
+from stitcher._src.packing.packed import is_deferred
 from stitcher._src.read.assemble import Drawn
 from stitcher._src.read.cursors import Cursor, Cursors
 from stitcher._src.read.deliver import deliver, is_joined
@@ -259,5 +259,5 @@ def _added(sampler: HostSampler) -> int:
 
 def _fit(drawn: Drawn, budget: int, unpacked: bool) -> int:
     """How many batches like this one fit in `budget` bytes."""
-    leaves = jax.tree.leaves(drawn, is_leaf=is_packed if unpacked else None)
+    leaves = jax.tree.leaves(drawn, is_leaf=is_deferred if unpacked else None)
     return floor_pow2(budget // sum(x.size * x.dtype.itemsize for x in leaves))

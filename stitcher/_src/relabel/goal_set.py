@@ -86,7 +86,7 @@ class GoalSet(Relabeler):
         if not isinstance(self.achieved, str | int):
             raise TypeError(
                 f"achieved must be a key of obs, not {self.achieved!r}. Compute the mask in your "
-                "rollout, and store it with the observation."
+                "rollout and store it with the observation, or give its function to `derive`."
             )
         if self.desired == self.achieved:
             raise ValueError(f"desired={self.desired!r} must be another key than `achieved`.")
@@ -129,23 +129,27 @@ class GoalSet(Relabeler):
     def remap_dtype(self) -> DType:
         return ID_REMAP
 
+    @property
+    def host_key(self) -> Key:
+        return self.achieved
+
     def check_schema(self, schema: Schema) -> None:
         super().check_schema(schema)
         masks = schema.obs.part(self.achieved)
-        mask = masks.build(masks.leaves)
+        mask = masks.outline()
         if not isinstance(mask, Leaf) or len(mask.shape) != 1 or mask.shape[0] > MAX_GOALS:
             raise ValueError(
                 f"GoalSet needs obs[{self.achieved!r}] to be one array [T, B, G], a mask over at "
                 f"most {MAX_GOALS:,} goals. Its rows have the shape "
-                f"{masks.build([leaf.shape for leaf in masks.leaves])}."
+                f"{jax.tree.map(lambda leaf: leaf.shape, mask)}."
             )
         ids = schema.goal if self.desired is None else schema.obs.part(self.desired)
-        own = ids.build(ids.leaves)
+        own = ids.outline()
         if not isinstance(own, Leaf) or own.shape or own.host_dtype.kind not in "iu":
-            found = ids.build([f"{leaf.dtype}{list(leaf.shape)}" for leaf in ids.leaves])
+            found = jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", own)
             raise ValueError(
                 "GoalSet needs each row's own goal as one integer id [T, B], in Segment.goal or at "
-                f"the key `desired` of obs. Its rows are {found}."
+                f"the key `desired` of obs, which may be derived. Its rows are {found}."
             )
         if np.iinfo(own.host_dtype).max < mask.shape[0] - 1:
             raise ValueError(
@@ -313,7 +317,8 @@ class GoalSet(Relabeler):
         return read_runs(snapshot, self._mask(snapshot), episodes, first, self.k)
 
     def _mask(self, snapshot: Snapshot) -> Leaf:
-        return snapshot.schema.obs.part(self.achieved).leaves[0]
+        mask: Leaf = snapshot.schema.obs.part(self.achieved).outline()
+        return mask
 
     def _counts(self, snapshot: Snapshot) -> Ints:
         if snapshot.goal_counts is None:

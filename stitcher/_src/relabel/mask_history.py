@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from stitcher._src.base.arrays import HostArray, Ints, Mask
 from stitcher._src.base.ranges import expand
-from stitcher._src.index.names import steps_array
+from stitcher._src.device.values import read_any_leaf
+from stitcher._src.index.locations import in_steps
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.relabel.mask_runs import states_at_once
@@ -121,7 +122,7 @@ def rows_by_run(
 
 
 def _read(snapshot: Snapshot, mask: Leaf, lane: Ints, time: Ints) -> HostArray:
-    return snapshot.arrays[steps_array(mask)].read(time, lane)
+    return read_any_leaf(snapshot, mask, in_steps(time, lane))
 
 
 def _runs(mask: Leaf, stored: HostArray, group: Ints) -> tuple[Ints, Mask]:

@@ -6,8 +6,9 @@ import numpy as np
 
 from stitcher._src.base.arrays import Ints, Mask
 from stitcher._src.base.ranges import expand, slices
+from stitcher._src.device.values import read_any_leaf
 from stitcher._src.index.episode_index import EpisodeRanges
-from stitcher._src.index.locations import locate, read_leaf
+from stitcher._src.index.locations import locate
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
 
@@ -31,7 +32,7 @@ class MaskRuns:
     ) -> None:
         # The states of all the episodes are laid end to end.
         episode, time = expand(first, episodes.last_state + 1)
-        stored = read_leaf(snapshot, mask, locate(snapshot, episodes.take(episode), time))
+        stored = read_any_leaf(snapshot, mask, locate(snapshot, episodes.take(episode), time))
         begins = np.diff(episode, prepend=-1) != 0
         changes = begins.copy()
         changes[1:] |= (stored[1:] != stored[:-1]).any(axis=1)

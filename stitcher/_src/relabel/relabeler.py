@@ -148,10 +148,12 @@ class Relabeler(ABC):
 
     def check_schema(self, schema: Schema) -> None:
         """Raises a `ValueError` if segments like these cannot be relabeled."""
-        obs = schema.obs.build(schema.obs.leaves)
+        obs = schema.obs.outline()
         check_key("achieved", self.achieved_key, obs)
         check_key("desired", self.desired, obs)
-        if self.desired is not None and schema.goal.leaves:
+        # A derived goal may stand in for those that an old run stored.
+        is_derived = any(leaf.key == self.desired for leaf in schema.obs.derived)
+        if self.desired is not None and schema.goal.leaves and not is_derived:
             raise ValueError(
                 f"Both Segment.goal and desired={self.desired!r} give the row's own goal. "
                 "Use one of them."
@@ -200,6 +202,11 @@ class Relabeler(ABC):
     def achieved_key(self) -> Key | None:
         """The key of `obs` that goals are made from, or `None` for all of it."""
         return None if callable(self.achieved) else self.achieved
+
+    @property
+    def host_key(self) -> Key | None:
+        """The key of `obs` whose values the host reads to draw goals, if there is one."""
+        return None
 
     @property
     def relabel_chance(self) -> float:

@@ -11,7 +11,7 @@ from stitcher._src.base import trees
 from stitcher._src.base.arrays import Array, PyTree
 from stitcher._src.base.segment import Batch
 from stitcher._src.packing.masking import masked, select
-from stitcher._src.packing.packed import is_packed
+from stitcher._src.packing.packed import is_deferred
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.relabel.scoring import Outcome, ScoredRows
 
@@ -106,7 +106,7 @@ def discount(gamma: Array, has_next: Array, terminated: Array) -> Array:
 
 def _check_alike(own: PyTree, new: PyTree, leading: int) -> None:
     ours, theirs = (
-        jax.tree.map(lambda x: str(x.shape[leading:]), tree, is_leaf=is_packed)
+        jax.tree.map(lambda x: str(x.shape[leading:]), tree, is_leaf=is_deferred)
         for tree in (own, new)
     )
     if trees.flatten(ours) != trees.flatten(theirs):

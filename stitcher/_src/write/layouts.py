@@ -9,9 +9,11 @@ from stitcher._src.index.names import (
     REMAPS,
     SEGMENTS,
     final_array,
+    patches_array,
     recurrent_array,
     steps_array,
 )
+from stitcher._src.index.patches import page_bytes
 from stitcher._src.index.schema import Schema
 from stitcher._src.write.settings import Settings
 from stitcher_storage import Layout
@@ -43,12 +45,22 @@ def choose_layouts(schema: Schema, settings: Settings) -> dict[str, Layout]:
     for leaf in schema.leaves:
         shape, dtype = leaf.stored_shape, leaf.stored_dtype
         layouts[steps_array(leaf)] = Layout.for_lanes(
-            dtype.name, shape, lanes, max_rows=steps, chunk_rows=settings.chunk_steps
+            dtype.name,
+            shape,
+            lanes,
+            max_rows=steps,
+            chunk_rows=settings.chunk_steps,
+            padded=bool(leaf.patched),
         )
     for leaf in schema.final_leaves:
         shape, dtype = leaf.stored_shape, leaf.stored_dtype
         layouts[final_array(leaf)] = Layout.for_list(
             "ending", dtype.name, shape, chunk_rows=16, max_rows=episodes
+        )
+    for leaf in (leaf for leaf in schema.leaves if leaf.patched):
+        pages = min(rows, (settings.max_bytes or 2**62) // 8 // page_bytes(leaf))
+        layouts[patches_array(leaf)] = Layout.for_list(
+            "page", "uint8", (page_bytes(leaf),), chunk_rows=128, max_rows=pages
         )
     for leaf in schema.state.leaves:
         shape, dtype = leaf.stored_shape, leaf.stored_dtype

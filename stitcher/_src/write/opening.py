@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from stitcher._src.base.random_stream import Purpose, RandomStream
+from stitcher._src.device.deriving import check_all_given, check_unchanged, with_functions
 from stitcher._src.index.checkpoint import roll_back
 from stitcher._src.index.loading import with_episodes
 from stitcher._src.index.record import Record, attributes
 from stitcher._src.index.snapshot import Snapshot
-from stitcher._src.packing.parts import check_built_in
+from stitcher._src.packing.parts import Packing, check_built_in
 from stitcher._src.relabel.relabeler import has_own_goals
 from stitcher._src.write.settings import Settings
 from stitcher._src.write.stitching import Stitcher
@@ -73,7 +74,8 @@ def save(stitcher: Stitcher, path: Location) -> None:
 
 def _destination(path: Location, settings: Settings) -> Folder:
     for packing in settings.packings.values():
-        check_built_in(packing)
+        if isinstance(packing, Packing):
+            check_built_in(packing)
     return locate(path)
 
 
@@ -98,8 +100,11 @@ def _starting_point(
         _refuse_existing(folder, "Pass resume=True to continue it, or choose", commit)
     if commit and _has_steps(commit):
         record = Record(commit, folder)
-        schema = record.schema()
+        stored = record.schema()
         settings.check_continues(record.settings())
+        check_all_given(schema := with_functions(stored, settings.functions))
+        if stored.derived:
+            check_unchanged(record.snapshot(schema, open_arrays(folder, commit)), stored)
         if settings.relabel:
             settings.relabel.check_schema(schema)
         settings.check_lanes(schema.lanes)
@@ -121,7 +126,8 @@ def _go_on(
         empty = replace(commit, arrays={}, attributes=attributes(settings.to_json(), random, None))
         return Stitcher(make_store(folder, empty), settings, random, None, token)
 
-    schema, arrays = record.schema(), open_arrays(folder, commit)
+    schema = with_functions(record.schema(), settings.functions)
+    arrays = open_arrays(folder, commit)
     own_goals = has_own_goals(schema, settings.relabel)
     snapshot = with_episodes(record.snapshot(schema, arrays, has_own_goals=own_goals))
     if token:  # Before anything is rolled back, since the user may have made warnings errors.

@@ -1,70 +1,141 @@
-"""Applies a buffer's `pack` argument to the leaves of a segment."""
+"""Applies a buffer's `pack` and `derive` arguments to the leaves of a segment."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
+import jax
 import numpy as np
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import PyTree
+from stitcher._src.base.arrays import Array, Key, PyTree
 from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.segment import Segment, check_segment
-from stitcher._src.packing.packed import is_packed, pack, pack_on_device
+from stitcher._src.index.schema import Schema
+from stitcher._src.packing.derived import Recipe
+from stitcher._src.packing.packed import Packed, is_packed, pack, pack_on_device
 from stitcher._src.packing.parts import Packing, check_packing
+from stitcher._src.packing.patched import Patched
 from stitcher._src.relabel.relabeler import check_key
-from stitcher._src.write.settings import Settings
+from stitcher._src.write import spot_checks
+from stitcher._src.write.settings import AUTO, Choice, Settings
 
 
-def pack_segment(segment: Segment, settings: Settings) -> Segment:
-    """Packs a segment with any number of leading axes. It is pure, and can be traced."""
+def pack_segment(
+    segment: Segment, settings: Settings, schema: Schema | None, slots: Mapping[str, int] | None
+) -> Segment:
+    """Packs a segment with any number of leading axes. It is pure, and can be traced.
+
+    Args:
+        schema: The buffer's, if it has one yet. Without its plans, `"auto"` leaves stay raw.
+        slots: What `Patched` leaves need by now, by their names. `None` leaves them all raw.
+    """
     check_segment(segment)
     lead = np.shape(segment.terminated)
     shapes = [np.shape(x) for x in trees.flatten(replace(segment, state=None))[0]]
-    leading = len(lead)
-    if lead[-1:] == (1,) and any(shape[:leading] != lead for shape in shapes):
-        leading -= 1  # Flags shaped [..., 1].
+    if lead[-1:] == (1,) and any(shape[: len(lead)] != lead for shape in shapes):
+        lead = lead[:-1]  # Flags shaped [..., 1].
+    segment, carried = spot_checks.without_derived(segment, settings.functions)
+    checked = _check_derived(segment, carried, lead, settings, schema)
+
     packed = {}
-    for name, packings in leaf_packings(segment, leading, settings).items():
+    for name, choices in leaf_packings(segment, len(lead), settings).items():
         values, structure = trees.flatten(getattr(segment, name))
-        for i, (x, packing) in enumerate(zip(values, packings, strict=True)):
-            if packing and not is_packed(x):
-                values[i] = (pack_on_device if fits_device(x.dtype) else pack)(x, packing, leading)
+        leaves = schema.fields[name.removeprefix("final_")].leaves if schema else ()
+        for i, (x, choice) in enumerate(zip(values, choices, strict=True)):
+            leaf = leaves[i] if len(leaves) == len(values) else None
+            packing = (leaf and leaf.packing) if isinstance(choice, str) else choice
+            if not packing or is_packed(x):
+                continue
+            if not isinstance(packing, Patched):
+                values[i] = _pack(x, packing, len(lead))
+            elif slots is not None:
+                check_packing(packing, name, x.shape[len(lead) :], x.dtype)
+                needed = max(slots.get(leaf.name, 0) if leaf else 0, settings.patch_slots or 0)
+                values[i] = _pack_with_room(x, packing, needed, len(lead))
         packed[name] = structure.unflatten(values)
+    for name, leaves_by_key in checked.items():
+        packed[name] = trees.with_children(packed.get(name, getattr(segment, name)), leaves_by_key)
     return replace(segment, **packed)
 
 
 def leaf_packings(
     segment: Segment, leading: int, settings: Settings
-) -> dict[str, list[Packing | None]]:
-    """The packing of each leaf of `obs`, `final_obs`, and a `goal` that is an observation."""
+) -> dict[str, list[Choice | None]]:
+    """The packing of each stored leaf of `obs`, `final_obs`, and a `goal` that is like them."""
     if not settings.packings:
         return {}
     paths, values = trees.paths(segment.obs), trees.flatten(segment.obs)[0]
-    if unknown := settings.packings.keys() - {keys for keys, _ in paths}:
-        raise ValueError(
-            f"pack names obs{''.join(f'[{key!r}]' for key in unknown.pop())}, which is not one of "
-            f"the arrays of obs: {', '.join('obs' + path for _, path in paths)}. Give one packing "
-            "for an array, or a dict of packings by key for a tree."
-        )
-    packings = [settings.packings.get(keys) for keys, _ in paths]
+    for keys, choice in settings.packings.items():
+        if not any((x[: len(keys)] if choice == AUTO else x) == keys for x, _ in paths):
+            raise ValueError(
+                f"pack names obs{''.join(f'[{key!r}]' for key in keys)}, which is not one of "
+                f"the arrays of obs: {', '.join('obs' + path for _, path in paths)}. Give one "
+                "packing for an array, or a dict of packings by key for a tree."
+                + " A derived leaf is not stored, so it takes none."
+                * bool(settings.functions)
+            )
+    packings = [_choice(keys, x, settings) for (keys, _), x in zip(paths, values, strict=True)]
     for (_, path), x, packing in zip(paths, values, packings, strict=True):
-        if packing:
+        if isinstance(packing, Packing):
             check_packing(packing, "obs" + path, x.shape[leading:], x.dtype)
     found = {"obs": packings}
-    if _alike(segment.final_obs, segment.obs):
+    if trees.alike(segment.final_obs, segment.obs):
         found["final_obs"] = packings
     relabel = settings.relabel
     key = relabel.achieved_key if relabel else None
+    if key in settings.functions:
+        return found
     check_key("achieved", key, segment.obs)
     source = segment.obs if key is None else trees.child(segment.obs, key)
-    if _alike(segment.goal, source) and not (relabel and callable(relabel.achieved)):
+    if trees.alike(segment.goal, source) and not (relabel and callable(relabel.achieved)):
         pairs = zip(paths, packings, strict=True)
         found["goal"] = [packing for (keys, _), packing in pairs if key is None or keys[0] == key]
     return found
 
 
-def _alike(a: PyTree, b: PyTree) -> bool:
-    (xs, ours), (ys, theirs) = trees.flatten(a), trees.flatten(b)
-    return ours == theirs and all(
-        np.shape(x) == y.shape and getattr(x, "dtype", None) == y.dtype
-        for x, y in zip(xs, ys, strict=True)
-    )
+def _choice(keys: tuple[Key, ...], x: Array, settings: Settings) -> Choice | None:
+    """`"auto"` holds for all the leaves under its key that can be packed."""
+    if any(settings.packings.get(keys[:depth]) == AUTO for depth in range(len(keys) + 1)):
+        return AUTO if isinstance(x.dtype, np.dtype) and x.dtype.kind != "c" else None
+    return settings.packings.get(keys)
+
+
+def _pack(x: Array, packing: Packing, leading: int) -> Packed:
+    packed: Packed = (pack_on_device if fits_device(x.dtype) else pack)(x, packing, leading)
+    return packed
+
+
+def _pack_with_room(x: Array, packing: Patched, slots: int, leading: int) -> Packed:
+    """Where the values are known, it takes as many slots as they need."""
+    slots = max(slots, packing.slots)
+    while True:
+        packed = _pack(x, replace(packing, slots=slots), leading)
+        column = packed.misfit_column
+        if isinstance(column, jax.core.Tracer) or not (column is not None and column.any()):
+            return packed
+        slots *= 4
+
+
+def _check_derived(
+    segment: Segment,
+    carried: Mapping[tuple[str, Key], PyTree],
+    lead: tuple[int, ...],
+    settings: Settings,
+    schema: Schema | None,
+) -> dict[str, dict[Key, spot_checks.Checked]]:
+    """For each field, what stands for the derived leaves that it carried."""
+    known = {x.key: x.recipe for x in schema.obs.derived} if schema else {}
+    checked: dict[str, dict[Key, spot_checks.Checked]] = {}
+    for (name, key), x in carried.items():
+        if x is None or (function := settings.functions[key]) is None:
+            continue
+        stored = getattr(segment, name)
+        recipe = known.get(key) or Recipe.trace(key, function, stored, len(lead))
+        spot_checks.check_carried(key, f"{name}[{key!r}]", x, recipe, lead)
+        if not isinstance(x, spot_checks.Checked):
+            count = spot_checks.ROWS_A_SEGMENT if len(lead) > 1 else 1  # Or it is one step.
+            values = trees.flatten(stored)[0]
+            rows = spot_checks.rows_by_content((values, segment.action), lead, count)
+            x = spot_checks.spot_check(recipe, values, x, lead, rows)
+        checked.setdefault(name, {})[key] = x
+    return checked

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, get_args
+from typing import Any, Final, Literal, TypeAlias, TypeVar, get_args
 
 from stitcher._src.base.arrays import DType, Ints, Key, PyTree
 from stitcher._src.base.checks import check_choice, check_int
 from stitcher._src.base.segment import Autoreset
+from stitcher._src.packing.derived import Derive, check_derive
 from stitcher._src.packing.parts import Packing
 from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
 from stitcher_storage import floor_pow2
 
 Time = TypeVar("Time", int, Ints)
+
+AUTO: Final = "auto"
+Choice: TypeAlias = Packing | Literal["auto"]
 
 
 @dataclass
@@ -19,7 +23,9 @@ class Settings:
     """`EpisodeBuffer` gives the meaning of each.
 
     Attributes:
-        packings: Each packing in `pack`, by the keys that lead to its leaf in `obs`.
+        packings: Each packing in `pack`, by the keys that lead to its leaf in `obs`. Those of
+            `"auto"` may lead to a subtree.
+        functions: `derive`, as a dict.
     """
 
     capacity: int
@@ -29,7 +35,10 @@ class Settings:
     max_bytes: int | None = None
     chunk_steps: int | None = None
     keep_checkpoints: int | None = None
-    packings: dict[tuple[Key, ...], Packing] = field(init=False)
+    derive: Derive | None = None
+    patch_slots: int | None = None
+    packings: dict[tuple[Key, ...], Choice] = field(init=False)
+    functions: Derive = field(init=False)
 
     def __post_init__(self) -> None:
         self.capacity = check_int("capacity", self.capacity, 1)
@@ -42,7 +51,10 @@ class Settings:
                 raise ValueError(f"chunk_steps must be a power of two, not {self.chunk_steps}.")
         if self.keep_checkpoints is not None:
             self.keep_checkpoints = check_int("keep_checkpoints", self.keep_checkpoints, 0)
+        if self.patch_slots is not None:
+            self.patch_slots = check_int("patch_slots", self.patch_slots, 1)
         check_relabeler(self.relabel)
+        self.functions = check_derive(self.derive, may_leave_out=False)
         self.packings = dict(_packings(self.pack, ()))
 
     @property
@@ -65,11 +77,12 @@ class Settings:
     def to_json(self) -> dict[str, Any]:
         """The settings that decide what a store's bytes mean, and so can never change."""
         packings = sorted(self.packings.items(), key=lambda item: repr(item[0]))
+        pack = [[list(keys), x if isinstance(x, str) else x.to_json()] for keys, x in packings]
         return {
             "autoreset": self.autoreset,
             "strategy": self.relabel.strategy_name if self.relabel else None,
             "k": self.relabel.k if self.relabel else None,
-            "pack": [[list(keys), packing.to_json()] for keys, packing in packings] or None,
+            "pack": pack or None,
         }
 
     def check_continues(self, stored: Mapping[str, Any]) -> None:
@@ -90,9 +103,11 @@ class Settings:
             )
 
 
-def _packings(pack: PyTree, keys: tuple[Key, ...]) -> Iterator[tuple[tuple[Key, ...], Packing]]:
+def _packings(pack: PyTree, keys: tuple[Key, ...]) -> Iterator[tuple[tuple[Key, ...], Choice]]:
     if isinstance(pack, Packing):
         yield keys, pack
+    elif isinstance(pack, str) and pack == AUTO:
+        yield keys, AUTO
     elif isinstance(pack, Mapping):
         for key, value in pack.items():
             yield from _packings(value, (*keys, key))
@@ -101,6 +116,6 @@ def _packings(pack: PyTree, keys: tuple[Key, ...]) -> Iterator[tuple[tuple[Key, 
         yield from _packings(dict(zip(names, pack, strict=True)), keys)
     elif pack is not None:
         raise TypeError(
-            "pack must be a packing, such as stitcher.craftax.packing(env_name), or a dict of "
-            f"packings by key of obs, not {pack!r}."
+            'pack must be a packing, such as stitcher.craftax.packing(env_name), or "auto", or a '
+            f"dict of those by key of obs, not {pack!r}."
         )

@@ -1,7 +1,7 @@
 """Brings a segment to the host: `send` starts on the caller's thread, `receive` ends on ours."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,16 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Array, HostArray, Mask
+from stitcher._src.base.arrays import Array, HostArray, Ints, Mask
 from stitcher._src.base.dtypes import fits_device, is_prng_key
-from stitcher._src.base.errors import PackingError
+from stitcher._src.base.errors import DeriveError, PackingError
 from stitcher._src.device.bundle import Bundle
 from stitcher._src.device.lanes import Device, is_spread
 from stitcher._src.device.placement import no_mesh
 from stitcher._src.index.boundaries import RUNNING, TERMINATED, TRUNCATED
+from stitcher._src.index.names import final_array, steps_array
+from stitcher._src.index.patches import Exceptions
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.packing.packed import Packed, Value, is_packed, pack, pack_on_device
 from stitcher._src.packing.parts import Packing
+from stitcher._src.packing.patched import Patched
+from stitcher._src.write import patching, spot_checks
+from stitcher._src.write.spot_checks import Checked
 from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
 _OBJECT_BYTES = 4096  # Roughly what Python adds, so that tiny segments fill the queue too.
@@ -36,6 +41,8 @@ class PendingSegment(NamedTuple):
             copied on the device.
         finals_selected: Whether the final observations are already just those that end an episode.
         device: The caller's `jax.default_device`, which holds for one thread alone.
+        spares: The `Patched` ones of the bundled arrays, raw. They are fetched if slots run out.
+        from_callback: Whether it comes from `in_jit`, so that the writer must not use JAX on it.
     """
 
     schema: Schema
@@ -45,6 +52,8 @@ class PendingSegment(NamedTuple):
     finals_selected: bool
     nbytes: int
     device: Device
+    spares: dict[int, jax.Array]
+    from_callback: bool
 
 
 class HostSegment(NamedTuple):
@@ -55,6 +64,8 @@ class HostSegment(NamedTuple):
         state: `[1, B, ...]`: the recurrent state.
         finals: The rows of `final_obs` that end an episode, by time and then by lane.
         endings: `[T, B]`: `RUNNING`, `TERMINATED` or `TRUNCATED`.
+        exceptions: Those of each `Patched` leaf, by the name of its array of steps or of finals.
+        probes: `[N, 6]` for each derived leaf: the step, lane and digest of the rows it computed.
     """
 
     schema: Schema
@@ -62,21 +73,41 @@ class HostSegment(NamedTuple):
     state: list[HostArray]
     finals: list[HostArray]
     endings: NDArray[np.int8]
+    exceptions: Mapping[str, Exceptions] = {}
+    probes: Sequence[Ints] = ()
 
 
 def queued_bytes(segment: ValidSegment) -> int:
     """The memory that a segment takes while it is in the queue."""
     schema, length, arrays = segment
     leaves = (*schema.leaves, *schema.final_leaves)
-    row = sum(
-        leaf.raw_bytes if isinstance(x, np.ndarray) else leaf.stored_bytes  # NumPy waits unpacked.
-        for leaf, x in zip(leaves, arrays.steps + arrays.finals, strict=True)
-    )
+    row = sum(map(_waiting_bytes, leaves, arrays.steps + arrays.finals))
     state = sum(leaf.raw_bytes for leaf in schema.state.leaves)
     return ((row + len(arrays.flags)) * length + state) * schema.lanes + _OBJECT_BYTES
 
 
-def send(segment: ValidSegment, nbytes: int, *, copy: bool, writer_is_idle: bool) -> PendingSegment:
+def with_spot_checks(segment: ValidSegment, rows: Array) -> ValidSegment:
+    """The segment with its derived leaves `Checked` in these flat rows. It is pure."""
+    schema, length, arrays = segment
+    stored = dict(zip((leaf.name for leaf in schema.leaves), arrays.steps, strict=True))
+    checked = []
+    for leaf, x in zip(schema.derived, arrays.derived, strict=True):
+        values = [stored[source.name] for source in schema.fields[leaf.field].leaves]
+        if not isinstance(x, Checked):
+            recipe, lead = leaf.checked_recipe(), (length, schema.lanes)
+            x = spot_checks.spot_check(recipe, values, x, lead, rows)
+        checked.append(x)
+    return segment._replace(arrays=arrays._replace(derived=checked))
+
+
+def send(
+    segment: ValidSegment,
+    nbytes: int,
+    *,
+    copy: bool,
+    writer_is_idle: bool,
+    from_callback: bool = False,
+) -> PendingSegment:
     """Takes the segment from its caller and starts the copy to the host. Waits for no device.
 
     Starting one array's copy takes a GPU's host 0.15 ms, so small ones are left to an idle writer.
@@ -103,65 +134,136 @@ def send(segment: ValidSegment, nbytes: int, *, copy: bool, writer_is_idle: bool
         needs_work = copy or (not is_packed(x) and (packing or is_prng_key(x)))
         (to_bundle if on_device and needs_work else direct)[i] = x
     bundled = None
+    spares = {
+        i: x
+        for i, x in to_bundle.items()
+        if isinstance(x, jax.Array) and isinstance(packings[i], Patched)
+    }
     if to_bundle:
         with no_mesh():  # Joining leaves that lie on several devices would move them between those.
             bundled = _pack_and_copy(to_bundle, packings, not is_spread(to_bundle))
+            spares = jax.tree.map(jnp.copy, spares) if copy else spares
     early = [x for x in jax.tree.leaves(direct) if x.nbytes >= _SMALL_BYTES or not writer_is_idle]
     for x in jax.tree.leaves([early, bundled]):
         if isinstance(x, jax.Array):
             x.copy_to_host_async()
     device = jax.default_device.value
-    return PendingSegment(schema, structure, direct, bundled, selected, nbytes, device)
+    return PendingSegment(
+        schema, structure, direct, bundled, selected, nbytes, device, spares, from_callback
+    )
 
 
 def receive(segment: PendingSegment, number: int) -> HostSegment:
     """Waits for a segment, the buffer's `number`-th, and packs what is still raw.
 
     Raises:
-        PackingError: A value does not fit its packing.
+        PackingError: A value does not fit its packing, or is not what its function derives.
     """
     schema, values = segment.schema, segment.direct
     if segment.bundled:
         values = values | jax.tree.map(np.asarray, segment.bundled).open()
-    arrays: SegmentArrays = segment.structure.unflatten(values[i] for i in range(len(values)))
-    endings = _endings(arrays.flags)
+    positions = range(len(values))
+    arrays: SegmentArrays = segment.structure.unflatten(values[i] for i in positions)
+    spares: SegmentArrays = segment.structure.unflatten(map(segment.spares.get, positions))
+    arrival = _Arrival(segment, number, endings := _endings(arrays.flags))
     finals = arrays.finals if segment.finals_selected else _ending_rows(arrays.finals, endings)
-
-    def stored(leaf: Leaf, x: Value, *, final: bool = False) -> HostArray:
-        if leaf.packing and not is_packed(x):
-            # The number of final rows varies, and each new number would compile again.
-            on_device = fits_device(leaf.host_dtype) and not final
-            x = np.asarray(x, leaf.host_dtype)
-            with jax.default_device(segment.device):
-                x = (pack_on_device if on_device else pack)(x, leaf.packing, 1 if final else 2)
-        if not is_packed(x):
-            return np.ascontiguousarray(x, leaf.host_dtype).view(leaf.stored_dtype)
-        if np.count_nonzero(np.asarray(x.misfit_column)):
-            rows = endings != RUNNING if final else np.ones(endings.shape, bool)
-            raise _packing_error(x, number, f"final_{leaf.label}" if final else leaf.label, rows)
-        return np.ascontiguousarray(x.data)
-
+    final = functools.partial(arrival.stored, final=True)
     return HostSegment(
         schema,
-        [stored(*pair) for pair in zip(schema.leaves, arrays.steps, strict=True)],
-        [stored(*pair)[None] for pair in zip(schema.state.leaves, arrays.state, strict=True)],
-        [stored(*pair, final=True) for pair in zip(schema.final_leaves, finals, strict=True)],
+        list(map(arrival.stored, schema.leaves, arrays.steps, spares.steps)),
+        [x[None] for x in map(arrival.stored, schema.state.leaves, arrays.state)],
+        list(map(final, schema.final_leaves, finals, spares.finals)),
         endings,
+        arrival.exceptions,
+        list(map(arrival.probes, schema.derived, arrays.derived)),
     )
 
 
+class _Arrival:
+    """Gives the arrays of one segment their stored form, and collects their `exceptions`."""
+
+    def __init__(self, segment: PendingSegment, number: int, endings: NDArray[np.int8]) -> None:
+        self._segment, self._number, self._ended = segment, number, endings != RUNNING
+        self.exceptions: dict[str, Exceptions] = {}
+
+    def stored(
+        self, leaf: Leaf, x: Value, spare: Value | None = None, *, final: bool = False
+    ) -> HostArray:
+        """Of the rows `[T, B, ...]` or, if `final`, of those `[N, ...]` that end an episode."""
+        if leaf.packing and not is_packed(x):
+            x = spare = np.asarray(x, leaf.host_dtype)
+            # The number of final rows varies, and each new number would compile again.
+            if fits_device(leaf.host_dtype) and not (final or self._segment.from_callback):
+                with jax.default_device(self._segment.device):
+                    x = pack_on_device(x, leaf.packing, 2)
+            elif not leaf.patched:
+                x = pack(x, leaf.packing, 1 if final else 2)
+        if is_packed(x) and not (leaf.patched and spare is not None):
+            self._check(x, f"final_{leaf.label}" if final else leaf.label, final=final)
+        if leaf.patched:
+            return self._patched(leaf, x, spare, final)
+        if is_packed(x):
+            return np.ascontiguousarray(x.data)
+        return np.ascontiguousarray(x, leaf.host_dtype).view(leaf.stored_dtype)
+
+    def probes(self, leaf: Leaf, x: Checked) -> Ints:
+        self._check(x, leaf.label, final=False)
+        at = np.argwhere(np.asarray(x.misfit_column) != spot_checks.UNCHECKED)
+        return np.concatenate([at, np.asarray(x.digest)[*at.T]], axis=1, dtype=np.int64)
+
+    def _patched(self, leaf: Leaf, x: Value, spare: Value | None, final: bool) -> HostArray:
+        lead = x.shape[: 1 if final else 2]
+        if not is_packed(x):
+            blocks = patching.pack_on_host(leaf, np.reshape(x, (-1, *leaf.shape)))
+            rows, found = patching.split(leaf, blocks)
+        else:
+            rows, found = patching.split(leaf, [np.asarray(x.data).reshape(-1, x.data.shape[-1])])
+            if len(at := np.flatnonzero(np.asarray(x.misfit_column))):
+                step, lane = np.argwhere(self._rows(final))[at].T
+                rows, found = patching.mended(leaf, rows, found, at, np.asarray(spare)[step, lane])
+        self.exceptions[final_array(leaf) if final else steps_array(leaf)] = found
+        return rows.reshape(*lead, *leaf.stored_shape)
+
+    def _check(self, x: Packed | Checked, label: str, *, final: bool) -> None:
+        """Raises the error for the first value that does not fit, if there is one."""
+        columns = np.ravel(np.asarray(x.misfit_column))
+        if not len(wrong := np.flatnonzero(columns > 0)):
+            return
+        step, lane = np.argwhere(self._rows(final))[wrong[0]].tolist()
+        value = np.ravel(np.asarray(x.misfit_value))[wrong[0]].item()
+        facts = self._number, label, int(columns[wrong[0]]) - 1, value, step, lane
+        if isinstance(x, Checked):
+            raise DeriveError(*facts)
+        raise PackingError(*facts, x.packing.slots if isinstance(x.packing, Patched) else None)
+
+    def _rows(self, final: bool) -> Mask:
+        return np.asarray(self._ended | (not final))
+
+
 def pack_arrays(segment: ValidSegment) -> SegmentArrays:
-    """A segment's arrays, packed, and with PRNG keys as their data. It is pure."""
+    """A segment's arrays, packed, and with PRNG keys as their data. It is pure.
+
+    `Patched` leaves stay as they are, since only the host can grow a row.
+    """
     values, structure = trees.flatten(segment.arrays)
-    arrays: SegmentArrays = structure.unflatten(map(_to_stored, values, _packings(segment)))
+    packings = (None if isinstance(x, Patched) else x for x in _packings(segment))
+    arrays: SegmentArrays = structure.unflatten(map(_to_stored, values, packings))
     return arrays
+
+
+def _waiting_bytes(leaf: Leaf, x: Value) -> int:
+    if isinstance(x, np.ndarray):  # NumPy waits unpacked.
+        return leaf.raw_bytes
+    if is_packed(x):
+        return x.data.shape[-1]
+    return leaf.stored_bytes + (leaf.raw_bytes if leaf.patched else 0)
 
 
 def _packings(segment: ValidSegment) -> tuple[Packing | None, ...]:
     """That of each of a segment's arrays, by its flat position."""
-    schema = segment.schema
+    schema, _, arrays = segment
     leaves = (*schema.leaves, *schema.state.leaves, *schema.final_leaves)
-    return (*(leaf.packing for leaf in leaves), *[None] * len(segment.arrays.flags))
+    return (*(leaf.packing for leaf in leaves), *[None] * (len(arrays.flags) + len(arrays.derived)))
 
 
 def _to_stored(x: Value, packing: Packing | None) -> Value:
@@ -204,11 +306,3 @@ def _ending_rows(values: list[Value], endings: NDArray[np.int8]) -> list[Value]:
     """The rows of leaves `[T, B, ...]` that end an episode, on the host."""
     ended = endings != RUNNING
     return list(jax.tree.map(lambda x: np.asarray(x)[ended], values))
-
-
-def _packing_error(x: Packed, number: int, label: str, rows: Mask) -> PackingError:
-    """The error for the first value that does not fit. `x` holds the `rows` `[T, B]`."""
-    columns, values = np.ravel(np.asarray(x.misfit_column)), np.ravel(np.asarray(x.misfit_value))
-    row = np.flatnonzero(columns)[0]
-    step, lane = np.argwhere(rows)[row].tolist()
-    return PackingError(number, label, int(columns[row]) - 1, values[row].item(), step, lane)

@@ -1,6 +1,7 @@
 """Checks a segment against the schema, or makes the schema from it. Nothing here reads values."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,11 +14,15 @@ from stitcher._src.base import trees
 from stitcher._src.base.arrays import Array, PyTree
 from stitcher._src.base.dtypes import dtype_name
 from stitcher._src.base.segment import Segment, check_segment
+from stitcher._src.device.deriving import with_functions
 from stitcher._src.index.names import new_leaf_name
 from stitcher._src.index.schema import FIELDS, Field, Leaf, Schema
 from stitcher._src.packing.packed import Value, is_packed
+from stitcher._src.packing.parts import Packing
+from stitcher._src.packing.patched import Patched
 from stitcher._src.write.pack import leaf_packings
-from stitcher._src.write.settings import Settings
+from stitcher._src.write.settings import AUTO, Settings
+from stitcher._src.write.spot_checks import check_carried, without_derived
 from stitcher_storage.layout import MAX_LANES, MAX_ROW_AXES, MAX_ROW_BYTES
 
 _SKIPPED = "Nothing was added. If you skip this segment, call truncate() before the next."
@@ -36,12 +41,15 @@ class SegmentArrays(NamedTuple):
         state: `[B, ...]`: those of the recurrent state.
         finals: `[T, B, ...]`: those of `final_obs`.
         flags: `[T, B]`: `terminated`, then `truncated` if there is one.
+        derived: `[T, B, ...]`: for each derived leaf, the segment's own, or `None`. They become
+            `Checked` before they are sent.
     """
 
     steps: list[Value]
     state: list[Value]
     finals: list[Value]
     flags: list[Array]
+    derived: Sequence[Any] = ()
 
 
 class ValidSegment(NamedTuple):
@@ -52,8 +60,13 @@ class ValidSegment(NamedTuple):
     arrays: SegmentArrays
 
 
-def validate(segment: Segment, schema: Schema | None, settings: Settings) -> ValidSegment:
+def validate(
+    segment: Segment, schema: Schema | None, settings: Settings, plans: Schema | None = None
+) -> ValidSegment:
     """Checks a segment, the first of a store if `schema` is `None`.
+
+    Args:
+        plans: Another schema, from which the `"auto"` leaves of a new one take their packings.
 
     Raises:
         ValueError: It has a wrong shape, dtype or tree.
@@ -63,9 +76,13 @@ def validate(segment: Segment, schema: Schema | None, settings: Settings) -> Val
     if segment.truncated is not None:
         flags.append(_per_row("truncated", segment.truncated))
     segment = replace(segment, reward=_per_row("reward", segment.reward))
+    segment, carried = without_derived(segment, settings.functions)
     steps, lanes = flags[0].shape
     if schema is None:
         schema = _infer(segment, lanes, settings)
+        if plans and schema.awaits_plans and not plans.awaits_plans:
+            ours = {leaf.name for leaf in schema.leaves if leaf.auto}
+            schema = schema.with_plans({x.name: x.packing for x in plans.leaves if x.name in ours})
     try:
         if lanes != schema.lanes:
             raise ValueError(_lanes_changed(schema.lanes, steps, lanes))
@@ -81,11 +98,14 @@ def validate(segment: Segment, schema: Schema | None, settings: Settings) -> Val
         state, structures["state"] = _match("state", segment, schema.state, schema, (lanes,))
         if schema.has_final_obs:
             finals, _ = _match("final_obs", segment, schema.obs, schema, (steps, lanes))
+        derived = [carried.get((leaf.field, leaf.key)) for leaf in schema.derived]
+        for leaf, x in zip(schema.derived, derived, strict=True):
+            check_carried(leaf.key, leaf.label, x, leaf.checked_recipe(), (steps, lanes))
     except ValueError as error:
         raise ValueError(f"{error} {_SKIPPED}") from None
     if schema.from_store:
-        schema = schema.with_structures(structures)
-    return ValidSegment(schema, steps, SegmentArrays(leaves, state, finals, flags))
+        schema = with_functions(schema.with_structures(structures), settings.functions)
+    return ValidSegment(schema, steps, SegmentArrays(leaves, state, finals, flags, derived))
 
 
 def _infer(segment: Segment, lanes: int, settings: Settings) -> Schema:
@@ -97,7 +117,8 @@ def _infer(segment: Segment, lanes: int, settings: Settings) -> Schema:
             'Leave final_obs out, or use autoreset="same_step".'
         )
     if not jax.tree.leaves(segment.obs):
-        raise ValueError("obs holds no array.")
+        besides = " besides the derived ones" * bool(settings.functions)
+        raise ValueError(f"obs holds no array{besides}.")
     leading = dict.fromkeys(FIELDS, 2) | {"state": 1}
     descriptions = {name: _describe(getattr(segment, name), name) for name in leading}
     for name in leading:
@@ -112,12 +133,15 @@ def _infer(segment: Segment, lanes: int, settings: Settings) -> Schema:
         values, structure = trees.flatten(tree)
         leaves = []
         for i, ((keys, path), x) in enumerate(zip(trees.paths(tree), values, strict=True)):
-            packing = packings[name][i] if name in packings else None
+            choice = packings[name][i] if name in packings else None
+            packing, auto = choice if isinstance(choice, Packing) else None, choice == AUTO
             array, shape = new_leaf_name(name, keys, taken), x.shape[leading[name] :]
-            leaves.append(Leaf(name + path, array, shape, dtype_name(x.dtype), packing))
+            leaves.append(Leaf(name + path, array, shape, dtype_name(x.dtype), packing, auto))
         fields[name] = Field(descriptions[name], tuple(leaves), structure)
     state = fields.pop("state")
-    schema = Schema(lanes, fields, state, segment.final_obs is not None)
+    awaits_plans = any(leaf.auto for leaf in fields["obs"].leaves)
+    schema = Schema(lanes, fields, state, segment.final_obs is not None, awaits_plans)
+    schema = with_functions(schema, settings.functions)
     if settings.relabel:
         settings.relabel.check_schema(schema)
     return schema
@@ -146,11 +170,16 @@ def _match(
         if dtype_name(x.dtype) != leaf.dtype:
             raise ValueError(f"{label} has dtype {dtype_name(x.dtype)}; expected {leaf.dtype}.")
         if is_packed(x):
-            if x.packing != leaf.packing or x.misfit_column is None:
+            if _base(x.packing) != _base(leaf.packing) or x.misfit_column is None:
                 raise ValueError(f"{label} was not packed by this buffer's pack().")
             if x.row_shape != leaf.shape:  # `pack` took a row's axis of size 1 for a leading one.
                 values[i] = replace(jax.tree.map(lambda a: a[:, :, 0], x), row_shape=leaf.shape)
     return values, structure
+
+
+def _base(packing: Packing | None) -> object:
+    """A packing, whatever its slots."""
+    return [packing.packing] if isinstance(packing, Patched) else packing
 
 
 def _describe(tree: PyTree, name: str) -> Any:

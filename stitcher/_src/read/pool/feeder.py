@@ -13,6 +13,7 @@ from stitcher._src.base.arrays import NamedArrays
 from stitcher._src.base.errors import NotReady
 from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.base.timing import HEAD_START
+from stitcher._src.read import widths
 from stitcher._src.read.host_sampler import HostSampler, SafeFrom, Share, merge
 from stitcher._src.read.pool import records
 from stitcher._src.read.pool.layout import PoolLayout
@@ -37,6 +38,10 @@ class Feeder:
 
     All that is random is decided before a call returns, on the snapshots of that moment. So what
     is read does not depend on how fast the threads are.
+
+    Attributes:
+        slots: Those of the last pool that was made or refilled. A checkpoint keeps them, so that
+            the template for a saved pool has its shapes.
     """
 
     def __init__(self, sampler: HostSampler, random: RandomStream) -> None:
@@ -45,6 +50,7 @@ class Feeder:
         self._lock = threading.Lock()
         self._ahead: dict[PoolLayout, _Ahead] = {}
         self._restored: list[NamedArrays] = []  # What was read ahead before a checkpoint.
+        self.slots: widths.Slots = {}
 
     def __reduce__(self) -> tuple[type, tuple[HostSampler, RandomStream]]:
         return Feeder, (self._sampler, self._random)
@@ -54,6 +60,7 @@ class Feeder:
 
         Raises:
             NotReady: There is nothing to draw.
+            Outgrown: Some rows have too many exceptions for this layout.
         """
         with self._lock:
             self._ahead.pop(layout, None)  # Those are older than these, and must not follow them.
@@ -130,7 +137,7 @@ class Feeder:
 
     def _read_ahead(self, layout: PoolLayout, count: int, send: Send) -> None:
         wanted = threading.Event()
-        with contextlib.suppress(NotReady), contextlib.ExitStack() as files:
+        with contextlib.suppress(NotReady, widths.Outgrown), contextlib.ExitStack() as files:
             files.enter_context(self._sampler.provider.hold())
             jobs = self._jobs(layout, count, send, {})
             pieces = self._thread.submit(_run_soon, jobs, wanted)
@@ -153,6 +160,7 @@ class Feeder:
         jobs: list[_Job] = []
         with self._sampler.candidates(layout.spec, safe_from) as rows:
             layout.check_source(rows.stores[0].snapshot.schema, self._sampler.relabel)
+            widths.check_fit([store.snapshot for store in rows.stores], layout.schema)
             read = partial(_read, layout, send, self._sampler.selector.unfinished, rows.total)
             for size in _sizes(count, layout.piece):
                 random = self._random.split()

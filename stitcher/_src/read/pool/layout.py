@@ -97,6 +97,9 @@ class PoolLayout:
         spec, sharding = check_form(rows, form, relabel)
         return cls(int(rows), spec, sharding, relabel, _describe(schema), schema)
 
+    def with_schema(self, schema: Schema) -> Self:
+        return replace(self, leaves=_describe(schema), schema=schema)
+
     @cached_property
     def without_relabeler(self) -> "PoolLayout":
         return replace(self, relabel=None)
@@ -209,7 +212,17 @@ class PoolLayout:
             )
         if schema is None or schema is self.schema:
             return
-        ours, theirs = ((*x.leaves, *x.state.leaves) for x in (self.schema, schema))
+        # Whether the rows of these fit is for `widths.check_fit` to say.
+        varying = dict.fromkeys(leaf.name for leaf in schema.varying)
+        ours, theirs = (
+            [
+                replace(x, packing=None, auto=False) if x.name in varying else x
+                for x in (*each.leaves, *each.state.leaves, *each.derived)
+            ]
+            for each in (self.schema, schema)
+        )
+        if any(x.packing and not x.patched for x in self.schema.leaves if x.name in varying):
+            ours = list(self.schema.leaves)
         if ours != theirs:
             raise ValueError(
                 f"This pool is for other segments: it has {_unmatched(ours, theirs)} where the "
@@ -252,4 +265,5 @@ def _unmatched(leaves: Sequence[Leaf], others: Sequence[Leaf]) -> str:
 
 def _describe(schema: Schema) -> Hashable:
     """A schema's leaves and trees. Its lanes play no part in a pool."""
-    return tuple((x.leaves, x.structure) for x in (*schema.fields.values(), schema.state))
+    fields = (*schema.fields.values(), schema.state)
+    return tuple((x.leaves, x.derived, x.structure) for x in fields)

@@ -9,7 +9,7 @@ import numpy as np
 
 from stitcher._src.base.arrays import HostArray
 from stitcher._src.read.pool.layout import PoolLayout, Stretches
-from stitcher._src.read.pool.pool import Pool
+from stitcher._src.read.pool.pool import Pool, empty_pool
 
 
 class Piece(NamedTuple):
@@ -40,6 +40,14 @@ class ToDevice:
     def of(cls, pool: Pool) -> "ToDevice":
         held = pool.held if isinstance(pool.held, jax.Array) else jax.device_put(pool.held)
         return cls(pool.layout, held.sharding, held.committed)
+
+    def empty_pool(self, layout: PoolLayout) -> Pool:
+        """One of another layout, in the same place."""
+        if layout.sharding:
+            return empty_pool(layout)
+        with jax.default_device(next(iter(self.sharding.device_set))):
+            pool = empty_pool(layout)
+        return jax.device_put(pool, self.sharding) if self.committed else pool
 
     def __call__(self, piece: Piece) -> Piece:
         layout = self.layout

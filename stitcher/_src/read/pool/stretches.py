@@ -30,7 +30,7 @@ def read_stretches(
 ) -> Stretches:
     """A stretch around each of these rows."""
     snapshot, count, spec = store.snapshot, len(rows.time), layout.spec
-    schema, reads = snapshot.schema, Reads(snapshot, count)
+    schema, reads = layout.schema, Reads(snapshot, count, layout.schema)
     episode, time, exists = _cut(snapshot, rows, random.uniform(count, 1), layout, unfinished)
     known = exists & (time <= episode.last_state)
     valid = exists & (time < snapshot.finished.drawable_stop(episode))

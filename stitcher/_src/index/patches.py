@@ -1,0 +1,128 @@
+"""The exceptions of a `Patched` leaf that found no slot in their rows: the store's list of them.
+
+The list is made of *pages*: a time step, then 16 slots. A row that overflows has a *link* to its
+pages in its first bytes. Reading puts them back behind the row's own slots, which makes it wider.
+"""
+
+import bisect
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from stitcher._src.base.arrays import HostArray, Ints
+from stitcher._src.base.ranges import expand
+from stitcher._src.index.schema import Leaf
+from stitcher._src.packing.patched import LINK_BYTES, slot_bytes
+from stitcher_storage import Array, DamagedStore
+
+_PAGE_SLOTS = 16
+_TIME = np.dtype("<u4")  # The last step of the segment that a page came with.
+_LINK = np.dtype([("first", "<u8"), ("pages", "<u4")])
+
+
+class Tally(NamedTuple):
+    """What a store has seen of one leaf's exceptions.
+
+    Attributes:
+        total: How many it has taken, held or evicted.
+        last_needed: For a number of slots, the last time step at which a row needed so many.
+    """
+
+    total: int = 0
+    last_needed: Mapping[int, int] = {}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> Self:
+        needed = {int(slots): int(time) for slots, time in entry["last_needed"]}
+        return cls(int(entry["total"]), needed)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"total": self.total, "last_needed": sorted(map(list, self.last_needed.items()))}
+
+    def after(self, leaf: Leaf, counts: Ints, time: int) -> "Tally":
+        """With some more rows, which have `counts` exceptions and are no newer than `time`."""
+        most, needed = int(counts.max(initial=0)), self.last_needed
+        if most > leaf.slots:  # A power of two, since each width of row compiles its own programs.
+            needed = {**needed, 1 << (most - 1).bit_length(): time}
+        return Tally(self.total + int(counts.sum()), needed)
+
+    def slots(self, oldest_step: int) -> int:
+        """Enough for every row from that step on, or 0 if none overflows."""
+        return max((n for n, time in self.last_needed.items() if time >= oldest_step), default=0)
+
+
+class Exceptions(NamedTuple):
+    """Those in some new rows of a leaf.
+
+    Attributes:
+        counts: `[N]`: how many each row has.
+        overflow: `uint8[M, bytes]`: the further slots of the M rows that have too many.
+    """
+
+    counts: Ints
+    overflow: HostArray
+
+
+def page_bytes(leaf: Leaf) -> int:
+    return _TIME.itemsize + _PAGE_SLOTS * _slot_bytes(leaf)
+
+
+def to_pages(
+    leaf: Leaf, rows: HostArray, exceptions: Exceptions, first_page: int, time: int
+) -> tuple[HostArray, HostArray]:
+    """A copy of the rows with their links, and the pages to append at `first_page`."""
+    at, size = np.flatnonzero(exceptions.counts > leaf.slots), _PAGE_SLOTS * _slot_bytes(leaf)
+    counts = -((leaf.slots - exceptions.counts[at]) // _PAGE_SLOTS)
+    links = np.empty(len(at), _LINK)
+    links["first"], links["pages"] = first_page + np.cumsum(counts) - counts, counts
+    rows = rows.copy()
+    rows.reshape(-1, rows.shape[-1])[at, :LINK_BYTES] = links[:, None].view(np.uint8)
+
+    slots = with_width(exceptions.overflow, int(counts.max()) * size).reshape(len(at), -1, size)
+    slots = slots[expand(np.zeros_like(counts), counts)]
+    times = np.full((len(slots), 1), time, _TIME).view(np.uint8)
+    return rows, np.concatenate([times, slots], axis=1)
+
+
+def with_overflow(leaf: Leaf, rows: HostArray, pages: Array) -> HostArray:
+    """Stored rows `[N, bytes]` with all of their exceptions, and as wide as those need."""
+    if pages.start == pages.stop and not rows[:, :LINK_BYTES].any():
+        return rows
+    links = np.ascontiguousarray(rows[:, :LINK_BYTES]).view(_LINK)[:, 0]
+    if not len(at := np.flatnonzero(links["pages"])):
+        return rows
+    first, counts = (links[name][at].astype(np.int64) for name in ("first", "pages"))
+    most = -(-math.prod(leaf.shape) // _PAGE_SLOTS)
+    if counts.max() > most or first.min() < pages.start or (first > pages.stop - counts).any():
+        raise DamagedStore(f"A row of {leaf.label} links to exceptions that the store lacks.")
+    size, (row, page) = _PAGE_SLOTS * _slot_bytes(leaf), expand(first, first + counts)
+    overflow = np.zeros((len(rows), int(counts.max()), size), np.uint8)
+    overflow[at[row], page - first[row]] = pages.read(page)[:, _TIME.itemsize :]
+    whole = np.concatenate([rows, overflow.reshape(len(rows), -1)], axis=1)
+    whole[:, :LINK_BYTES] = 0
+    return whole
+
+
+def first_page_from(pages: Array, oldest_step: int) -> int:
+    """The first page that a row from that step on may link to."""
+
+    def is_needed(page: int) -> bool:
+        try:
+            return bool(pages.read(np.array([page]))[0, :4].view(_TIME)[0] >= oldest_step)
+        except DamagedStore:  # It must not stop the writer. A later search gets past it.
+            return True
+
+    return pages.start + bisect.bisect_left(range(pages.start, pages.stop), True, key=is_needed)
+
+
+def with_width(rows: HostArray, nbytes: int) -> HostArray:
+    """Patched rows `[N, bytes]` with empty slots added or taken away."""
+    if (missing := nbytes - rows.shape[1]) > 0:
+        return np.pad(rows, [(0, 0), (0, missing)])
+    return np.ascontiguousarray(rows[:, :nbytes])
+
+
+def _slot_bytes(leaf: Leaf) -> int:
+    return slot_bytes(math.prod(leaf.shape), leaf.host_dtype)
