@@ -20,6 +20,7 @@ MAX_SHARD_BYTES = 2**26  # Decoded. A flush also rewrites the open shard's chunk
 MAX_CHUNK_BYTES = 2**24  # Decoded, unless one row is larger.
 
 _CHUNK_BYTES = 2**14  # By default. Reading one row decodes its whole chunk.
+_CHUNK, _PADDED_CHUNK = (_CHUNK_BYTES, 32), (24 * 2**10, 128)  # The most bytes and steps.
 _SMALL_ROW_BYTES = 64
 _SMALL_CHUNK_BYTES = 2**9
 _MAX_LEVEL = 22
@@ -80,6 +81,7 @@ class Layout:
         *,
         max_rows: int,
         chunk_rows: int | None = None,
+        padded: bool = False,
     ) -> Self:
         """Lays out a `[time, lane, ...]` array whose shards span at most `max_rows` steps.
 
@@ -89,12 +91,14 @@ class Layout:
 
         Args:
             chunk_rows: In place of the default. Small rows only take one that is longer.
+            padded: Whether rows are dense bytes with spare room, which is zeros. They count as
+                large at any size, and get longer chunks: most of such a chunk is its first row.
         """
         row_bytes = np.dtype(dtype).itemsize * math.prod(row_shape)
         max_rows = floor_pow2(max_rows)
-        if not (is_small := row_bytes < _SMALL_ROW_BYTES):
-            chunk_lanes = 1
-            chunk_rows = chunk_rows or min(_CHUNK_BYTES // row_bytes, 32)
+        if not (is_small := row_bytes < _SMALL_ROW_BYTES and not padded):
+            most_bytes, most_rows = _PADDED_CHUNK if padded else _CHUNK
+            chunk_lanes, chunk_rows = 1, chunk_rows or min(most_bytes // row_bytes, most_rows)
             chunk_rows = floor_pow2(min(chunk_rows, MAX_CHUNK_BYTES // row_bytes, max_rows))
         else:
             cells = floor_pow2(_SMALL_CHUNK_BYTES // row_bytes)
