@@ -385,8 +385,8 @@ def check_built_in(packing: Packing) -> None:
     if not kind or any(getattr(type(packing), name) is not getattr(kind, name) for name in methods):
         raise TypeError(
             f"{type(packing).__name__} is a subclass of a packing. A store holds no code, so "
-            "nobody could open it. Build the packing from Bits, OneHot, Raw, Uint8, Concat and "
-            "Repeat, in a function if it needs a name."
+            "nobody could open it. Build the packing from the parts in stitcher.packing, in a "
+            "function if it needs a name."
         )
     for part in packing._parts:
         check_built_in(part)
@@ -421,6 +421,11 @@ def _merge(x: Array) -> Array:
 
 
 def _stated_width(part: Packing) -> int:
+    if isinstance(part, _KINDS["Patched"]):
+        raise ValueError(
+            "Patched must be the outermost part. Write Patched(Concat(...), slots), with plain "
+            "parts inside."
+        )
     if not isinstance(part, Packing) or part.width is None:
         raise ValueError(
             f"Inside Concat and Repeat, give parts with a width, like Bits(8): {part!r}"
