@@ -1,11 +1,116 @@
-"""Chooses a leaf's packing from some of its rows."""
+"""Chooses a leaf's packing from some of its rows, by compressing them as a store would.
 
-from stitcher._src.base.arrays import HostArray
-from stitcher._src.packing.parts import Bits
-from stitcher._src.packing.patched import Patched
+It uses NumPy alone, since it may run inside a callback.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import zstandard
+
+from stitcher._src.base.arrays import DType, HostArray
+from stitcher._src.base.bits import to_words
+from stitcher._src.packing.candidates import Sample, candidates, whole_row
+from stitcher._src.packing.parts import Bits, Packing, Raw
+from stitcher._src.packing.patched import Patched, slot_bytes
+from stitcher_storage import Layout
+
+_MIN_ROW_BYTES = 64  # Smaller rows share their chunks with other lanes, which serves them better.
+_MAX_CELLS, _MAX_ROWS = 2**21, 2**12  # Of the sample.
+_MAX_WIDTH, _STRIPS = 2**19, 64  # A wider row is judged by some strips of it.
+_CHUNK_OVERHEAD = 29  # The frame and the index entry.
+_WIDTH_COST = 1 / 256  # A byte of a row, as stored bytes: pools, links and decoders pay for it.
+_FIRST_GAIN, _FURTHER_GAIN = 0.9, 0.97  # To beat no packing, and a packing that assumes less.
+
+
+class _Cost(NamedTuple):
+    """Of one row."""
+
+    stored: float
+    width: int
+
+    @property
+    def total(self) -> float:
+        return self.stored + _WIDTH_COST * self.width
 
 
 def plan(rows: HostArray, chunk_steps: int | None = None) -> Patched | None:
     """The packing for a leaf whose first rows are these `[T, B, ...]`, or `None` if none pays."""
-    binary = rows.dtype.kind != "c" and ((rows == 0) | (rows == 1)).mean() > 0.9
-    return Patched(Bits(), 4) if binary and rows[0, 0].size >= 32 else None
+    dtype, width = rows.dtype, math.prod(rows.shape[2:])
+    if dtype.kind == "c" or not rows.size or width * dtype.itemsize < _MIN_ROW_BYTES:
+        return None
+    with np.errstate(all="ignore"):
+        sample = _sample(rows)
+        if sample.width < width:
+            return _choose(whole_row(sample), sample, width, chunk_steps)
+        return _choose(candidates(sample, rows.shape[2:]), sample, width, chunk_steps)
+
+
+def most_exceptions(packing: Packing, words: HostArray, dtype: DType) -> int:
+    """The most values that the packing does not restore, in any of the rows `[N, width]`."""
+    restored = packing.decode(packing.encode(words, dtype), words.shape[1], dtype)
+    return int(np.count_nonzero(restored != words, axis=1).max())
+
+
+def with_slots(packing: Packing, exceptions: int, width: int, dtype: DType) -> Patched:
+    """With room for twice the most `exceptions` seen in a row, and for some that were not."""
+    if isinstance(packing, Raw) or (isinstance(packing, Bits) and dtype == np.bool_):
+        return Patched(packing, 1)  # Every value fits.
+    spare = packing.nbytes(width, dtype) // (8 * slot_bytes(width, dtype))
+    return Patched(packing, min(2 * exceptions + min(max(spare, 8), 256), width))
+
+
+def _sample(rows: HostArray) -> Sample:
+    """Runs of steps, from all over the lanes and the time."""
+    (steps, lanes), width = rows.shape[:2], math.prod(rows.shape[2:])
+    count = min(max(_MAX_CELLS // min(width, _MAX_WIDTH), 1), _MAX_ROWS)
+    length = min(steps, count, max(count // 16, 8))
+    places = steps // length * lanes
+    picks = np.random.default_rng(0).choice(places, min(count // length, places), replace=False)
+    strips = [slice(None)]
+    if width > _MAX_WIDTH:
+        size = _MAX_WIDTH // _STRIPS
+        strips = [slice(at, at + size) for at in np.linspace(0, width - size, _STRIPS, dtype=int)]
+    pieces = []
+    for block, lane in zip(*np.divmod(np.sort(picks), lanes), strict=True):
+        run = rows[block * length : (block + 1) * length, lane].reshape(length, width)
+        pieces.append(np.concatenate([run[:, strip] for strip in strips], axis=1))
+    values = np.concatenate(pieces)
+    return Sample(np.asarray(to_words(values)), values.dtype, len(picks))
+
+
+def _choose(
+    packings: Iterable[Packing], sample: Sample, width: int, chunk_steps: int | None
+) -> Patched | None:
+    words, dtype, scale = sample.words, sample.dtype, width / sample.width
+    plain = _cost(words, scale, chunk_steps, padded=False)
+    best, bar = None, _FIRST_GAIN * plain.total
+    for packing in dict.fromkeys(packings):
+        exceptions = most_exceptions(packing, words, dtype)
+        if 8 * exceptions > sample.width:
+            continue
+        trial = with_slots(packing, exceptions, sample.width, dtype)
+        cost = _cost(np.asarray(trial.encode(words, dtype)), scale, chunk_steps, padded=True)
+        if cost.total <= bar and cost.stored <= plain.stored:
+            best = with_slots(packing, math.ceil(exceptions * scale), width, dtype)
+            bar = _FURTHER_GAIN * cost.total
+    return best
+
+
+def _cost(rows: HostArray, scale: float, chunk_steps: int | None, *, padded: bool) -> _Cost:
+    """Runs follow each other in a chunk, as a lane's episodes do.
+
+    Args:
+        scale: How many times as wide the real rows are.
+    """
+    width = round(rows[0].nbytes * scale)
+    layout = Layout.for_lanes(
+        "uint8", (min(width, 2**24),), 1, max_rows=2**12, chunk_rows=chunk_steps, padded=padded
+    )
+    zstd, length = zstandard.ZstdCompressor(layout.zstd_level), layout.chunk_rows
+    chunks = [rows[first : first + length] for first in range(0, len(rows), length)]
+    empty = len(zstd.compress(b""))
+    content = sum(len(zstd.compress(chunk.tobytes())) - empty for chunk in chunks)
+    return _Cost(scale * content / len(rows) + _CHUNK_OVERHEAD / length, width)

@@ -1,0 +1,234 @@
+"""Proposes packings for a leaf, from a few of its rows. `planning` judges them.
+
+Early rows show little: a column that is all zeros may be a flag, or a count that has yet to rise.
+So columns are taken for binary only in bulk, and those that stand apart are kept raw, which costs
+next to nothing while they stay zeros.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from stitcher._src.base.arrays import DType, HostArray, Mask
+from stitcher._src.base.bits import to_words
+from stitcher._src.packing import patterns
+from stitcher._src.packing.parts import Bits, Concat, OneHot, Packing, Raw, Repeat
+from stitcher._src.packing.reorder import Reorder
+from stitcher._src.packing.sparse import Sparse
+
+_FEW_COLUMNS = 64  # So few are kept raw, and need not be understood.
+_MIN_BINARY_RUN = 16
+_MAX_PARTS, _MAX_MOVED_RUNS = 32, 256  # They bound the description, and the time to compile.
+_MIN_WITNESSES = 16  # The independent rows or tiles that must agree on a one-hot group.
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some runs of consecutive rows, one after the other.
+
+    Attributes:
+        words: `[N, width]`.
+        runs: How many there are. Rows within one are much alike, so they prove little.
+        repeats: If the rows are tiles, those in one row of the leaf.
+    """
+
+    words: HostArray
+    dtype: DType
+    runs: int
+    repeats: int = 1
+
+    @property
+    def width(self) -> int:
+        return int(self.words.shape[1])
+
+    @cached_property
+    def ones(self) -> Mask:
+        return np.equal(self.words, to_words(np.ones(1, self.dtype))[0])
+
+    @cached_property
+    def others(self) -> Mask:
+        """The values that are neither 0 nor 1."""
+        return np.asarray((self.words != 0) & ~self.ones)
+
+    @cached_property
+    def seen(self) -> Mask:
+        """`[width]`: the columns that have had a one."""
+        return np.asarray(self.ones.any(axis=0))
+
+    @cached_property
+    def numeric(self) -> Mask:
+        """`[width]`: the columns that often have such values. A rare one is an exception."""
+        return np.asarray(8 * np.count_nonzero(self.others, axis=0) >= len(self.words))
+
+    def columns(self, which: range | Mask) -> "Sample":
+        at = slice(which.start, which.stop) if isinstance(which, range) else which
+        return replace(self, words=self.words[:, at])
+
+    def tiles(self, period: int) -> "Sample":
+        """Each tile as a row."""
+        count = self.width // period
+        return Sample(self.words.reshape(-1, period), self.dtype, self.runs * count, count)
+
+
+def whole_row(sample: Sample) -> Iterator[Packing]:
+    """Those that treat all columns alike, and state no width."""
+    yield from patterns.find_levels(sample.words, sample.dtype)
+    if sample.dtype.itemsize == 1:
+        yield Raw()  # Its only gain is that of longer chunks.
+    if _mostly_binary(sample):
+        yield Bits()
+
+
+def candidates(sample: Sample, row_shape: tuple[int, ...]) -> Iterator[Packing]:
+    """From those that assume the least about later rows to those that assume the most."""
+    period = row_shape[-1] if len(row_shape) > 1 else 0
+    if not 2 <= period <= min(patterns.MAX_PERIOD, sample.width // patterns.MIN_TILES):
+        period = (
+            patterns.find_period(sample.ones.mean(axis=0) - sample.others.mean(axis=0) / 8) or 0
+        )
+    body = _tiled_columns(sample, period) if period else None
+    if body and len(body) < sample.width:
+        # Bits() would fit the columns around the tiles now, and make exceptions of them later.
+        yield from (x for x in whole_row(sample) if not isinstance(x, Bits))
+    else:
+        yield from whole_row(sample)
+        yield from _by_column(sample, is_flat=len(row_shape) == 1)
+    if body:
+        before, after = range(body.start), range(body.stop, sample.width)
+        sides = [[_plain(sample.columns(side))] if side else [] for side in (before, after)]
+        for part in _tiled(sample.columns(body), period):
+            yield _joined([*sides[0], part, *sides[1]])
+    elif _mostly_binary(sample):
+        yield from _sparse(sample)
+
+
+def _mostly_binary(sample: Sample) -> bool:
+    """Zeros alone prove nothing, unless the dtype does."""
+    if sample.dtype == bool:
+        return True
+    return bool(sample.ones.any() and 16 * np.count_nonzero(sample.others) <= sample.words.size)
+
+
+def _tiled_columns(sample: Sample, period: int) -> range | None:
+    """The longest stretch of whole tiles that agree on which of their columns are binary."""
+    count = sample.width // period
+    usual = sample.numeric[: count * period].reshape(count, period).mean(axis=0) >= 0.25
+    odd = sample.numeric & ~np.resize(usual, sample.width)
+    run = max(patterns.runs(~odd), key=len, default=range(0))
+    size = len(run) // period * period
+    if 4 * size < 3 * sample.width:
+        return range(sample.width) if sample.width % period == 0 else None
+    at_end = run.start > 0 and run.stop == sample.width
+    return range(run.stop - size, run.stop) if at_end else range(run.start, run.start + size)
+
+
+def _tiled(sample: Sample, period: int) -> Iterator[Packing]:
+    """Planes of the tiles' bytes, with and without one-hot groups."""
+    tiles, count = sample.tiles(period), sample.width // period
+    if not _mostly_binary(binary := tiles.columns(~tiles.numeric)):
+        return
+    if binary.width == period:
+        yield Bits(sample.width)
+    for tile in _grouped(tiles, tiles.numeric):
+        yield Repeat(count, tile)
+    if binary.width == period:
+        yield from _sparse(sample)
+
+
+def _by_column(sample: Sample, *, is_flat: bool) -> Iterator[Packing]:
+    """For rows with no tiles: long stretches of binary columns, or a few scattered others."""
+    numeric, seen = sample.numeric.copy(), sample.seen
+    stretches = patterns.runs(~numeric)
+    if not (seen & ~numeric).any() or len(stretches) > _MAX_MOVED_RUNS:
+        return
+    if len(stretches) > 2:
+        # What moves across a picture also marks scattered columns, but other ones in each row.
+        steady = np.count_nonzero(sample.others.mean(axis=0) >= 0.5)
+        ever = np.count_nonzero(sample.others.any(axis=0))
+        if not is_flat or sample.runs < 4 or steady < 0.9 * ever:
+            return
+    else:
+        for run in stretches:
+            lit = run.start + np.flatnonzero(seen[run.start : run.stop])
+            if len(run) < _MIN_BINARY_RUN or not len(lit):
+                numeric[run.start : run.stop] = True
+                continue
+            # Zeros that border on numbers are likely to be numbers too.
+            if run.start > 0:
+                numeric[run.start : min(lit[0], run.start + _FEW_COLUMNS)] = True
+            if run.stop < sample.width:
+                numeric[max(lit[-1] + 1, run.stop - _FEW_COLUMNS) : run.stop] = True
+    if not numeric.all():
+        yield from _grouped(sample, numeric)
+
+
+def _grouped(sample: Sample, numeric: Mask) -> Iterator[Packing]:
+    """The binary columns as bits and then, if there are any, with one-hot groups."""
+    yield _arranged(sample, numeric, [])
+    if sample.runs >= _MIN_WITNESSES:
+        # With no tiles, a row's first few ones would pass for a group, with most columns unseen.
+        seen = sample.seen | (sample.repeats > 1)
+        groups = [
+            group
+            for group in patterns.one_hot_groups(sample.ones & ~numeric)
+            if not numeric[group].any() and seen[group].mean() >= 0.5
+        ]
+        if 0 < len(groups) <= _MAX_PARTS:
+            yield _arranged(sample, numeric, groups)
+
+
+def _arranged(sample: Sample, numeric: Mask, groups: list[range]) -> Packing:
+    """Parts in the columns' own order, unless moving like columns together saves enough."""
+    binary = ~numeric
+    for group in groups:
+        binary[group.start : group.stop] = False
+    numbers, flags = patterns.runs(numeric), patterns.runs(binary)
+    hot: list[Packing] = [OneHot(len(group)) for group in groups]
+    rest = [_plain(sample.columns(numeric))] if numbers else []
+    rest += [Bits(int(binary.sum()))] if flags else []
+    gathered = _joined([*hot, *rest])
+    if len(spans := [*groups, *numbers, *flags]) <= _MAX_PARTS:
+        parts = [
+            *hot,
+            *(_plain(sample.columns(x)) for x in numbers),
+            *(Bits(len(x)) for x in flags),
+        ]
+        in_place = _joined([parts[i] for i in np.argsort([span.start for span in spans])])
+        sizes = [x.nbytes(sample.width, sample.dtype) for x in (in_place, gathered)]
+        if sizes[0] <= 1.1 * sizes[1]:
+            return in_place
+    return Reorder([*groups, *_briefly(numbers)], gathered)
+
+
+def _briefly(spans: list[range]) -> list[int | range]:
+    """The same columns. Single ones at equal distances make one range."""
+    steps = np.unique(np.diff([span.start for span in spans]))
+    if len(steps) == 1 and all(len(span) == 1 for span in spans):
+        return [range(spans[0].start, spans[-1].stop, int(steps[0]))]
+    return [span if len(span) > 1 else span.start for span in spans]
+
+
+def _sparse(sample: Sample) -> Iterator[Packing]:
+    """With room for more ones, unless that makes a long row twice as long as bits would."""
+    most = int(np.count_nonzero(sample.ones, axis=1).max())
+    part = Sparse(sample.width, ones=most + max(most // 2, 32))
+    if part.nbytes(sample.width, sample.dtype) <= max(sample.width // 4, 256):
+        yield part
+
+
+def _plain(sample: Sample) -> Packing:
+    """One part for all these columns."""
+    if sample.dtype == bool:
+        return Bits(sample.width)
+    if sample.width * sample.repeats > _FEW_COLUMNS:
+        if levels := patterns.find_levels(sample.words, sample.dtype):
+            return replace(levels[0], width=sample.width)
+        if sample.width > 4 * _FEW_COLUMNS and _mostly_binary(sample) and not sample.numeric.any():
+            return Bits(sample.width)
+    return Raw(sample.width)
+
+
+def _joined(parts: list[Packing]) -> Packing:
+    return Concat(*parts) if len(parts) > 1 else parts[0]
