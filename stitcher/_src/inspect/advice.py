@@ -1,44 +1,42 @@
 """Tries packings and chunk lengths on a user's own frames, and says which to use."""
 
-import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from stitcher._src.base import trees
 from stitcher._src.base.arrays import HostArray, Key, PyTree
-from stitcher._src.base.bits import to_words
-from stitcher._src.base.dtypes import dtype_name
-from stitcher._src.index.schema import Leaf
+from stitcher._src.base.segment import Segment
+from stitcher._src.index.names import REMAPS
+from stitcher._src.inspect import advice_costs as costs
+from stitcher._src.inspect.advice_samples import SAMPLE_BYTES as SAMPLE_BYTES
+from stitcher._src.inspect.advice_samples import SAMPLE_STEPS as SAMPLE_STEPS
+from stitcher._src.inspect.advice_samples import LeafSample, StoreSample, take_sample
 from stitcher._src.inspect.episode import Episode
-from stitcher._src.packing import craftax
-from stitcher._src.packing.packed import pack
-from stitcher._src.packing.parts import Bits, Concat, Packing, Raw, Uint8, check_packing
-from stitcher_storage import Array, Layout
+from stitcher._src.packing import craftax, planning
+from stitcher._src.packing.parts import Packing, Uint8
+from stitcher._src.packing.patched import Patched
+from stitcher._src.packing.source import part_names, source
+from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
 
-_CHUNK_STEPS = (1, 2, 4, 8, 16, 32, 64)
-SAMPLE_BYTES, SAMPLE_STEPS = 2**28, _CHUNK_STEPS[-1]  # The most to try, and the least of a lane.
-_SAMPLE_ROWS, _PACK_BYTES = 2**14, 2**24
-_WORTH = 0.8  # A chunk of twice the length, which is twice as slow to read, must shrink to this.
-_READ_BYTES = 2**16  # No chunk larger than this is advised, unless one row is.
-_MAX_PARTS = 32
-_BATCH = 256
+_CLOSE = 1.1  # The shortest chunk is advised whose store is within this of the smallest.
+_NO_PACKING = "no packing"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What one way of storing the largest leaf costs.
+    """What one way of storing one leaf costs.
 
     Attributes:
         packing: The one that was tried, or `None`.
         source: That packing, as Python.
         chunk_steps: The steps of one lane that were compressed together.
-        bytes_a_step: With the chunks' index.
+        bytes_a_step: With the chunks' index, but without final observations.
         read_seconds: To decode 256 rows, on this machine.
+        leaf: Its label, such as `obs['map']`.
     """
 
     packing: Packing | None
@@ -46,18 +44,42 @@ class Trial:
     chunk_steps: int
     bytes_a_step: float
     read_seconds: float
+    leaf: str = ""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a whole store costs with one chunk length, and the best packings for that.
+
+    Attributes:
+        bytes_a_step: All of a full buffer in RAM: `stats.stored_bytes / stats.steps`.
+        disk_bytes_a_step: The same with `path=`, where the index of episodes does not count.
+        read_seconds: To decode 256 rows of every leaf, on this machine.
+        arrays: The shares of `bytes_a_step`, by label.
+    """
+
+    chunk_steps: int
+    bytes_a_step: float
+    disk_bytes_a_step: float
+    read_seconds: float
+    arrays: tuple[tuple[str, float], ...]
 
 
 @dataclass(frozen=True)
 class Advice:
-    """Pass `pack` and `chunk_steps` to `EpisodeBuffer`. They lose nothing of the frames tried.
+    """Pass `pack` and `chunk_steps` to `EpisodeBuffer`. They lose nothing, and refuse nothing.
 
     Attributes:
-        leaf: The largest array of the observation, which is the one that was tried.
+        leaf: The largest array of the observation.
         raw_bytes: Of one step of that array.
-        best: The trial that is advised.
-        trials: All that were tried, a lossy packing too if one fits.
+        best: The trial that is advised for it.
+        trials: All that were tried on it, a lossy packing too if one fits.
         lanes: How many lanes the frames were taken for. `None` for episodes.
+        leaves: The trial that is advised for each array of the observation.
+        store: What the whole store will cost, with this advice.
+        stores: The same for each chunk length that was tried.
+        source: `pack`, as Python.
+        assumed: What the estimates take for granted, as sentences.
     """
 
     pack: PyTree
@@ -67,154 +89,219 @@ class Advice:
     best: Trial
     trials: tuple[Trial, ...]
     lanes: int | None = None
+    leaves: tuple[Trial, ...] = ()
+    store: Estimate | None = None
+    stores: tuple[Estimate, ...] = ()
+    source: str = ""
+    assumed: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         def entry(trial: Trial) -> dict[str, Any]:
             return vars(trial) | {"packing": trial.packing and trial.packing.to_json()}
 
-        trials = {"best": entry(self.best), "trials": list(map(entry, self.trials))}
-        return {"leaf": self.leaf, "raw_bytes": self.raw_bytes, "lanes": self.lanes} | trials
+        def estimate(store: Estimate) -> dict[str, Any]:
+            return asdict(store) | {"arrays": dict(store.arrays)}
+
+        return {
+            "leaf": self.leaf,
+            "raw_bytes": self.raw_bytes,
+            "lanes": self.lanes,
+            "best": entry(self.best),
+            "trials": list(map(entry, self.trials)),
+            "chunk_steps": self.chunk_steps,
+            "source": self.source,
+            "leaves": list(map(entry, self.leaves)),
+            "store": self.store and estimate(self.store),
+            "stores": list(map(estimate, self.stores)),
+            "assumed": list(self.assumed),
+        }
 
     def __str__(self) -> str:
         lanes = f" in each of {self.lanes:,} lanes (axis 1)" if (self.lanes or 1) > 1 else ""
         lines = [f"{self.leaf} takes {self.raw_bytes:,} bytes a step{lanes}, raw."]
-        for source, trials in groupby(self.trials, lambda trial: trial.source):
-            lines += ["", source, "  chunk_steps  bytes a step      ratio  ms to read 256"]
+        for text, trials in groupby(self.trials, lambda trial: trial.source):
+            lines += ["", text, "  chunk_steps  bytes a step      ratio  ms to read 256"]
             lines += [
                 f"{t.chunk_steps:13}{t.bytes_a_step:14,.1f}"
                 f"{self.raw_bytes / t.bytes_a_step:10,.1f}x"
                 f"{1e3 * t.read_seconds:16.2f}{'  <- advised' * (t is self.best)}"
                 for t in trials
             ]
+        if self.store is None:  # It was pickled by an earlier release.
+            use = f"Use {self.best.source} for {self.leaf}, and chunk_steps={self.chunk_steps}."
+            return "\n".join([*lines, "", use])
+        lines += ["", "The whole store", "  chunk_steps  bytes a step    on disk  ms to read 256"]
         lines += [
-            "",
-            f"Use {self.best.source} for {self.leaf}, and chunk_steps={self.chunk_steps}.",
+            f"{x.chunk_steps:13}{x.bytes_a_step:14,.1f}{x.disk_bytes_a_step:11,.1f}"
+            f"{1e3 * x.read_seconds:16.2f}{'  <- advised' * (x is self.store)}"
+            for x in self.stores
         ]
-        if self.best.packing:
-            lines.append("It fits the frames tried. A later value that does not fit is refused.")
-        return "\n".join(lines)
+        lines += ["", f"Expect {self.store.bytes_a_step:,.1f} bytes a step:"]
+        lines += [f"{nbytes:13,.1f}  {label}" for label, nbytes in self.store.arrays]
+        lines += [*self.assumed, "", "Pass these to EpisodeBuffer:", ""]
+        if names := {name for x in self.leaves if x.packing for name in part_names(x.packing)}:
+            lines.append(f"from stitcher.packing import {', '.join(sorted(names))}")
+        return "\n".join([*lines, f"pack = {self.source}", f"chunk_steps = {self.chunk_steps}"])
 
 
 def advise(
-    frames: PyTree | Sequence[Episode], *, lane_axis: bool = True, progress: bool = True
+    frames: PyTree | Segment | Sequence[Episode],
+    *,
+    lane_axis: bool = True,
+    relabel: Relabeler | None = None,
+    progress: bool = True,
 ) -> Advice:
-    """Compresses some frames in several ways, and picks the best that is lossless.
+    """Compresses some frames in several ways, picks the best, and estimates the whole store.
 
     Args:
-        frames: Observations `[T, B, ...]` from a real policy, with T of 64 or more; or episodes,
-            as from `stitcher.open`. At most 256 MiB of them are read.
-        lane_axis: `False` for the observations `[T, ...]` of one environment.
+        frames: From a real policy: a `Segment` or its observations, with leaves `[T, B, ...]` and
+            T of 64 or more; or episodes, as from `stitcher.open`. Chunks of up to 256 steps are
+            tried, if T allows. At most 256 MiB are read.
+        lane_axis: `False` for the leaves `[T, ...]` of one environment.
+        relabel: That of the buffer, so that its stored goals are counted. By default, episodes
+            count those of their store.
         progress: Whether to show a bar.
     """
-    keys, label, lanes, sample = _sample(frames, lane_axis)
-    trials: list[Trial] = []
-    for source, packing in tqdm(list(_packings(sample)), "Trying", disable=not progress):
-        leaf = Leaf(label, "", sample.shape[2:], dtype_name(sample.dtype), packing)
-        rows = _packed(sample, packing) if packing else sample.view(leaf.stored_dtype)
-        if rows is not None:
-            trials += _try(rows, packing, source)
-    picks = []
-    for _, group in groupby(trials, lambda trial: trial.source):
-        pick, *longer = group
-        row_bytes = Leaf(label, "", sample.shape[2:], sample.dtype.name, pick.packing).stored_bytes
-        for trial in longer:
-            affordable = trial.chunk_steps * row_bytes <= _READ_BYTES
-            if affordable and trial.bytes_a_step <= _WORTH * pick.bytes_a_step:
-                pick = trial
-        picks += [pick] if pick.packing is None or pick.packing.lossless else []
-    best = min(picks, key=lambda trial: trial.bytes_a_step)
-    tree: PyTree = best.packing
-    for key in reversed(keys if tree else ()):
-        tree = {key: tree}
-    return Advice(tree, best.chunk_steps, label, sample[0, 0].nbytes, best, tuple(trials), lanes)
+    check_relabeler(relabel)
+    sample = take_sample(frames, lane_axis=lane_axis)
+    obs = [leaf for leaf in sample.leaves if leaf.field == "obs"]
+    largest = max(obs, key=lambda leaf: leaf.runs.nbytes)
+    lengths = [2**i for i in range(len(largest.runs).bit_length())]
+
+    tried: dict[str, list[Trial]] = {}
+    finals: dict[tuple[str, Packing | None], float] = {}
+    for leaf in tqdm(sample.leaves, "Trying", disable=not progress):
+        if leaf.field == "obs":
+            packings = list(_packings(leaf, lengths[-1], lossy=leaf is largest))
+        else:
+            packings = _goal_packings(leaf, obs, tried)
+        tried[leaf.label] = [x for packing in packings for x in _try(leaf, packing, lengths)]
+        for packing in packings if leaf.finals is not None else ():
+            finals[leaf.label, packing] = sample.endings * _final_bytes(leaf, packing)
+
+    def cost(trial: Trial) -> float:
+        return trial.bytes_a_step + finals.get((trial.leaf, trial.packing), 0)
+
+    bookkeeping, index_bytes, assumed = _bookkeeping(sample, relabel)
+    picks, stores = {}, []
+    for length in lengths:
+        picks[length] = {
+            label: min((x for x in trials if x.chunk_steps == length and _is_exact(x)), key=cost)
+            for label, trials in tried.items()
+        }
+        chosen = picks[length].values()
+        arrays = {x.leaf: x.bytes_a_step for x in chosen}
+        arrays |= {"final_obs": sum(cost(x) - x.bytes_a_step for x in chosen)} if finals else {}
+        arrays |= bookkeeping
+        total, seconds = sum(arrays.values()), sum(x.read_seconds for x in chosen)
+        stores.append(Estimate(length, total, total - index_bytes, seconds, tuple(arrays.items())))
+    least = min(x.bytes_a_step for x in stores)
+    store = next(x for x in stores if x.bytes_a_step <= _CLOSE * least)
+
+    advised = picks[store.chunk_steps]
+    pack = _tree({leaf.keys: p for leaf in obs if (p := advised[leaf.label].packing)})
+    return Advice(
+        pack=pack,
+        chunk_steps=store.chunk_steps,
+        leaf=largest.label,
+        raw_bytes=largest.runs[0, 0].nbytes,
+        best=advised[largest.label],
+        trials=tuple(tried[largest.label]),
+        lanes=sample.lanes,
+        leaves=tuple(advised[leaf.label] for leaf in obs),
+        store=store,
+        stores=tuple(stores),
+        source=_tree_source(pack),
+        assumed=assumed,
+    )
 
 
-def _sample(frames: PyTree, lane_axis: bool) -> tuple[tuple[Key, ...], str, int | None, HostArray]:
-    """The keys, label and lanes of the largest leaf, and runs of it as `[64, runs, ...]`."""
-    steps = SAMPLE_STEPS
-    is_episodes = isinstance(frames, Sequence) and (not frames or isinstance(frames[0], Episode))
-    observations = [e.obs for e in frames[:: len(frames) // 256 + 1]] if is_episodes else [frames]
-    lead = 1 if is_episodes or not lane_axis else 2
-    leaves = trees.flatten(observations[0])[0] if observations else []
-    if not leaves or any(np.ndim(x) < lead or x.dtype.kind in "OSUMm" for x in leaves):
-        axes = "[T, B, ...]" if lane_axis else "[T, ...]"
-        raise ValueError(f"advise needs finished episodes, or arrays of numbers {axes}.")
-    sizes = [int(np.prod(x.shape[lead:])) * x.dtype.itemsize for x in leaves]
-    which = int(np.argmax(sizes))
-    shape = leaves[which].shape
-    if 0 in shape:
-        raise ValueError(f"advise needs frames with values in them, not of the shape {shape}.")
-    lanes = None if is_episodes else shape[1] if lane_axis else 1
-    rows = max(min(_SAMPLE_ROWS, SAMPLE_BYTES // sizes[which]), steps)
-    if lead == 1:
-        pieces = [trees.flatten(tree)[0][which] for tree in observations]
-    else:
-        pieces = [leaves[which][:rows, lane] for lane in range(min(shape[1], rows))]
-    taken = []
-    for piece in pieces:  # One lane after another, as a lane has one episode after another.
-        taken.append(np.asarray(piece[:rows]))
-        if not (rows := rows - len(taken[-1])):
-            break
-    stream = np.concatenate(taken)
-    if len(stream) < steps or (not is_episodes and len(pieces[0]) < steps):
-        found = len(stream) if is_episodes else f"the {shape[0]} on axis 0 of {shape}"
-        raise ValueError(
-            f"advise needs {steps} or more consecutive steps, not {found}. Record some more."
-        )
-    runs = stream[: len(stream) // steps * steps].reshape(-1, steps, *stream.shape[1:])
-    keys, path = trees.paths(observations[0])[which]
-    return keys, "obs" + path, lanes, np.ascontiguousarray(runs.swapaxes(0, 1))
-
-
-def _packings(sample: HostArray) -> Iterator[tuple[str, Packing | None]]:
-    """Those that may fit. One-hot groups are not guessed: a rare overlap would end a long run."""
-    yield "no packing", None
-    if sample.dtype.kind == "c":
+def _packings(leaf: LeafSample, longest: int, *, lossy: bool) -> Iterator[Packing | None]:
+    """None, what `"auto"` would plan for short chunks and for long ones, and Craftax's own."""
+    yield None
+    runs = leaf.runs
+    if not leaf.packable or runs.dtype.kind == "c":
         return
-    for name, packing in craftax.PACKINGS.items():
-        yield f"stitcher.craftax.packing({name!r})", packing
-    words = to_words(sample).reshape(sample.shape[0] * sample.shape[1], -1)
-    binary = ((words == 0) | (words == to_words(np.ones(1, sample.dtype))[0])).all(axis=0)
-    # A short run of binary columns saves little, and may be chance.
-    runs = [(bool(same), len(list(run))) for same, run in groupby(binary.tolist())]
-    merged = groupby(runs, lambda run: run[0] and run[1] >= 16)
-    parts = [(Bits if bits else Raw)(sum(n for _, n in group)) for bits, group in merged]
-    if len(parts) <= _MAX_PARTS and any(isinstance(part, Bits) for part in parts):
-        source = ", ".join(f"{type(part).__name__}({part.width})" for part in parts)
-        yield (f"Concat({source})", Concat(*parts)) if parts[1:] else (source, parts[0])
-    if not binary.all():
-        yield "Uint8(), which is lossy", Uint8()
+    plans = (planning.plan(runs, length) for length in (8, longest))
+    inner = [plan.packing for plan in plans if plan]
+    inner += [x for x in craftax.PACKINGS.values() if x.width == runs[0, 0].size]
+    for packing in dict.fromkeys(inner):
+        most = max(_most_exceptions(x, packing, n) for x, n in ((runs, 2), (leaf.finals, 1)))
+        if 8 * most <= runs[0, 0].size:
+            yield planning.with_slots(packing, most, runs[0, 0].size, runs.dtype)
+    if lossy and runs.dtype.kind not in "biu":
+        yield Uint8()
 
 
-def _packed(sample: HostArray, packing: Packing) -> HostArray | None:
-    """The sample's bytes, or `None` if it does not fit."""
-    try:
-        check_packing(packing, "obs", sample.shape[2:], sample.dtype)
-    except ValueError:
-        return None
-    pieces = []
-    for piece in np.array_split(sample, min(sample.nbytes // _PACK_BYTES + 1, len(sample))):
-        packed = pack(piece, packing, 2)
-        if np.any(packed.misfit_column):
-            return None
-        pieces.append(packed.data)
-    return np.ascontiguousarray(np.concatenate(pieces))
+def _most_exceptions(values: HostArray | None, packing: Packing, leading: int) -> int:
+    if values is None:
+        return 0
+    pieces = costs.in_pieces(values, leading)
+    return max(planning.most_exceptions(packing, words, values.dtype) for words in pieces)
 
 
-def _try(rows: HostArray, packing: Packing | None, source: str) -> Iterator[Trial]:
-    steps, lanes, *shape = rows.shape
-    cells = np.random.default_rng(0).integers(0, [[steps], [lanes]], (2, _BATCH))
-    tried = set()
-    for length in _CHUNK_STEPS:
-        layout = Layout.for_lanes(
-            rows.dtype.name, tuple(shape), lanes, max_rows=steps, chunk_rows=length
-        )
-        if layout in tried:  # Small rows, and very large ones, leave no choice.
-            continue
-        tried.add(layout)
-        array, seconds = Array.empty(layout).append([rows]), []
-        for _ in range(3):
-            start = time.perf_counter()
-            array.read(*cells)
-            seconds.append(time.perf_counter() - start)
-        yield Trial(packing, source, length, array.nbytes / (steps * lanes), min(seconds))
+def _goal_packings(
+    leaf: LeafSample, obs: list[LeafSample], tried: dict[str, list[Trial]]
+) -> list[Packing | None]:
+    """A buffer packs a goal that is like the observation. It packs no other field."""
+    packings: list[Packing | None] = [None]
+    for like in obs if leaf.field == "goal" else ():
+        if (like.runs.shape, like.runs.dtype) == (leaf.runs.shape, leaf.runs.dtype):
+            packings += [x.packing for x in tried[like.label] if _is_exact(x)]
+    return list(dict.fromkeys(packings))
+
+
+def _try(leaf: LeafSample, packing: Packing | None, lengths: list[int]) -> Iterator[Trial]:
+    with np.errstate(all="ignore"):
+        rows = costs.stored_rows(leaf.runs, packing, 2)
+    if rows is None:
+        return
+    text = source(packing) + ", which is lossy" * (not packing.lossless) if packing else _NO_PACKING
+    measured = costs.step_costs(rows, lengths, padded=isinstance(packing, Patched))
+    for length, cost in measured.items():
+        yield Trial(packing, text, length, *cost, leaf.label)
+
+
+def _final_bytes(leaf: LeafSample, packing: Packing | None) -> float:
+    """A lossy packing is never advised, so it needs none."""
+    if leaf.finals is None or (packing and not packing.lossless):
+        return 0
+    rows = costs.stored_rows(leaf.finals, packing, 1)
+    assert rows is not None  # The slots were counted for these too.
+    return costs.final_bytes(rows)
+
+
+def _is_exact(trial: Trial) -> bool:
+    return trial.packing is None or trial.packing.lossless
+
+
+def _bookkeeping(
+    sample: StoreSample, relabel: Relabeler | None
+) -> tuple[dict[str, float], float, tuple[str, ...]]:
+    """The arrays that no advice changes, the bytes of those in RAM alone, and all assumptions."""
+    table, index = costs.episode_bytes(sample.lengths, sample.lanes or 1)
+    arrays, assumed = {"episode table": sample.endings * (table + index)}, sample.assumed
+    arrays |= {label: x for label, x in sample.known.items() if label != REMAPS or not relabel}
+    if relabel and relabel.remap_dtype is not None:
+        arrays[REMAPS] = costs.remap_bytes(sample.lengths, relabel)
+        if relabel.remap_dtype.names != ("offset",):
+            assumed += ("A goal set's goals are counted as Hindsight's. A store shows its own.",)
+    elif not relabel and sample.lanes is not None:
+        assumed += ("No stored goals are counted. For those, pass relabel=.",)
+    return arrays, sample.endings * index, assumed
+
+
+def _tree(packings: dict[tuple[Key, ...], Packing]) -> PyTree:
+    """Nested dicts with the packings at their keys, as `pack=` takes them."""
+    if not packings or () in packings:
+        return packings.get(())
+    return {
+        key: _tree({keys[1:]: x for keys, x in packings.items() if keys[0] == key})
+        for key in dict.fromkeys(keys[0] for keys in packings)
+    }
+
+
+def _tree_source(pack: PyTree) -> str:
+    if isinstance(pack, dict):
+        return "{" + ", ".join(f"{key!r}: {_tree_source(x)}" for key, x in pack.items()) + "}"
+    return source(pack) if pack else "None"

@@ -1,0 +1,118 @@
+"""What each of a store's arrays would cost, measured by storing a sample of it in RAM.
+
+The lists are cut into chunks as in `write/layouts.py`.
+"""
+
+import time
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from stitcher._src.base.arrays import HostArray, Ints
+from stitcher._src.base.bits import to_words
+from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
+from stitcher._src.packing.parts import Packing
+from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.relabel.strategies import Name, goal_times
+from stitcher_storage import Array, Layout, floor_pow2
+
+BATCH = 256
+_PACK_BYTES, _READ_BYTES = 2**24, 2**24  # The most to pack at once, and to decode for a timing.
+_EPISODES, _REMAPS = 1024, 2**13
+
+
+class Cost(NamedTuple):
+    """Of one array, for a step of a lane and for reading `BATCH` rows."""
+
+    bytes_a_step: float
+    read_seconds: float
+
+
+def stored_rows(values: HostArray, packing: Packing | None, leading: int) -> HostArray | None:
+    """The rows that follow `leading` axes, as they are stored; or `None` if one does not fit."""
+    if packing is None:
+        in_zarr = issubclass(values.dtype.type, np.number | np.bool_)
+        return values if in_zarr else np.asarray(to_words(values))
+    pieces = []
+    for words in in_pieces(values, leading):
+        data, misfit_column = packing.pack(words, values.dtype)
+        if misfit_column.any():
+            return None
+        pieces.append(data)
+    return np.concatenate(pieces).reshape(*values.shape[:leading], -1)
+
+
+def in_pieces(values: HostArray, leading: int) -> list[HostArray]:
+    """The rows as words `[N, width]`, a few at a time."""
+    words = np.reshape(to_words(values), (np.prod(values.shape[:leading]), -1))
+    return np.array_split(words, min(values.nbytes // _PACK_BYTES + 1, len(words)))
+
+
+def step_costs(runs: HostArray, lengths: list[int], *, padded: bool = False) -> dict[int, Cost]:
+    """Of the stored rows `[steps, runs, ...]`, for each `chunk_steps`."""
+    steps, lanes, *shape = runs.shape
+    costs, measured = {}, dict[Layout, Cost]()
+    for length in lengths:
+        layout = Layout.for_lanes(
+            runs.dtype.name, tuple(shape), lanes, max_rows=steps, chunk_rows=length, padded=padded
+        )
+        if layout not in measured:  # Small rows, and very large ones, leave little choice.
+            array = Array.empty(layout).append([runs])
+            measured[layout] = Cost(array.nbytes / (steps * lanes), _read_seconds(array))
+        costs[length] = measured[layout]
+    return costs
+
+
+def final_bytes(rows: HostArray) -> float:
+    """Those of one final observation, of these stored rows."""
+    return _list_bytes(rows, 16, planes=False)
+
+
+def episode_bytes(lengths: Ints, lanes: int) -> tuple[float, float]:
+    """Those of one episode in the table, and in the index that a buffer in RAM counts too."""
+    rng = np.random.default_rng(0)
+    length = rng.choice(lengths, (max(_EPISODES // lanes, 2), lanes))
+    stop = length.cumsum(axis=0).ravel()
+    order = np.argsort(stop, kind="stable")[:_EPISODES]
+    stop, length, ones = stop[order], length.ravel()[order], np.ones_like(order)
+    ranges = EpisodeRanges(order % lanes, stop - length, stop, ones, ones, ones.cumsum(), 0 * ones)
+    index = EpisodeIndex().append(ranges).memory.nbytes / len(order)
+    return _list_bytes(np.array(ranges).T, 64, planes=True), index
+
+
+def remap_bytes(lengths: Ints, relabel: Relabeler) -> float:
+    """Those of one step's goals. Any that are not `Hindsight`'s count as its `"future"` ones."""
+    rng, name = np.random.default_rng(0), relabel.strategy_name
+    length = rng.choice(lengths, max(_REMAPS // int(lengths.mean()), 16))
+    start = np.cumsum(length) - length
+    rows = np.arange(0, length.sum(), max(length.sum() // _REMAPS, 1))[:, None]
+    episode = np.searchsorted(start, rows, side="right") - 1
+    first, last = start[episode], (start + length)[episode]
+    strategy = cast(Name, name if name in ("final", "episode") else "future")
+    goals = goal_times(strategy, rows, first, first, last, rng.random((len(rows), relabel.k)))
+    offsets = np.asarray(goals - rows, "<i4")
+    return _list_bytes(offsets[..., None].view(np.uint8), 128, planes=True)
+
+
+def _list_bytes(rows: HostArray, chunk_rows: int, *, planes: bool) -> float:
+    """The bytes a row of an array with no lanes."""
+    count = floor_pow2(len(rows))
+    layout = Layout.for_list(
+        "row", rows.dtype.name, rows.shape[1:], chunk_rows=chunk_rows, max_rows=count, planes=planes
+    )
+    return Array.empty(layout).append([np.ascontiguousarray(rows[:count])]).nbytes / count
+
+
+def _read_seconds(array: Array) -> float:
+    """In a large store each row has a chunk of its own. So a sample's few chunks are scaled up."""
+    layout = array.layout
+    across = -(-layout.lanes // layout.chunk_lanes)
+    chunks = array.stop // layout.chunk_rows * across
+    count = min(BATCH, chunks, max(_READ_BYTES // layout.chunk_bytes, 2))
+    down, side = np.divmod(np.random.default_rng(0).choice(chunks, count, replace=False), across)
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        array.read(down * layout.chunk_rows, side * layout.chunk_lanes)
+        seconds.append(time.perf_counter() - start)
+    return min(seconds) * BATCH / count
