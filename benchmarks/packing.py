@@ -64,17 +64,21 @@ def compare(
     yield Figure("  decoding 256 rows", 1e3 * advice.store.read_seconds, "ms")
 
 
-def craftax_run(env: str) -> stitcher.Segment:
-    pieces = segments(recording(env, *CRAFTAX_SIZE))
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
+def craftax_runs(work: Workload | None) -> Iterator[tuple[str, stitcher.Segment]]:
+    """Each as one segment. A quick workload has one environment, and a smaller recording."""
+    known = work.sizes if work else dict.fromkeys(CRAFTAX, CRAFTAX_SIZE)
+    for env in (env for env in CRAFTAX if env in known):
+        pieces = segments(recording(env, *min(known[env], CRAFTAX_SIZE)))
+        yield env, jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
 
 
 def sizes(work: Workload | None = None) -> Iterator[Figure]:
     """All stored bytes. Only Craftax has stored goals, as in the other benchmarks."""
-    for env in CRAFTAX:
+    for env, run in craftax_runs(work):
         by_hand = {"symbolic": stitcher.craftax.packing(env)}
-        yield from compare(env, craftax_run(env), by_hand, relabel=SMALL_GOAL)
-    for name, environment in environments.ENVIRONMENTS.items():
+        yield from compare(env, run, by_hand, relabel=SMALL_GOAL)
+    others = list(environments.ENVIRONMENTS.items())
+    for name, environment in others[:1] if work and work.rounds == 1 else others:
         if (rows := environments.recorded(name)) is None:
             print(f"{name} is skipped: it has no recording, and {environment.module} is missing.")
             continue
@@ -123,8 +127,8 @@ def stopwatches(run: stitcher.Segment, pack: Any) -> dict[str, Callable[[], floa
 
 def speed(work: Workload | None = None) -> Iterator[Figure]:
     """The host's side of `"auto"`, beside that of the packing made by hand."""
-    for env in CRAFTAX:
-        watch = partial(stopwatches, craftax_run(env))
+    for env, run in craftax_runs(work):
+        watch = partial(stopwatches, run)
         ways = {"auto": watch("auto"), "hand": watch({"symbolic": stitcher.craftax.packing(env)})}
         cases = {(job, way): x for way, jobs in ways.items() for job, x in jobs.items()}
         times = interleaved(cases, work.rounds if work else 3)
