@@ -3,6 +3,7 @@
 The lists are cut into chunks as in `write/layouts.py`.
 """
 
+import math
 import time
 from typing import NamedTuple, cast
 
@@ -44,7 +45,7 @@ def stored_rows(values: HostArray, packing: Packing | None, leading: int) -> Hos
 
 def in_pieces(values: HostArray, leading: int) -> list[HostArray]:
     """The rows as words `[N, width]`, a few at a time."""
-    words = np.reshape(to_words(values), (np.prod(values.shape[:leading]), -1))
+    words = np.reshape(to_words(values), (math.prod(values.shape[:leading]), -1))
     return np.array_split(words, min(values.nbytes // _PACK_BYTES + 1, len(words)))
 
 
@@ -85,7 +86,8 @@ def remap_bytes(lengths: Ints, relabel: Relabeler) -> float:
     rng, name = np.random.default_rng(0), relabel.strategy_name
     length = rng.choice(lengths, max(_REMAPS // int(lengths.mean()), 16))
     start = np.cumsum(length) - length
-    rows = np.arange(0, length.sum(), max(length.sum() // _REMAPS, 1))[:, None]
+    total = int(length.sum())
+    rows = np.arange(0, total, max(total // _REMAPS, 1))[:, None]
     episode = np.searchsorted(start, rows, side="right") - 1
     first, last = start[episode], (start + length)[episode]
     strategy = cast(Name, name if name in ("final", "episode") else "future")
