@@ -16,6 +16,7 @@ from benchmarks import (
     inspecting,
     memory,
     overlap,
+    packing,
     plots,
     pool,
     sampling,
@@ -30,6 +31,8 @@ from stitcher_storage.parallel import cores
 BENCHMARKS = {
     "peers": compare.side_by_side,
     "size": writing.size,
+    "packing": packing.sizes,
+    "packing_speed": packing.speed,
     "adding": writing.throughput,
     "blocking": writing.blocking,
     "sampling": sampling.latency,

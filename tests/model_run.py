@@ -17,7 +17,7 @@ from helpers import draw
 from model import Model
 from stitcher._src.relabel.relabeler import Goals, Relabeler, TrajectoryGoals
 from stitcher._src.relabel.scoring import GoalFunction, score_with
-from stitcher.packing import Bits
+from stitcher.packing import Bits, OneHot, Patched
 
 BATCH = 2048
 STRATEGIES = [None, "future", "final", "episode", "random", "no remaps", "two ahead"]
@@ -25,7 +25,17 @@ STRATEGIES = [None, "future", "final", "episode", "random", "no remaps", "two ah
 
 def picture(ids):
     """72 bits that spell out a state, which make rows large enough for chunks of one lane."""
-    return ((ids[..., None] >> np.arange(24)[(None,) * ids.ndim]) & 1).astype(np.float32)
+    bits = np.arange(24, dtype=np.int32)[(None,) * ids.ndim]
+    return ((ids[..., None] >> bits) & 1).astype(np.float32)
+
+
+PICTURES = {
+    "raw": {},
+    "packed": {"pack": {"picture": Bits()}},
+    "overflowing": {"pack": {"picture": Patched(OneHot(), 2)}},
+    "derived": {"derive": {"picture": lambda obs: picture(obs["id"])}},
+}
+WARNINGS = "ignore:Segments have no final_obs", "ignore:Episodes out", "ignore:The packing of"
 
 
 def reward_fn(achieved, goal, extras):
@@ -69,7 +79,7 @@ class Run:
     strategy: str | None
     own_goals: bool
     unfinished: bool
-    packed: bool
+    pictures: str
     capacity: int
     prioritize: float | None
     path: str | None = None
@@ -87,7 +97,7 @@ class Run:
             autoreset="next_step" if self.reset == "next_step" else "same_step",
             relabel=self.relabel(),
             prioritize=self.prioritize,
-            pack={"picture": Bits()} if self.packed else None,
+            **PICTURES[self.pictures],
             unfinished=self.unfinished,
             path=self.path,
             resume=resume,
@@ -137,7 +147,7 @@ class Run:
             self.path = spare_path
             self.buffer.save(self.path)
         self.buffer.close()
-        self.check_episodes(stitcher.open(self.path))
+        self.check_episodes(stitcher.open(self.path, derive=PICTURES[self.pictures].get("derive")))
         self.capacity = steps * self.lanes
         self.open(resume=True)
         self.model.truncate()
@@ -254,7 +264,7 @@ runs = functools.partial(
     strategy=st.sampled_from(STRATEGIES),
     own_goals=st.booleans(),
     unfinished=st.booleans(),
-    packed=st.booleans(),
+    pictures=st.sampled_from(list(PICTURES)),
     capacity=st.sampled_from([19, 20, 45, 150, 700, 10_000]),
     prioritize=st.sampled_from([None, None, 0.6]),
 )

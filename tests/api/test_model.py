@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model_run import Run, programs, run_beside_model, runs
+from model_run import WARNINGS, Run, programs, run_beside_model, runs
 
-pytestmark = pytest.mark.filterwarnings("ignore:Segments have no final_obs", "ignore:Episodes out")
+pytestmark = pytest.mark.filterwarnings(*WARNINGS)
 
 
 @settings(max_examples=60)

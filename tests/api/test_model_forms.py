@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stitcher
-from model_run import Run, picture, programs, relabeler, reward_fn, run_beside_model, runs
+from model_run import WARNINGS, Run, picture, programs, relabeler, reward_fn, run_beside_model, runs
 from stitcher import Window
 
-pytestmark = pytest.mark.filterwarnings("ignore:Segments have no final_obs", "ignore:Episodes out")
+pytestmark = pytest.mark.filterwarnings(*WARNINGS)
 
 BATCH, GAMMA, ZEROS = 192, 0.5, (0, 0, 0)
 

@@ -1,6 +1,5 @@
 """`"auto"` and `Patched` in a buffer: whatever comes, it comes back, by every way of reading."""
 
-import contextlib
 import json
 import warnings
 from dataclasses import replace
@@ -128,6 +127,17 @@ def test_any_first_segment_and_any_later_values_come_back_bit_for_bit(seed):
         if dtype.itemsize < 8:
             batch = jax.device_get(buffer.sample(64))
             assert_same_bits(batch.obs, whole[batch.index[:, 0], batch.index[:, 1]])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float64])
+def test_wide_numbers_reach_batches_and_pools_narrowed(dtype):
+    run = Run(odd=0, dtype=dtype)
+    run.obs[8:, :, :30] = 7
+    buffer = filled(*run.segments(), pack="auto")
+    assert buffer.stats().exceptions
+    run.obs, run.final = map(np.asarray, jax.device_put((run.obs, run.final)))
+    run.check_batch(buffer.sample(64))
+    run.check_batch(buffer.refill(buffer.pool(64), 16).sample(jax.random.key(0), 64))
 
 
 def test_auto_takes_one_key_or_all_and_leaves_keys_and_other_fields_alone():
@@ -346,12 +356,8 @@ def test_in_jit_never_refuses_and_plans_from_the_first_real_segment(pack):
     assert buffer.stats() == filled(*run.segments(), pack=pack).stats()
 
 
-@pytest.mark.parametrize(
-    ("options", "fits"),
-    [({"pack": "auto"}, True), ({"pack": DECLARED, "patch_slots": 64}, True), ({}, False)],
-)
-def test_a_pool_in_jit_has_room_or_names_the_setting(options, fits):
-    run, buffer = Run(odd=40), filled(**{"pack": DECLARED} | options)
+def train_from_a_pool(run, **options):
+    buffer = filled(**options)
 
     def step(pool, segment):
         buffer.in_jit.add(segment)
@@ -361,14 +367,26 @@ def test_a_pool_in_jit_has_room_or_names_the_setting(options, fits):
         pool = buffer.in_jit.pool(64, like=jax.tree.map(lambda x: x[0], xs))
         return jax.lax.scan(step, pool, xs)[0].sample(jax.random.key(0), 64)
 
-    if fits:
-        assert run.check_batch(jax.jit(train)(_stacked(run))).max() >= 8
-        return
-    with pytest.raises(jax.errors.JaxRuntimeError, match="patch_slots=64"):
-        jax.block_until_ready(jax.jit(train)(_stacked(run)))
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-        jax.effects_barrier()
-    jax._src.dispatch.runtime_tokens.clear()
+    return jax.block_until_ready(jax.jit(train)(_stacked(run)))
+
+
+@pytest.mark.parametrize("options", [{"pack": "auto"}, {"pack": DECLARED, "patch_slots": 40}])
+def test_a_pool_in_jit_has_room(options):
+    run = Run(odd=40)
+    assert run.check_batch(train_from_a_pool(run, **options)).max() >= 8
+
+
+def test_a_pool_in_jit_that_is_outgrown_names_the_setting():
+    code = """
+import os
+from packing.test_exceptions import *
+try:
+    train_from_a_pool(Run(odd=40), pack=DECLARED)
+except jax.errors.JaxRuntimeError as error:
+    print(error, flush=True)
+os._exit(0)  # JAX would raise it again at exit.
+"""
+    assert "Make room with patch_slots=64 or more" in run_python(code)
 
 
 def test_each_run_has_its_own_plan():

@@ -158,8 +158,8 @@ def test_a_packing_comes_back_from_json_pickle_and_source():
 
 def test_a_schema_can_read_every_part_without_jax():
     code = (
-        "import json, sys; from stitcher._src.index import schema;"
-        "schema.parts.from_json(json.loads(sys.argv[1])); assert 'jax' not in sys.modules"
+        "import json, sys; from stitcher._src.index import leaf;"
+        "leaf.parts.from_json(json.loads(sys.argv[1])); assert 'jax' not in sys.modules"
     )
     run_python(code, json.dumps(Patched(every_part(np.float32), 3).to_json()))
 

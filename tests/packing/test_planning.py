@@ -12,6 +12,7 @@ import zarr
 
 from helpers import assert_same_bits, counting, filled
 from stitcher._src.packing.packed import pack, pack_on_device
+from stitcher._src.packing.patched import count_exceptions
 from stitcher._src.packing.planning import plan
 from stitcher.packing import (
     Bits,
@@ -118,7 +119,7 @@ def test_tiles_are_found_and_what_early_rows_hide_still_fits(lead, counts_first)
     assert packing.packing.parts[not counts_first] == Raw(15)
     later = np.roll(world(rng, LEAD, late=True), shift, axis=-1)
     data = pack(later, packing, 2).data
-    assert not packing.count(data, later.shape[-1], later.dtype).any()
+    assert not count_exceptions(packing, data, later.shape[-1], later.dtype).any()
     assert data.nbytes < later.nbytes / 12
     if lead == LEAD:
         assert packing.packing.parts[counts_first] == Repeat(40, Concat(OneHot(12), Bits(17)))
@@ -158,7 +159,7 @@ def test_real_columns_are_found_among_binary_ones(columns):
     x[..., columns] = rng.normal(size=(*LEAD, 40))
     packing = plan(x)
     assert packing.packing.nbytes(1000, x.dtype) == 40 * 4 + 960 // 8
-    assert not packing.count(pack(x, packing, 2).data, 1000, x.dtype).any()
+    assert not count_exceptions(packing, pack(x, packing, 2).data, 1000, x.dtype).any()
     assert len(json.dumps(packing.to_json())) < 600
 
 
@@ -167,7 +168,7 @@ def test_a_dark_background_is_not_taken_for_binary():
     for time in range(64):
         x[time, :, time // 3 : time // 3 + 10, 4:20] = rng.integers(0, 256, (4, 10, 16)) / 255
     packing = plan(x[:8])
-    assert not packing.count(pack(x, packing, 2).data, 1024, x.dtype).any()
+    assert not count_exceptions(packing, pack(x, packing, 2).data, 1024, x.dtype).any()
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,8 @@ def test_an_episode_from_a_buffer_that_has_drawn_windows(load):
 def test_lazy_rows_and_advice(load):
     old, new = load("others"), released.others()
     assert_same_bits(old["rows"][1:], new["rows"][1:])
-    assert old["advice"].to_json()["best"]["packing"] == new["advice"].pack.to_json()
+    assert old["advice"].to_json()["best"]["packing"] == {"kind": "Bits", "width": 32}
+    assert "Use Bits(32)" in str(old["advice"])
 
 
 @pytest.mark.slow

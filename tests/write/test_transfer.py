@@ -14,7 +14,7 @@ from helpers import (
     counting,
     filled,
 )
-from stitcher._src.write import transfer
+from stitcher._src.write import arrival
 from stitcher.packing import Raw
 
 
@@ -75,13 +75,13 @@ def test_a_rollout_that_is_gone_fails_the_writer_but_keeps_earlier_steps(go, tmp
 
 
 def test_packing_on_the_writer_s_thread_follows_the_caller_s_default_device(monkeypatch):
-    seen, pack = [], transfer.pack_on_device
+    seen, pack = [], arrival.pack_on_device
 
     def spy(*arguments):
         seen.append(jax.default_device.value)
         return pack(*arguments)
 
-    monkeypatch.setattr(transfer, "pack_on_device", spy)
+    monkeypatch.setattr(arrival, "pack_on_device", spy)
     with jax.default_device(device := jax.devices("cpu")[-1]):
         filled(counting(0, 5), pack=Raw())
     assert seen == [device]

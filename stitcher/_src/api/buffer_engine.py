@@ -108,8 +108,9 @@ class BufferEngine(Engine):
 
     def slots_for_packing(self) -> dict[str, int]:
         """What the rows of each `Patched` leaf have needed of late."""
-        snapshot = self.stitcher.snapshot
-        return {x.name: snapshot.slots(x) for x in snapshot.schema.varying} if snapshot else {}
+        snapshot, least = self.stitcher.snapshot, self.sampler.patch_slots
+        leaves = snapshot.schema.varying if snapshot else ()
+        return {leaf.name: snapshot.slots(leaf, least) for leaf in leaves if snapshot}
 
     def wait(self, timeout: float | None) -> None:
         self.finish_callbacks()

@@ -41,8 +41,11 @@ def make_selector(prioritize: float | None, *, unfinished: bool) -> Selector:
 class Engine:
     """Draws from stores that it does not write to. `BufferEngine` adds a writer."""
 
-    def __init__(self, sampler: HostSampler, random: RandomStream, derive: Derive) -> None:
-        self.sampler, self.random, self.owner, self.derive = sampler, random, Owner(), derive
+    def __init__(
+        self, sampler: HostSampler, random: RandomStream, derive: Derive | None = None
+    ) -> None:
+        self.sampler, self.random, self.owner = sampler, random, Owner()
+        self.derive = derive or {}
         self.feeder, self.cursors = Feeder(sampler, random), Cursors(random)
         self._agreed: set[BatchSpec] = set()
         allocator.reuse_large_blocks()

@@ -64,7 +64,12 @@ class PackingError(ValueError):
 
 
 class DeriveError(PackingError):
-    """A function in `derive` disagrees with the leaf that a segment carried."""
+    """A function in `derive` disagrees with the leaf that a segment carried.
+
+    Attributes:
+        segment, leaf, column, value, step, lane: As for `PackingError`. The value is the segment's.
+        slots: Always `None`.
+    """
 
     __module__ = "stitcher.errors"
 

@@ -27,7 +27,8 @@ class Tally(NamedTuple):
 
     Attributes:
         total: How many it has taken, held or evicted.
-        last_needed: For a number of slots, the last time step at which a row needed so many.
+        last_needed: For some numbers of slots, the last time step at which a row may have needed
+            so many. There is one for each power of two at most.
     """
 
     total: int = 0
@@ -44,8 +45,9 @@ class Tally(NamedTuple):
     def after(self, leaf: Leaf, counts: Ints, time: int) -> "Tally":
         """With some more rows, which have `counts` exceptions and are no newer than `time`."""
         most, needed = int(counts.max(initial=0)), self.last_needed
-        if most > leaf.slots:  # A power of two, since each width of row compiles its own programs.
-            needed = {**needed, 1 << (most - 1).bit_length(): time}
+        if most > leaf.slots:
+            alike = [n for n in needed if (n - 1).bit_length() == (most - 1).bit_length()]
+            needed = {n: needed[n] for n in needed if n not in alike} | {max([most, *alike]): time}
         return Tally(self.total + int(counts.sum()), needed)
 
     def slots(self, oldest_step: int) -> int:

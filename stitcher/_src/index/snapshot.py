@@ -96,10 +96,14 @@ class Snapshot:
         """All rows that were evicted while their episode was still running."""
         return self.evicted_early + int(np.maximum(self.oldest_step - self.lanes.start, 0).sum())
 
-    def slots(self, leaf: Leaf) -> int:
-        """The slots with which a row has room for the exceptions of any that is held."""
-        tally = self.tallies.get(leaf.name)
-        return max(leaf.slots, tally.slots(self.oldest_step) if tally else 0)
+    def slots(self, leaf: Leaf, least: int = 0) -> int:
+        """The slots with which a row has room for the exceptions of any that is held.
+
+        Past the leaf's own and `least` it is a power of two, since each width compiles anew.
+        """
+        tally, least = self.tallies.get(leaf.name), max(leaf.slots, least)
+        most = tally.slots(self.oldest_step) if tally else 0
+        return least if most <= least else 1 << (most - 1).bit_length()
 
     def held_probes(self, leaf: Leaf) -> list[list[int]]:
         return [x for x in self.probes.get(leaf.name, ()) if self.oldest_step <= x[0] < self.time]

@@ -17,7 +17,7 @@ from stitcher._src.inspect.advice_samples import SAMPLE_STEPS as SAMPLE_STEPS
 from stitcher._src.inspect.advice_samples import LeafSample, StoreSample, take_sample
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.packing import craftax, planning
-from stitcher._src.packing.parts import Packing, Uint8
+from stitcher._src.packing.parts import Bits, Packing, Uint8
 from stitcher._src.packing.patched import Patched
 from stitcher._src.packing.source import part_names, source
 from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
@@ -225,6 +225,8 @@ def _packings(leaf: LeafSample, longest: int, *, lossy: bool) -> Iterator[Packin
     plans = (planning.plan(runs, length) for length in (8, longest))
     inner = [plan.packing for plan in plans if plan]
     inner += [x for x in craftax.PACKINGS.values() if x.width == runs[0, 0].size]
+    if runs[0, 0].nbytes < planning.MIN_ROW_BYTES:  # The planner leaves these alone.
+        inner.append(Bits())
     for packing in dict.fromkeys(inner):
         most = max(_most_exceptions(x, packing, n) for x, n in ((runs, 2), (leaf.finals, 1)))
         if 8 * most <= runs[0, 0].size:

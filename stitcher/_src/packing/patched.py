@@ -37,51 +37,22 @@ class Patched(Packing):
         object.__setattr__(self, "width", self.packing.width)
 
     def nbytes(self, width: int, dtype: DType) -> int:
-        return self.first_slot(width, dtype) + min(self.slots, width) * slot_bytes(width, dtype)
-
-    def first_slot(self, width: int, dtype: DType) -> int:
-        """The byte at which the slots begin. They go on to the end of the row, however long."""
-        return LINK_BYTES + self.packing.nbytes(width, dtype)
+        return self._first_slot(width, dtype) + min(self.slots, width) * slot_bytes(width, dtype)
 
     def encode(self, words: Array, dtype: DType) -> Array:
         return self.pack(words, dtype)[0]
 
     def pack(self, words: Array, dtype: DType) -> tuple[Array, Array]:
         """As for any packing. The value that does not fit is the first that finds no slot."""
-        return self.patch(words, *self.try_base(words, dtype), dtype)
-
-    def patch(self, words: Array, data: Array, misfits: Array, dtype: DType) -> tuple[Array, Array]:
-        """`pack`, given what `try_base` has found."""
-        xp, width = namespace(words), words.shape[-1]
-        found = positions.find(misfits, min(self.slots, width) + 1)
-        at = found[..., :-1]
-        values = xp.where(at > 0, xp.take_along_axis(words, xp.maximum(at - 1, 0), axis=-1), 0)
-        pairs = at.astype(np.min_scalar_type(width)), values.astype(words.dtype)
-        slots = xp.concatenate([to_bytes(x[..., None]) for x in pairs], axis=-1)
-        slots = slots.reshape(*at.shape[:-1], at.shape[-1] * slot_bytes(width, dtype))
-        link = xp.zeros_like(data, shape=(*data.shape[:-1], LINK_BYTES))
-        return xp.concatenate([link, data, slots], axis=-1), found[..., -1]
-
-    def try_base(self, words: Array, dtype: DType) -> tuple[Array, Array]:
-        """The bytes of the inner packing, and the mask `[..., width]` of the exceptions."""
-        data = self.packing.encode(words, dtype)
-        restored = self.packing.decode(data, words.shape[-1], dtype)
-        return data, self.packing.misfits(words, restored, dtype)
+        return _with_slots(words, *self._try(words, dtype), self.slots)
 
     def decode(self, data: Array, width: int, dtype: DType) -> Array:
-        base = data[..., LINK_BYTES : self.first_slot(width, dtype)]
-        return positions.put(
-            self.packing.decode(base, width, dtype), *self._exceptions(data, width, dtype)
-        )
-
-    def count(self, data: HostArray, width: int, dtype: DType) -> Ints:
-        """`[...]`: the exceptions in each row of `data` `[..., nbytes]`."""
-        first, size = self.first_slot(width, dtype), slot_bytes(width, dtype)
-        used = data[..., first::size] != 0
-        for byte in range(1, size - dtype.itemsize):
-            used |= data[..., first + byte :: size] != 0
-        counts: Ints = used.sum(axis=-1, dtype=np.int64)
-        return counts
+        first, size = self._first_slot(width, dtype), slot_bytes(width, dtype)
+        words = self.packing.decode(data[..., LINK_BYTES:first], width, dtype)
+        slots = data[..., first:].reshape(*data.shape[:-1], (data.shape[-1] - first) // size, size)
+        at = from_bytes(slots[..., : -dtype.itemsize], np.min_scalar_type(width))
+        values = from_bytes(slots[..., -dtype.itemsize :], word_dtype(dtype))
+        return positions.put(words, at[..., 0], values[..., 0])
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": "Patched", "packing": self.packing.to_json(), "slots": self.slots}
@@ -97,14 +68,47 @@ class Patched(Packing):
     def _cells(self, data: Array, width: int, dtype: DType) -> NoReturn:
         raise TypeError("Patched must be the outermost part.")
 
-    def _exceptions(self, data: Array, width: int, dtype: DType) -> tuple[Array, Array]:
-        """`[..., slots]`: their positions, and their values as words."""
-        slots, size = data[..., self.first_slot(width, dtype) :], slot_bytes(width, dtype)
-        slots = slots.reshape(*slots.shape[:-1], slots.shape[-1] // size, size)
-        at = from_bytes(slots[..., : -dtype.itemsize], np.min_scalar_type(width))
-        return at[..., 0], from_bytes(slots[..., -dtype.itemsize :], word_dtype(dtype))[..., 0]
+    def _first_slot(self, width: int, dtype: DType) -> int:
+        """The byte at which the slots begin. They go on to the end of the row, however long."""
+        return LINK_BYTES + self.packing.nbytes(width, dtype)
+
+    def _try(self, words: Array, dtype: DType) -> tuple[Array, Array]:
+        """The bytes of the inner packing, and the mask `[..., width]` of the exceptions."""
+        data = self.packing.encode(words, dtype)
+        restored = self.packing.decode(data, words.shape[-1], dtype)
+        return data, self.packing.misfits(words, restored, dtype)
+
+
+def encode_whole(packing: Patched, words: HostArray, dtype: DType) -> HostArray:
+    """`encode` for rows `[N, width]`, with more slots if they need them."""
+    data, misfits = packing._try(words, dtype)
+    slots = max(int(np.count_nonzero(misfits, axis=-1).max()), packing.slots)
+    return np.asarray(_with_slots(words, data, misfits, slots)[0])
+
+
+def count_exceptions(packing: Patched, data: HostArray, width: int, dtype: DType) -> Ints:
+    """`[...]`: those in each row of `data` `[..., nbytes]`."""
+    first, size = packing._first_slot(width, dtype), slot_bytes(width, dtype)
+    used = data[..., first::size] != 0
+    for byte in range(1, size - dtype.itemsize):
+        used |= data[..., first + byte :: size] != 0
+    counts: Ints = used.sum(axis=-1, dtype=np.int64)
+    return counts
 
 
 def slot_bytes(width: int, dtype: DType) -> int:
     """Those of a position and a value."""
     return np.min_scalar_type(width).itemsize + dtype.itemsize
+
+
+def _with_slots(words: Array, data: Array, misfits: Array, count: int) -> tuple[Array, Array]:
+    """Whole rows, and the position of each one's first exception that found no slot."""
+    xp, width = namespace(words), words.shape[-1]
+    found = positions.find(misfits, min(count, width) + 1)
+    at = found[..., :-1]
+    values = xp.where(at > 0, xp.take_along_axis(words, xp.maximum(at - 1, 0), axis=-1), 0)
+    pairs = at.astype(np.min_scalar_type(width)), values.astype(words.dtype)
+    slots = xp.concatenate([to_bytes(x[..., None]) for x in pairs], axis=-1)
+    slots = slots.reshape(*at.shape[:-1], at.shape[-1] * slots.shape[-1])
+    link = xp.zeros_like(data, shape=(*data.shape[:-1], LINK_BYTES))
+    return xp.concatenate([link, data, slots], axis=-1), found[..., -1]

@@ -17,7 +17,7 @@ from stitcher._src.packing.parts import Bits, Packing, Raw
 from stitcher._src.packing.patched import Patched, slot_bytes
 from stitcher_storage import Layout
 
-_MIN_ROW_BYTES = 64  # Smaller rows share their chunks with other lanes, which serves them better.
+MIN_ROW_BYTES = 64  # Smaller rows share their chunks with other lanes, which serves them better.
 _MAX_CELLS, _MAX_ROWS = 2**21, 2**12  # Of the sample.
 _MAX_WIDTH, _STRIPS = 2**19, 64  # A wider row is judged by some strips of it.
 _CHUNK_OVERHEAD = 29  # The frame and the index entry.
@@ -39,7 +39,7 @@ class _Cost(NamedTuple):
 def plan(rows: HostArray, chunk_steps: int | None = None) -> Patched | None:
     """The packing for a leaf whose first rows are these `[T, B, ...]`, or `None` if none pays."""
     dtype, width = rows.dtype, math.prod(rows.shape[2:])
-    if dtype.kind == "c" or not rows.size or width * dtype.itemsize < _MIN_ROW_BYTES:
+    if dtype.kind == "c" or not rows.size or width * dtype.itemsize < MIN_ROW_BYTES:
         return None
     with np.errstate(all="ignore"):
         sample = _sample(rows)

@@ -55,9 +55,13 @@ class StoreFollower(SnapshotProvider):
     """
 
     def __init__(
-        self, root: Folder, relabel: Relabeler | None, every: float | None, derive: Derive
+        self,
+        root: Folder,
+        relabel: Relabeler | None,
+        every: float | None,
+        derive: Derive | None = None,
     ) -> None:
-        self.root, self._relabel, self._every, self._derive = root, relabel, every, derive
+        self.root, self._relabel, self._every, self._derive = root, relabel, every, derive or {}
         self._followed: dict[object, _Followed] = {}
         self._stores: Sequence[StoreSnapshot] = ()
         self._lanes = 0

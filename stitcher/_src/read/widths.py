@@ -10,9 +10,11 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from stitcher._src.base.arrays import HostArray, Mask
+from stitcher._src.base.dtypes import fits_device
 from stitcher._src.index.patches import with_width
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.index.snapshot import Snapshot
+from stitcher_storage import DamagedStore
 
 Slots: TypeAlias = Mapping[str, int]  # For each varying leaf, by its name.
 
@@ -29,7 +31,7 @@ def needed(snapshots: Sequence[Snapshot], least: int) -> dict[str, int]:
     for leaves in zip(*(snapshot.schema.varying for snapshot in snapshots), strict=True):
         first, *others = leaves
         shared = first.patched and all(x.packing == first.packing for x in others)
-        most = max(least, *map(Snapshot.slots, snapshots, leaves))
+        most = max(x.slots(leaf, least) for x, leaf in zip(snapshots, leaves, strict=True))
         slots[first.name] = most if shared else UNPACKED
     return slots
 
@@ -45,10 +47,13 @@ def unpacked(schema: Schema) -> Schema:
 
 
 def with_slots(schema: Schema, slots: Slots) -> Schema:
-    """The schema with these slots. A leaf that they would make no smaller is unpacked."""
+    """The schema with these slots.
+
+    A leaf is unpacked if they would make it no smaller, or if JAX would narrow its dtype.
+    """
     changed = {}
     for leaf in schema.varying:
-        count = slots.get(leaf.name, leaf.slots)
+        count = slots.get(leaf.name, leaf.slots) if fits_device(leaf.host_dtype) else UNPACKED
         if leaf.patched and (count == UNPACKED or count > leaf.slots):
             wider = replace(leaf, packing=replace(leaf.patched, slots=max(count, 1)))
             pays = count != UNPACKED and wider.stored_bytes < leaf.raw_bytes
@@ -61,7 +66,7 @@ def check_fit(snapshots: Sequence[Snapshot], schema: Schema) -> None:
     targets = {leaf.name: leaf for leaf in schema.leaves}
     for snapshot in snapshots:
         for leaf in snapshot.schema.varying:
-            target, slots = targets[leaf.name], snapshot.slots(leaf)
+            target = targets[leaf.name]
             if not target.patched:
                 continue
             if not leaf.patched or leaf.patched.packing != target.patched.packing:
@@ -69,7 +74,7 @@ def check_fit(snapshots: Sequence[Snapshot], schema: Schema) -> None:
                     f"This pool has {leaf.label} packed by another buffer's plan. Make a pool from "
                     "this buffer, or give both one packing, such as that from stitcher.advise."
                 )
-            if slots > target.slots:
+            if (slots := snapshot.slots(leaf, target.slots)) > target.slots:
                 raise Outgrown(
                     f"A row of {leaf.label} has more exceptions than the {target.slots:,} slots of "
                     "this pool, whose shapes cannot grow here. The store has lost nothing. Make "
@@ -82,6 +87,8 @@ def convert(rows: HostArray, present: Mask, leaf: Leaf, target: Leaf) -> HostArr
     if not leaf.patched:
         return rows
     if target.patched:
+        if rows[:, target.stored_bytes :].any():
+            raise DamagedStore(f"A row of {leaf.label} has more exceptions than the commit says.")
         return with_width(rows, target.stored_bytes)
     values = leaf.to_numpy(rows).view(target.stored_dtype)
     if not leaf.zero_bytes_are_zeros:

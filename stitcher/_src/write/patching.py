@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,10 +11,9 @@ from stitcher._src.index.patches import Exceptions, with_width
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.packing import planning
 from stitcher._src.packing.packed import Value
-from stitcher._src.packing.patched import slot_bytes
+from stitcher._src.packing.patched import count_exceptions, encode_whole
 
-_BLOCK_BYTES = 2**20  # NumPy packs Craftax rows in half the time if they stay in the cache.
-_POOR_SHARE = 0.25
+_BLOCK_BYTES = 2**20  # It bounds NumPy's scratch memory, and the rows that one odd row widens.
 
 
 def planned(schema: Schema, steps: Sequence[Value], chunk_steps: int | None) -> Schema:
@@ -29,15 +27,10 @@ def planned(schema: Schema, steps: Sequence[Value], chunk_steps: int | None) -> 
 def pack_on_host(leaf: Leaf, raw: HostArray) -> list[HostArray]:
     """Rows `[N, ...]` with all their exceptions, in blocks that are each as wide as they need."""
     assert leaf.patched
-    size, blocks = max(_BLOCK_BYTES // leaf.raw_bytes, 1), []
-    for start in range(0, len(raw), size):
-        words = to_words(np.ascontiguousarray(raw[start : start + size]))
-        words = words.reshape(len(words), -1)
-        data, misfits = leaf.patched.try_base(words, leaf.host_dtype)
-        most = max(int(np.count_nonzero(misfits, axis=-1).max()), leaf.slots)
-        packing = replace(leaf.patched, slots=most)
-        blocks.append(np.asarray(packing.patch(words, data, misfits, leaf.host_dtype)[0]))
-    return blocks
+    words = np.asarray(to_words(raw)).reshape(len(raw), math.prod(leaf.shape))
+    size = max(_BLOCK_BYTES // leaf.raw_bytes, 1)
+    blocks = (words[start : start + size] for start in range(0, len(words), size))
+    return [encode_whole(leaf.patched, block, leaf.host_dtype) for block in blocks]
 
 
 def split(leaf: Leaf, blocks: Sequence[HostArray]) -> tuple[HostArray, Exceptions]:
@@ -45,7 +38,7 @@ def split(leaf: Leaf, blocks: Sequence[HostArray]) -> tuple[HostArray, Exception
     assert leaf.patched
     (nbytes,), width = leaf.stored_shape, math.prod(leaf.shape)
     blocks = blocks or [leaf.stored_zeros(0)]
-    counts = [leaf.patched.count(x, width, leaf.host_dtype) for x in blocks]
+    counts = [count_exceptions(leaf.patched, x, width, leaf.host_dtype) for x in blocks]
     most = max(x.shape[1] for x in blocks) - nbytes
     overflow = [
         with_width(x[n > leaf.slots, nbytes:], max(most, 0))
@@ -64,17 +57,3 @@ def mended(
     rows, counts = rows.copy(), found.counts.copy()
     rows[at], counts[at] = again, exceptions.counts
     return rows, Exceptions(counts, exceptions.overflow)
-
-
-def complaint(leaf: Leaf, counts: Ints) -> str | None:
-    """A warning, if many of a segment's rows overflow, or are mostly exceptions."""
-    size = slot_bytes(math.prod(leaf.shape), leaf.host_dtype)
-    poor = counts > min(leaf.slots, max(leaf.raw_bytes // 2 // size, 1))
-    if np.count_nonzero(poor) <= _POOR_SHARE * len(counts):
-        return None
-    return (
-        f"The {'plan' if leaf.auto else 'packing'} of {leaf.label} has stopped paying: "
-        f"{poor.mean():.0%} of a segment's rows had {counts[poor].mean():,.0f} exceptions on "
-        f"average, and a row has {leaf.slots:,} slots. Nothing is lost, but it costs bytes and "
-        "time. For the next run, take a packing from stitcher.advise(buffer.episodes)."
-    )

@@ -25,16 +25,14 @@ from stitcher._src.index.names import (
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.relabel.relabeler import has_own_goals
-from stitcher._src.write import patching
+from stitcher._src.write import bookkeeping
+from stitcher._src.write.arrival import HostSegment
 from stitcher._src.write.layouts import choose_layouts
 from stitcher._src.write.settings import Settings
-from stitcher._src.write.transfer import HostSegment
 from stitcher_storage import Mark, Store, floor_pow2
 from stitcher_storage.pieces import join
 
 MAX_TIME = 2**31 - 2  # Batches and remaps index time with `int32`.
-
-_PROBES = 32  # The most that are kept of a derived leaf.
 
 
 class Stitcher:
@@ -84,12 +82,11 @@ class Stitcher:
             starts = np.cumsum([snapshot.time, *(len(s.endings) for s in segments[:-1])])
             rows[SEGMENTS] = [starts]
             snapshot = replace(snapshot, segment_starts=join([snapshot.segment_starts, starts]))
-        if schema.varying or schema.derived:
-            time = snapshot.time
-            for i, segment in enumerate(segments):
-                snapshot = _with_probes(snapshot, segment, time, self.settings)
-                time += len(segment.endings)
-                snapshot = self._link_overflow(snapshot, segment, time - 1, rows, i)
+        if schema.varying:
+            snapshot = bookkeeping.with_exceptions(snapshot, segments, rows, self.store.arrays)
+            self.complaints = {**bookkeeping.complaints(segments), **self.complaints}
+        if schema.derived:
+            snapshot = bookkeeping.with_probes(snapshot, segments, self.settings.capacity)
         snapshot = replace(snapshot, schema=schema, lanes=lanes)
         has_final = next_step or schema.has_final_obs
         self._publish(self._write(snapshot, rows, ended, has_final=has_final))
@@ -132,36 +129,6 @@ class Stitcher:
         )
         self.store.create(choose_layouts(schema, self.settings), self._attributes(snapshot))
         return snapshot
-
-    def _link_overflow(
-        self,
-        snapshot: Snapshot,
-        segment: HostSegment,
-        last_step: int,
-        rows: dict[str, list[HostArray]],
-        position: int,
-    ) -> Snapshot:
-        """Counts a segment's exceptions, and adds those that overflow to the `rows` to be stored.
-
-        Args:
-            position: Of the segment's own pieces among those.
-        """
-        tallies = dict(snapshot.tallies)
-        for leaf in segment.schema.varying:
-            for name in (steps_array(leaf), final_array(leaf)):
-                if not (found := segment.exceptions.get(name)) or not found.counts.any():
-                    continue
-                tally = tallies.get(leaf.name, patches.Tally())
-                tallies[leaf.name] = tally.after(leaf, found.counts, last_step)
-                if name == steps_array(leaf) and (text := patching.complaint(leaf, found.counts)):
-                    self.complaints = {leaf.label: text, **self.complaints}
-                if len(found.overflow):
-                    pages = rows.setdefault(patches_array(leaf), [])
-                    first = self.store.arrays[patches_array(leaf)].stop + sum(map(len, pages))
-                    own = rows[name][position]
-                    rows[name][position], new = patches.to_pages(leaf, own, found, first, last_step)
-                    pages.append(new)
-        return replace(snapshot, tallies=tallies)
 
     def _write(
         self,
@@ -252,20 +219,3 @@ class Stitcher:
                 starts[final_array(leaf)] = int(index.episodes.final_stop[gone - 1])
         self.store.evict(starts)
         return index.evict(oldest)
-
-
-def _with_probes(
-    snapshot: Snapshot, segment: HostSegment, start: int, settings: Settings
-) -> Snapshot:
-    """Takes new probes from a segment that begins at `start`, if enough steps have come since.
-
-    They are spread over the steps held. With `max_bytes` that may be few, so the last is always
-    from the newest segment.
-    """
-    probes, steps = dict(snapshot.probes), min(start, settings.capacity // segment.schema.lanes)
-    for leaf, found in zip(segment.schema.derived, segment.probes, strict=True):
-        new = [[start + step, *rest] for step, *rest in found.tolist()]
-        kept = probes.get(leaf.name, [])[:-1]
-        is_due = not kept or start - kept[-1][0] >= steps // 8
-        probes[leaf.name] = (kept + (new[-4:-1] if is_due else []) + new[-1:])[-_PROBES:]
-    return replace(snapshot, probes=probes)

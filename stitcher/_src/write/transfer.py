@@ -1,7 +1,7 @@
-"""Brings a segment to the host: `send` starts on the caller's thread, `receive` ends on ours."""
+"""Takes a segment from its caller, and starts its copy to the host. `arrival` ends that."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,20 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Array, HostArray, Ints, Mask
-from stitcher._src.base.dtypes import fits_device, is_prng_key
-from stitcher._src.base.errors import DeriveError, PackingError
+from stitcher._src.base.arrays import Array, HostArray
+from stitcher._src.base.dtypes import is_prng_key
 from stitcher._src.device.bundle import Bundle
 from stitcher._src.device.lanes import Device, is_spread
 from stitcher._src.device.placement import no_mesh
 from stitcher._src.index.boundaries import RUNNING, TERMINATED, TRUNCATED
-from stitcher._src.index.names import final_array, steps_array
-from stitcher._src.index.patches import Exceptions
 from stitcher._src.index.schema import Leaf, Schema
-from stitcher._src.packing.packed import Packed, Value, is_packed, pack, pack_on_device
+from stitcher._src.packing.packed import Value, is_packed, pack
 from stitcher._src.packing.parts import Packing
 from stitcher._src.packing.patched import Patched
-from stitcher._src.write import patching, spot_checks
+from stitcher._src.write import spot_checks
 from stitcher._src.write.spot_checks import Checked
 from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
@@ -54,27 +51,6 @@ class PendingSegment(NamedTuple):
     device: Device
     spares: dict[int, jax.Array]
     from_callback: bool
-
-
-class HostSegment(NamedTuple):
-    """A segment on the host, in its stored form. Each list has an array for each leaf.
-
-    Attributes:
-        steps: `[T, B, ...]`.
-        state: `[1, B, ...]`: the recurrent state.
-        finals: The rows of `final_obs` that end an episode, by time and then by lane.
-        endings: `[T, B]`: `RUNNING`, `TERMINATED` or `TRUNCATED`.
-        exceptions: Those of each `Patched` leaf, by the name of its array of steps or of finals.
-        probes: `[N, 6]` for each derived leaf: the step, lane and digest of the rows it computed.
-    """
-
-    schema: Schema
-    steps: list[HostArray]
-    state: list[HostArray]
-    finals: list[HostArray]
-    endings: NDArray[np.int8]
-    exceptions: Mapping[str, Exceptions] = {}
-    probes: Sequence[Ints] = ()
 
 
 def queued_bytes(segment: ValidSegment) -> int:
@@ -121,7 +97,7 @@ def send(
         isinstance(x, np.ndarray) for x in jax.tree.leaves([arrays.finals, arrays.flags])
     )
     if selected and arrays.finals:
-        arrays = arrays._replace(finals=_ending_rows(arrays.finals, _endings(arrays.flags)))
+        arrays = arrays._replace(finals=ending_rows(arrays.finals, endings_of(arrays.flags)))
     if copy:
         arrays = jax.tree.map(lambda x: _copy(x) if isinstance(x, np.ndarray) else x, arrays)
 
@@ -151,93 +127,6 @@ def send(
     return PendingSegment(
         schema, structure, direct, bundled, selected, nbytes, device, spares, from_callback
     )
-
-
-def receive(segment: PendingSegment, number: int) -> HostSegment:
-    """Waits for a segment, the buffer's `number`-th, and packs what is still raw.
-
-    Raises:
-        PackingError: A value does not fit its packing, or is not what its function derives.
-    """
-    schema, values = segment.schema, segment.direct
-    if segment.bundled:
-        values = values | jax.tree.map(np.asarray, segment.bundled).open()
-    positions = range(len(values))
-    arrays: SegmentArrays = segment.structure.unflatten(values[i] for i in positions)
-    spares: SegmentArrays = segment.structure.unflatten(map(segment.spares.get, positions))
-    arrival = _Arrival(segment, number, endings := _endings(arrays.flags))
-    finals = arrays.finals if segment.finals_selected else _ending_rows(arrays.finals, endings)
-    final = functools.partial(arrival.stored, final=True)
-    return HostSegment(
-        schema,
-        list(map(arrival.stored, schema.leaves, arrays.steps, spares.steps)),
-        [x[None] for x in map(arrival.stored, schema.state.leaves, arrays.state)],
-        list(map(final, schema.final_leaves, finals, spares.finals)),
-        endings,
-        arrival.exceptions,
-        list(map(arrival.probes, schema.derived, arrays.derived)),
-    )
-
-
-class _Arrival:
-    """Gives the arrays of one segment their stored form, and collects their `exceptions`."""
-
-    def __init__(self, segment: PendingSegment, number: int, endings: NDArray[np.int8]) -> None:
-        self._segment, self._number, self._ended = segment, number, endings != RUNNING
-        self.exceptions: dict[str, Exceptions] = {}
-
-    def stored(
-        self, leaf: Leaf, x: Value, spare: Value | None = None, *, final: bool = False
-    ) -> HostArray:
-        """Of the rows `[T, B, ...]` or, if `final`, of those `[N, ...]` that end an episode."""
-        if leaf.packing and not is_packed(x):
-            x = spare = np.asarray(x, leaf.host_dtype)
-            # The number of final rows varies, and each new number would compile again.
-            if fits_device(leaf.host_dtype) and not (final or self._segment.from_callback):
-                with jax.default_device(self._segment.device):
-                    x = pack_on_device(x, leaf.packing, 2)
-            elif not leaf.patched:
-                x = pack(x, leaf.packing, 1 if final else 2)
-        if is_packed(x) and not (leaf.patched and spare is not None):
-            self._check(x, f"final_{leaf.label}" if final else leaf.label, final=final)
-        if leaf.patched:
-            return self._patched(leaf, x, spare, final)
-        if is_packed(x):
-            return np.ascontiguousarray(x.data)
-        return np.ascontiguousarray(x, leaf.host_dtype).view(leaf.stored_dtype)
-
-    def probes(self, leaf: Leaf, x: Checked) -> Ints:
-        self._check(x, leaf.label, final=False)
-        at = np.argwhere(np.asarray(x.misfit_column) != spot_checks.UNCHECKED)
-        return np.concatenate([at, np.asarray(x.digest)[*at.T]], axis=1, dtype=np.int64)
-
-    def _patched(self, leaf: Leaf, x: Value, spare: Value | None, final: bool) -> HostArray:
-        lead = x.shape[: 1 if final else 2]
-        if not is_packed(x):
-            blocks = patching.pack_on_host(leaf, np.reshape(x, (-1, *leaf.shape)))
-            rows, found = patching.split(leaf, blocks)
-        else:
-            rows, found = patching.split(leaf, [np.asarray(x.data).reshape(-1, x.data.shape[-1])])
-            if len(at := np.flatnonzero(np.asarray(x.misfit_column))):
-                step, lane = np.argwhere(self._rows(final))[at].T
-                rows, found = patching.mended(leaf, rows, found, at, np.asarray(spare)[step, lane])
-        self.exceptions[final_array(leaf) if final else steps_array(leaf)] = found
-        return rows.reshape(*lead, *leaf.stored_shape)
-
-    def _check(self, x: Packed | Checked, label: str, *, final: bool) -> None:
-        """Raises the error for the first value that does not fit, if there is one."""
-        columns = np.ravel(np.asarray(x.misfit_column))
-        if not len(wrong := np.flatnonzero(columns > 0)):
-            return
-        step, lane = np.argwhere(self._rows(final))[wrong[0]].tolist()
-        value = np.ravel(np.asarray(x.misfit_value))[wrong[0]].item()
-        facts = self._number, label, int(columns[wrong[0]]) - 1, value, step, lane
-        if isinstance(x, Checked):
-            raise DeriveError(*facts)
-        raise PackingError(*facts, x.packing.slots if isinstance(x.packing, Patched) else None)
-
-    def _rows(self, final: bool) -> Mask:
-        return np.asarray(self._ended | (not final))
 
 
 def pack_arrays(segment: ValidSegment) -> SegmentArrays:
@@ -293,7 +182,7 @@ def _copy(x: HostArray) -> HostArray:
     return np.array(x, order="C")
 
 
-def _endings(flags: Sequence[Array]) -> NDArray[np.int8]:
+def endings_of(flags: Sequence[Array]) -> NDArray[np.int8]:
     terminated, *truncated = (np.asarray(x).astype(bool, copy=False) for x in flags)
     endings = np.zeros(terminated.shape, np.int8)
     if truncated:
@@ -302,7 +191,7 @@ def _endings(flags: Sequence[Array]) -> NDArray[np.int8]:
     return endings
 
 
-def _ending_rows(values: list[Value], endings: NDArray[np.int8]) -> list[Value]:
+def ending_rows(values: list[Value], endings: NDArray[np.int8]) -> list[Value]:
     """The rows of leaves `[T, B, ...]` that end an episode, on the host."""
     ended = endings != RUNNING
     return list(jax.tree.map(lambda x: np.asarray(x)[ended], values))

@@ -7,9 +7,10 @@ from typing import TypeVar
 
 from stitcher._src.base.errors import PackingError
 from stitcher._src.device import allocator
+from stitcher._src.write.arrival import HostSegment, receive
 from stitcher._src.write.queue import Call, WorkQueue
 from stitcher._src.write.stitching import Stitcher
-from stitcher._src.write.transfer import HostSegment, PendingSegment, receive
+from stitcher._src.write.transfer import PendingSegment
 from stitcher._src.write.upkeep import Upkeep
 from stitcher_storage.parallel import in_background
 
