@@ -131,5 +131,5 @@ class Env:
 
     def _obs(self, view: jax.Array, state: PyTree) -> dict[str, PyTree]:
         more = self._observe(state) if self._observe else {}
-        scene = {"scene": self._game.load().scene(state)} if self._game else {}
-        return {self._view: view, **scene, "achievements": state.achievements, **more}
+        seen = self._game.load().observe(state) if self._game else {self._view: view}
+        return {**seen, "achievements": state.achievements, **more}

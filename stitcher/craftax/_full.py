@@ -72,13 +72,14 @@ class Full(Game):
         light = self.in_view(state.light_map, state, 0, level)  # It is dark beyond the edges.
         blocks = self.in_view(state.map, state, 0, level)
         items = self.in_view(state.item_map, state, 0, level)
+        boss = (blocks == self.constants.BlockType.NECROMANCER.value).any()
         fields = {
             **{name: getattr(state.inventory, name) for name in _INVENTORY},
             **{name: getattr(state, name) for name in _PLAYER},
             "player_health": jnp.floor(state.player_health),
             "is_sleeping": state.is_sleeping,
             "ladder_open": here(state.monsters_killed) >= self._kills_to_open,
-            "boss_vulnerable": self._rules.is_boss_vulnerable(state),
+            "boss_vulnerable": boss & self._rules.is_boss_vulnerable(state),
             "learned_spells": state.learned_spells,
             "light_map": light,
             "tiles": jnp.where(light != 0, blocks + _BLOCK_KINDS * items, 0),

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec, auto_axes
 from jax.typing import ArrayLike
 
 from stitcher._src.base.arrays import PyTree
@@ -38,6 +39,7 @@ class Game(abc.ABC):
 
     Attributes:
         layout: The fields of a scene. Stores hold these bytes, so it must never change.
+        observe: The function from one state to its `"pixels"` and its `"scene"`.
     """
 
     env_name: ClassVar[str]
@@ -52,6 +54,7 @@ class Game(abc.ABC):
         self.types = import_craftax(self.state_module)
         self.view: tuple[int, int] = self.constants.OBS_DIM
         self.centre = np.array(self.view, np.int32) // 2
+        self.observe = jax.jit(self._observe)
         self._draw_all = jax.jit(self._draw_batch)
 
     @classmethod
@@ -62,7 +65,7 @@ class Game(abc.ABC):
         The first call may come inside a trace, while Craftax keeps the arrays that it makes. It
         also prints, which must not end up in the output of a command.
         """
-        with jax.ensure_compile_time_eval(), _lenient(), contextlib.redirect_stdout(sys.stderr):
+        with jax.ensure_compile_time_eval(), _defaults(), contextlib.redirect_stdout(sys.stderr):
             return cls()
 
     @abc.abstractmethod
@@ -73,10 +76,13 @@ class Game(abc.ABC):
     def world(self, fields: Mapping[str, jax.Array]) -> PyTree:
         """A state that Craftax draws as it drew the one that these fields are from."""
 
-    def scene(self, state: PyTree) -> jax.Array:
-        """The scene of one state."""
-        with _lenient():
-            return to_bytes(self.layout, self.fields(state))
+    def _observe(self, state: PyTree) -> dict[str, jax.Array]:
+        # The barriers keep XLA from merging the renderer with a step or a reset. Merged, it rounds
+        # the last bit otherwise in 14% of Classic's frames on JAX 0.12, and apart in none.
+        with _defaults():
+            state = jax.lax.optimization_barrier(state)
+            pixels = jax.lax.optimization_barrier(self.env.get_obs(state))
+            return {"pixels": pixels, "scene": to_bytes(self.layout, self.fields(state))}
 
     def render(self, obs: Mapping[str, PyTree]) -> jax.Array:
         """The pixels of `obs["scene"]`. No other key reaches JAX, so none counts as used."""
@@ -94,8 +100,12 @@ class Game(abc.ABC):
         return pixels
 
     def _draw_batch(self, scenes: jax.Array) -> PyTree:
-        with _lenient():
-            return jax.vmap(self._draw)(scenes)
+        draw, sharding = jax.vmap(self._draw), jax.typeof(scenes).sharding
+        if any(sharding.spec):  # Craftax's indexing does not work on explicitly sharded arrays.
+            rows = sharding.update(spec=PartitionSpec(sharding.spec[0]))
+            draw = auto_axes(draw, out_sharding=rows)
+        with _defaults():
+            return draw(scenes)
 
     def _draw(self, scene: jax.Array) -> PyTree:
         return self.env.get_obs(self.world(from_bytes(self.layout, scene)))
@@ -144,7 +154,10 @@ def partly(kind: Any, **values: PyTree) -> PyTree:
 
 
 @contextlib.contextmanager
-def _lenient() -> Iterator[None]:
-    """JAX's default promotion, which Craftax relies on."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+def _defaults() -> Iterator[None]:
+    """JAX's default promotion and 32-bit numbers, which Craftax relies on."""
+    narrow = (
+        jax.enable_x64(False) if jax.config.read("jax_enable_x64") else contextlib.nullcontext()
+    )
+    with narrow, jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
