@@ -53,7 +53,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
     Args:
         n_steps: The rewards to sum in each row, all under the goal that it is drawn with.
         gamma: The model's discount. Needed if `n_steps > 1`.
-        pack: As for `EpisodeBuffer`: a dict of packings by key of the observation.
+        pack: As for `EpisodeBuffer`: `"auto"`, or a dict of packings by key of the observation.
         unfinished: As for `EpisodeBuffer`: whether to draw from running episodes too.
         max_bytes: As for `EpisodeBuffer`.
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ import stitcher
 from helpers import assert_same_bits, contents, filled
 from stitcher import export, plots
 from stitcher.cli import main
-from stitcher.packing import Patched, Raw
+from stitcher.packing import Patched, Raw, Uint8
 from stitcher.rollouts import Collector
 
 LANES, LENGTH = 3, 5
@@ -75,8 +76,17 @@ GOALS = {
 }
 
 
-@pytest.mark.parametrize("goals", GOALS)
-@pytest.mark.parametrize("form", [{}, {"n_step": 3, "stack": 2}, {"window": 6}])
+FORMS = [{}, {"n_step": 3, "stack": 2}, {"window": 6}]
+
+
+@pytest.mark.parametrize(
+    ("goals", "form"),
+    [
+        pytest.param(goals, form, marks=[] if (i - j) % 3 == 0 else pytest.mark.slow)
+        for i, goals in enumerate(GOALS)
+        for j, form in enumerate(FORMS)
+    ],
+)
 def test_batches_are_those_of_a_buffer_that_stores_the_leaf(goals, form):
     relabel, fields = GOALS[goals]
     data, pack = list(segments(**fields)), {"place": Patched(Raw(), 1)}
@@ -90,6 +100,32 @@ def test_batches_are_those_of_a_buffer_that_stores_the_leaf(goals, form):
     if goals in ("own", "key"):
         pools = (x.refill(x.pool(64, **form), 16) for x in (ours, stored))
         assert_same_bits(*(pool.sample(jax.random.key(0), 32) for pool in pools))
+
+
+def test_a_goal_that_only_looks_like_the_stored_keys_gains_none(tmp_path):
+    def stored_keys(obs):
+        return {key: obs[key] for key in ("place", "other")}
+
+    def near(achieved, goal, extras):
+        return (achieved["other"] == goal["other"]).astype(np.float32)
+
+    data, relabel = list(segments(goal=stored_keys)), stitcher.Hindsight(near, achieved=stored_keys)
+    with filled(*data, relabel=relabel, derive=DERIVE, path=tmp_path) as ours:
+        assert_same_bits(ours.sample(32), filled(*data, relabel=relabel).sample(32))
+    assert set(stitcher.open(tmp_path, derive=DERIVE)[0].goal) == {"place", "other"}
+
+
+@pytest.mark.parametrize("packing", [Uint8(high=9.0), Patched(Uint8(high=0.5), 1)])
+def test_a_leaf_from_a_lossy_one_is_checked_as_a_reader_will_get_it(packing, tmp_path):
+    first, x = next(segments()), np.random.default_rng(0).random((8, LANES, 4), np.float32)
+    options = {"pack": {"x": packing}, "derive": {"y": lambda obs: 2 * obs["x"]}}
+    bare = replace(first, obs={"x": x}, final_obs={"x": x * 0})
+    with warnings.catch_warnings(action="ignore"):  # Half of the values are exceptions.
+        filled(bare, path=tmp_path, **options).close()
+    obs = stitcher.open(tmp_path, derive=options["derive"])[0].obs
+    assert_same_bits(obs["y"][:], 2 * obs["x"][:])
+    with pytest.raises(stitcher.DeriveError):
+        filled(replace(bare, obs={"x": x, "y": 2 * x}), **options)
 
 
 def test_what_is_not_known_stays_zeros():

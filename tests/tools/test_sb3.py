@@ -375,6 +375,7 @@ def test_a_dropped_buffer_frees_its_memory_and_its_thread():
         ("DQN", {"discrete_obs_space": True}, {"n_steps": 2, "gamma": 0.99}),
         ("DQN", {"image_obs_space": True, "channel_first": False}, {}),
         ("SAC", {"continuous": True}, {"pack": {"achieved_goal": Bits(4)}}),
+        ("DQN", {"image_obs_space": True}, {"pack": "auto"}),
         ("TD3", {"continuous": True}, {"goal_selection_strategy": "final"}),
     ],
 )

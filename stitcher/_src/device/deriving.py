@@ -20,8 +20,13 @@ from stitcher._src.packing.digest import differ, digest
 from stitcher_storage import DamagedStore, Evicted
 
 
-def with_functions(schema: Schema, derive: Derive) -> Schema:
-    """The schema with these derived keys. Those of its own that are not named stay unreadable."""
+def with_functions(schema: Schema, derive: Derive, *, in_goal: bool = True) -> Schema:
+    """The schema with these derived keys. Those of its own that are not named stay unreadable.
+
+    Args:
+        in_goal: Whether a goal that is stored like an observation is one, and so has these keys
+            too. A schema that has derived keys already says that itself.
+    """
     if not derive:
         return schema
     obs, goal, leaves = schema.obs, schema.goal, {x.key: x for x in schema.obs.derived}
@@ -42,7 +47,7 @@ def with_functions(schema: Schema, derive: Derive) -> Schema:
         )
     derived = tuple(sorted(leaves.values(), key=lambda leaf: leaf.label))
     fields = {**schema.fields, "obs": replace(obs, derived=derived)}
-    if _kinds(goal) == _kinds(obs):  # The goal is an observation.
+    if goal.derived if obs.derived else in_goal and _kinds(goal) == _kinds(obs):
         fields["goal"] = replace(goal, derived=tuple(map(_in_goal, derived)))
     return replace(schema, fields=fields)
 

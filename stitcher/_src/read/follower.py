@@ -20,7 +20,7 @@ from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.derived import Derive
 from stitcher._src.read.pace import pace_for
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
-from stitcher._src.relabel.relabeler import Relabeler, has_own_goals
+from stitcher._src.relabel.relabeler import Relabeler, has_own_goals, takes_whole_states
 from stitcher_storage import Commit, Evicted, Folder, Mark, open_arrays
 
 _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
@@ -182,10 +182,7 @@ class StoreFollower(SnapshotProvider):
     def _load(self, store: _Followed, commit: Commit, earlier: Snapshot | None) -> Snapshot:
         """The commit's snapshot. It reads only the episodes that an earlier one does not have."""
         record, relabel = Record(commit, store.folder), self._relabel
-        schema = earlier.schema if earlier else with_functions(record.schema(), self._derive)
-        check_all_given(schema)
-        if not earlier:
-            self._check_format(schema, record.settings()["autoreset"], store.folder)
+        schema = earlier.schema if earlier else self._checked_schema(record, store.folder)
         arrays = open_arrays(store.folder, commit)
         arrays.pop(REMAPS, None)  # They were drawn by another relabeler.
         snapshot = record.snapshot(schema, arrays, has_own_goals=has_own_goals(schema, relabel))
@@ -207,7 +204,10 @@ class StoreFollower(SnapshotProvider):
         counts, store.counted = relabel.count_goals(snapshot) if relabel else None, ids.stop
         return replace(snapshot, goal_counts=counts)
 
-    def _check_format(self, schema: Schema, autoreset: str, folder: Folder) -> None:
+    def _checked_schema(self, record: Record, folder: Folder) -> Schema:
+        """That of a store with our functions, if it is like the other stores'."""
+        in_goal, autoreset = takes_whole_states(self._relabel), record.settings()["autoreset"]
+        check_all_given(schema := with_functions(record.schema(), self._derive, in_goal=in_goal))
         found = schema.without_plans().to_json() | {"lanes": None, "autoreset": autoreset}
         if self._shared_format is None:
             if self._relabel:
@@ -218,3 +218,4 @@ class StoreFollower(SnapshotProvider):
                 f"{folder.path} has another schema, packing or autoreset than the other stores "
                 f"in {self.root.path}. They may differ in their lanes alone. Move it elsewhere."
             )
+        return schema

@@ -239,3 +239,8 @@ def check_key(name: str, key: Key | None, obs: PyTree) -> None:
 def has_own_goals(schema: Schema, relabel: Relabeler | None) -> bool:
     """Whether a row can be drawn as it is: it has a goal of its own, or needs none."""
     return relabel is None or relabel.desired is not None or bool(schema.goal.leaves)
+
+
+def takes_whole_states(relabel: Relabeler | None) -> bool:
+    """Whether a goal may be a whole observation, and not just look like one."""
+    return relabel is None or relabel.achieved is None

@@ -11,9 +11,10 @@ from stitcher._src.device.deriving import check_all_given, check_unchanged, with
 from stitcher._src.index.checkpoint import roll_back
 from stitcher._src.index.loading import with_episodes
 from stitcher._src.index.record import Record, attributes
+from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.parts import Packing, check_built_in
-from stitcher._src.relabel.relabeler import has_own_goals
+from stitcher._src.relabel.relabeler import has_own_goals, takes_whole_states
 from stitcher._src.write.settings import Settings
 from stitcher._src.write.stitching import Stitcher
 from stitcher_storage import Commit, Evicted, Folder, Location, Store, locate, open_arrays
@@ -102,7 +103,7 @@ def _starting_point(
         record = Record(commit, folder)
         stored = record.schema()
         settings.check_continues(record.settings())
-        check_all_given(schema := with_functions(stored, settings.functions))
+        check_all_given(schema := _with_functions(stored, settings))
         if stored.derived:
             check_unchanged(record.snapshot(schema, open_arrays(folder, commit)), stored)
         if settings.relabel:
@@ -126,7 +127,7 @@ def _go_on(
         empty = replace(commit, arrays={}, attributes=attributes(settings.to_json(), random, None))
         return Stitcher(make_store(folder, empty), settings, random, None, token)
 
-    schema = with_functions(record.schema(), settings.functions)
+    schema = _with_functions(record.schema(), settings)
     arrays = open_arrays(folder, commit)
     own_goals = has_own_goals(schema, settings.relabel)
     snapshot = with_episodes(record.snapshot(schema, arrays, has_own_goals=own_goals))
@@ -139,6 +140,10 @@ def _go_on(
         stitcher.truncate()
     stitcher.enforce_limits()
     return stitcher
+
+
+def _with_functions(stored: Schema, settings: Settings) -> Schema:
+    return with_functions(stored, settings.functions, in_goal=takes_whole_states(settings.relabel))
 
 
 def _warn_of_lost_steps(

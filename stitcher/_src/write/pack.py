@@ -35,10 +35,11 @@ def pack_segment(
     if lead[-1:] == (1,) and any(shape[: len(lead)] != lead for shape in shapes):
         lead = lead[:-1]  # Flags shaped [..., 1].
     segment, carried = spot_checks.without_derived(segment, settings.functions)
-    checked = _check_derived(segment, carried, lead, settings, schema)
+    packings = leaf_packings(segment, len(lead), settings)
+    checked = _check_derived(segment, carried, lead, packings, settings, schema)
 
     packed = {}
-    for name, choices in leaf_packings(segment, len(lead), settings).items():
+    for name, choices in packings.items():
         values, structure = trees.flatten(getattr(segment, name))
         leaves = schema.fields[name.removeprefix("final_")].leaves if schema else ()
         for i, (x, choice) in enumerate(zip(values, choices, strict=True)):
@@ -120,6 +121,7 @@ def _check_derived(
     segment: Segment,
     carried: Mapping[tuple[str, Key], PyTree],
     lead: tuple[int, ...],
+    packings: Mapping[str, list[Choice | None]],
     settings: Settings,
     schema: Schema | None,
 ) -> dict[str, dict[Key, spot_checks.Checked]]:
@@ -136,6 +138,7 @@ def _check_derived(
             count = spot_checks.ROWS_A_SEGMENT if len(lead) > 1 else 1  # Or it is one step.
             values = trees.flatten(stored)[0]
             rows = spot_checks.rows_by_content((values, segment.action), lead, count)
-            x = spot_checks.spot_check(recipe, values, x, lead, rows)
+            choices = packings.get(name, [None] * len(values))
+            x = spot_checks.spot_check(recipe, values, choices, x, lead, rows)
         checked.setdefault(name, {})[key] = x
     return checked

@@ -21,7 +21,9 @@ from stitcher._src.base.segment import Segment
 from stitcher._src.device.narrowing import narrow
 from stitcher._src.packing.derived import Recipe
 from stitcher._src.packing.digest import digest
-from stitcher._src.packing.packed import Value
+from stitcher._src.packing.packed import Value, is_packed, pack
+from stitcher._src.packing.parts import Packing
+from stitcher._src.packing.patched import Patched
 
 ROWS_A_SEGMENT = 8
 UNCHECKED = -1
@@ -88,11 +90,16 @@ def check_carried(key: Key, label: str, x: PyTree, recipe: Recipe, lead: tuple[i
 def spot_check(
     recipe: Recipe,
     stored: Sequence[Value],
+    packings: Sequence[object],
     carried: Array | None,
     lead: tuple[int, ...],
     rows: Array,
 ) -> Checked:
-    """Checks these flat `rows` of a segment with the leading axes `lead`. It is pure."""
+    """Checks these flat `rows` of a segment with the leading axes `lead`. It is pure.
+
+    Args:
+        stored, packings: Each stored leaf of the field, and its packing if it has one.
+    """
 
     def take(x: Array) -> Array:
         if isinstance(x, np.ndarray) and isinstance(rows, np.ndarray):
@@ -104,7 +111,8 @@ def spot_check(
     if not isinstance(rows, np.ndarray):
         arrays = narrow(arrays)
     sources, carried = narrow(jax.tree.map(take, arrays))
-    checked: Checked = _compare(recipe, lead, sources, carried, rows)
+    lossy = tuple(_if_lossy(packings[i]) for i in recipe.used)
+    checked: Checked = _compare(recipe, lead, lossy, sources, carried, rows)
     return checked
 
 
@@ -116,7 +124,7 @@ def rows_by_content(tree: PyTree, lead: tuple[int, ...], count: int) -> jax.Arra
     """Rows that vary with a segment's values, for a pure function that has no key."""
     mixed = jnp.uint32(0)
     for x in jax.tree.leaves(tree):
-        if isinstance(x, jax.Array) and not is_prng_key(x) and x.dtype.kind != "c":
+        if isinstance(x, np.ndarray | jax.Array) and not is_prng_key(x) and x.dtype.kind in "biuf":
             mixed += to_words(x).astype(np.uint32).sum(dtype=np.uint32)
     return jax.random.randint(jax.random.key(mixed), (count,), 0, math.prod(lead), np.int32)
 
@@ -135,10 +143,24 @@ def _rows_of(x: Array, *index: Array) -> Array:
     return jnp.asarray(x).at[index].get(out_sharding=sharding.update(spec=PartitionSpec()))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+def _if_lossy(packing: object) -> Packing | None:
+    """A packing through which rows must pass, to be what a reader will get."""
+    if not isinstance(packing, Packing) or packing.lossless:
+        return None
+    return replace(packing, slots=2**31) if isinstance(packing, Patched) else packing
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _compare(
-    recipe: Recipe, lead: tuple[int, ...], sources: list[Value], carried: Array | None, rows: Array
+    recipe: Recipe,
+    lead: tuple[int, ...],
+    lossy: tuple[Packing | None, ...],
+    sources: list[Value],
+    carried: Array | None,
+    rows: Array,
 ) -> Checked:
+    pairs = zip(sources, lossy, strict=True)
+    sources = [pack(x, packing, 1) if packing and not is_packed(x) else x for x, packing in pairs]
     ours = recipe(sources, rows.shape).reshape(len(rows), -1)
     theirs = ours if carried is None else jnp.asarray(carried).reshape(ours.shape)
     wrong = (ours != theirs) & ((ours == ours) | (theirs == theirs))  # NaN equals NaN here.

@@ -68,10 +68,11 @@ def with_spot_checks(segment: ValidSegment, rows: Array) -> ValidSegment:
     stored = dict(zip((leaf.name for leaf in schema.leaves), arrays.steps, strict=True))
     checked = []
     for leaf, x in zip(schema.derived, arrays.derived, strict=True):
-        values = [stored[source.name] for source in schema.fields[leaf.field].leaves]
+        sources = schema.fields[leaf.field].leaves
+        values, packings = [stored[x.name] for x in sources], [x.packing for x in sources]
         if not isinstance(x, Checked):
             recipe, lead = leaf.checked_recipe(), (length, schema.lanes)
-            x = spot_checks.spot_check(recipe, values, x, lead, rows)
+            x = spot_checks.spot_check(recipe, values, packings, x, lead, rows)
         checked.append(x)
     return segment._replace(arrays=arrays._replace(derived=checked))
 

@@ -20,6 +20,7 @@ from stitcher._src.index.schema import FIELDS, Field, Leaf, Schema
 from stitcher._src.packing.packed import Value, is_packed
 from stitcher._src.packing.parts import Packing
 from stitcher._src.packing.patched import Patched
+from stitcher._src.relabel.relabeler import takes_whole_states
 from stitcher._src.write.pack import leaf_packings
 from stitcher._src.write.settings import AUTO, Settings
 from stitcher._src.write.spot_checks import check_carried, without_derived
@@ -79,7 +80,7 @@ def validate(
     segment, carried = without_derived(segment, settings.functions)
     steps, lanes = flags[0].shape
     if schema is None:
-        schema = _infer(segment, lanes, settings)
+        schema = _infer(segment, lanes, settings, {name for name, _ in carried})
         if plans and schema.awaits_plans and not plans.awaits_plans:
             ours = {leaf.name for leaf in schema.leaves if leaf.auto}
             schema = schema.with_plans({x.name: x.packing for x in plans.leaves if x.name in ours})
@@ -108,7 +109,8 @@ def validate(
     return ValidSegment(schema, steps, SegmentArrays(leaves, state, finals, flags, derived))
 
 
-def _infer(segment: Segment, lanes: int, settings: Settings) -> Schema:
+def _infer(segment: Segment, lanes: int, settings: Settings, with_derived: set[str]) -> Schema:
+    """The schema of a segment as it is stored. Some fields came `with_derived` keys."""
     if not 1 <= lanes <= MAX_LANES:
         raise ValueError(f"A segment needs 1 to {MAX_LANES:,} lanes on axis 1, not {lanes:,}.")
     if settings.autoreset == "next_step" and segment.final_obs is not None:
@@ -141,7 +143,8 @@ def _infer(segment: Segment, lanes: int, settings: Settings) -> Schema:
     state = fields.pop("state")
     awaits_plans = any(leaf.auto for leaf in fields["obs"].leaves)
     schema = Schema(lanes, fields, state, segment.final_obs is not None, awaits_plans)
-    schema = with_functions(schema, settings.functions)
+    in_goal = "goal" in with_derived or takes_whole_states(settings.relabel)
+    schema = with_functions(schema, settings.functions, in_goal=in_goal)
     if settings.relabel:
         settings.relabel.check_schema(schema)
     return schema
