@@ -20,6 +20,7 @@ from benchmarks import (
     plots,
     pool,
     sampling,
+    scenes,
     transfer,
     writing,
 )
@@ -33,6 +34,7 @@ BENCHMARKS = {
     "size": writing.size,
     "packing": packing.sizes,
     "packing_speed": packing.speed,
+    "scenes": scenes.re_rendered,
     "adding": writing.throughput,
     "blocking": writing.blocking,
     "sampling": sampling.latency,
