@@ -1,6 +1,8 @@
 """Small segments and goals that tests can check by eye."""
 
 import dataclasses
+import fcntl
+import importlib
 import os
 import subprocess
 import sys
@@ -129,6 +131,15 @@ def assert_same_bits(actual, expected):
     for x, y in zip(map(np.asarray, xs), map(np.asarray, ys), strict=True):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
         assert x.tobytes() == y.tobytes()
+
+
+def load_textures(env_name):
+    """One process at a time: Craftax writes its cache in place, and another could read half."""
+    game = "craftax_classic" if "Classic" in env_name else "craftax"
+    constants = importlib.import_module(f"craftax.{game}.constants")
+    with Path(constants.__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        constants.load_all_textures()
 
 
 def python(code, *args, prefix=(), **options):

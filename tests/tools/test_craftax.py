@@ -9,7 +9,7 @@ import pytest
 
 import stitcher
 from benchmarks.recording import make_recorder
-from helpers import ROOT, assert_same_bits, draw, filled
+from helpers import ROOT, assert_same_bits, draw, filled, load_textures
 
 slow = pytest.mark.slow
 pytestmark = [pytest.mark.usefixtures("lenient_jax"), pytest.mark.timeout(1200)]
@@ -59,6 +59,7 @@ def test_symbolic_frames_come_back_bit_for_bit(env_name, ratio, tmp_path):
     "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
 )
 def test_pixels_are_exact_unpacked_and_within_the_bound_as_uint8():
+    load_textures("Craftax-Classic-Pixels-v1")
     whole, packing = record("Craftax-Classic-Pixels-v1", 4, 256), stitcher.packing.Uint8()
     for pack, bound in ((None, 0), (packing, packing.error_bound * 1.001)):
         batch = draw(filled(*in_eights(whole), pack=pack, unfinished=True), 128)

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import stitcher
-from helpers import assert_same_bits, run_python
+from helpers import assert_same_bits, load_textures, run_python
 from stitcher.craftax import Env, render, render_classic
 from stitcher.rollouts import Collector
 
@@ -38,6 +38,7 @@ class Game:
     def __init__(self, name):
         self.full = name == FULL
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            load_textures(name)
             self.env = Env(name, scene=True)
         package = "craftax.craftax" if self.full else "craftax.craftax_classic"
         constants = importlib.import_module(f"{package}.constants")
@@ -407,6 +408,7 @@ with jax.checking_leaks(), jax.numpy_dtype_promotion("strict"):
     traced = jax.jit(stitcher.craftax.render_classic)(obs)
 print(traced.shape, np.array_equal(traced, stitcher.craftax.render_classic(obs)))
 """
+    load(CLASSIC)
     assert run_python(code, timeout=600) == "(2, 63, 63, 3) True\n"
 
 
@@ -425,6 +427,7 @@ jax.config.update("jax_enable_x64", True)
 wide = jax.jit(render_classic)({"scene": scenes})
 print(split.sharding.spec[0], wide.dtype, *(np.array_equal(x, plain) for x in (split, wide)))
 """
+    load(CLASSIC)
     assert run_python(code, timeout=600) == "rows float32 True True\n"
 
 
@@ -439,6 +442,7 @@ print(split.sharding.spec[0], wide.dtype, *(np.array_equal(x, plain) for x in (s
     ],
 )
 def test_render_refuses_what_is_not_a_batch_of_its_scenes(obs, message):
+    load(CLASSIC)
     with pytest.raises(ValueError, match=message):
         render_classic(obs)
 
@@ -502,6 +506,7 @@ def test_a_real_rollout_comes_back_from_a_buffer_that_stores_no_pixels(name, fun
         np.testing.assert_allclose(obs["pixels"], obs["stepped"], atol=2e-7, rtol=0)
         assert obs["light"].min() < 0.5 < obs["light"].max()
 
+    load_textures(name)
     env = Twice(name, scene=True, max_timesteps=30, day_length=24)
     derive = {"pixels": env.render}
     with stitcher.EpisodeBuffer(

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import stitcher
-from helpers import ROOT
+from helpers import ROOT, load_textures
 from stitcher.rollouts import Collector
 
 pytestmark = [pytest.mark.usefixtures("lenient_jax"), pytest.mark.timeout(2400)]
@@ -53,6 +53,8 @@ def policy(params, obs, state, key):
     ],
 )
 def test_episodes_equal_a_plain_loop(name, tmp_path):
+    if "Pixels" in name:
+        load_textures(name)
     env = Keyed(name, max_timesteps=LIMIT, observe=lambda state: {"at": state.player_position})
     view = "pixels" if "Pixels" in name else "symbolic"
     pack = None if view == "pixels" else {view: stitcher.craftax.packing(name)}
