@@ -77,8 +77,9 @@ class Game(abc.ABC):
         """A state that Craftax draws as it drew the one that these fields are from."""
 
     def _observe(self, state: PyTree) -> dict[str, jax.Array]:
-        # The barriers keep XLA from merging the renderer with a step or a reset. Merged, it rounds
-        # the last bit otherwise in 14% of Classic's frames on JAX 0.12, and apart in none.
+        # The barriers keep XLA from merging the renderer with a step. Merged, it rounds the last
+        # bit otherwise in 14% of Classic's frames on JAX 0.12. The pixels come from the state, not
+        # from the scene, so that a buffer's spot checks notice a scene that lacks something.
         with _defaults():
             state = jax.lax.optimization_barrier(state)
             pixels = jax.lax.optimization_barrier(self.env.get_obs(state))

@@ -497,12 +497,15 @@ def test_a_real_rollout_comes_back_from_a_buffer_that_stores_no_pixels(name, fun
     class Twice(Env):
         def _obs(self, view, state):
             obs = super()._obs(view, state)
-            return obs | {"seen": obs["pixels"], "stepped": view, "light": state.light_level}
+            obs |= {"light": state.light_level, "first": state.timestep == 0}
+            return obs | {"seen": obs["pixels"], "stepped": view}
 
     def check(obs):
         obs = jax.device_get(obs)
-        assert_same_bits(obs["pixels"], obs["seen"])
-        # Inside Craftax's own step, XLA may round the last bit otherwise.
+        # XLA may round the last bit otherwise in full Craftax's reset, and in Craftax's own step.
+        exact = ~obs["first"] | (name == CLASSIC)
+        assert_same_bits(obs["pixels"][exact], obs["seen"][exact])
+        np.testing.assert_allclose(obs["pixels"], obs["seen"], atol=2**-23, rtol=0)
         np.testing.assert_allclose(obs["pixels"], obs["stepped"], atol=2e-7, rtol=0)
         assert obs["light"].min() < 0.5 < obs["light"].max()
 
