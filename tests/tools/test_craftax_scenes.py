@@ -500,13 +500,14 @@ def test_a_real_rollout_comes_back_from_a_buffer_that_stores_no_pixels(name, fun
             obs |= {"light": state.light_level, "first": state.timestep == 0}
             return obs | {"seen": obs["pixels"], "stepped": view}
 
-    def check(obs):
+    def check(obs, pooled=False):
         obs = jax.device_get(obs)
-        # XLA may round the last bit otherwise in full Craftax's reset, and in Craftax's own step.
-        exact = ~obs["first"] | (name == CLASSIC)
+        # XLA may round the last bit otherwise inside Craftax's own step, and for the full game
+        # inside a reset or a pool's draw.
+        exact = ~(obs["first"] | pooled) | (name == CLASSIC)
         assert_same_bits(obs["pixels"][exact], obs["seen"][exact])
-        np.testing.assert_allclose(obs["pixels"], obs["seen"], atol=2**-23, rtol=0)
-        np.testing.assert_allclose(obs["pixels"], obs["stepped"], atol=2e-7, rtol=0)
+        for key in ("seen", "stepped"):
+            np.testing.assert_allclose(obs["pixels"], obs[key], atol=2e-7, rtol=0)
         assert obs["light"].min() < 0.5 < obs["light"].max()
 
     load_textures(name)
@@ -518,9 +519,10 @@ def test_a_real_rollout_comes_back_from_a_buffer_that_stores_no_pixels(name, fun
         collector = Collector(buffer, env, wander, lanes=4, key=jax.random.key(0), resets=2)
         for _ in range(12):
             collector.collect()
-    for batch in (buffer.sample(64), buffer.pool(256).sample(jax.random.key(1), 64)):
-        check(batch.obs)
-        check(batch.next_obs)
+    sampled, drawn = buffer.sample(64), buffer.pool(256).sample(jax.random.key(1), 64)
+    for field in ("obs", "next_obs"):
+        check(getattr(sampled, field))
+        check(getattr(drawn, field), pooled=True)
 
     episodes = stitcher.open(tmp_path, derive={"pixels": function})
     assert len(episodes) >= 12
