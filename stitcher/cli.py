@@ -138,7 +138,7 @@ def _export(args: argparse.Namespace) -> None:
 
 def _advise(args: argparse.Namespace) -> None:
     import stitcher
-    from stitcher._src.inspect.advice import SAMPLE_BYTES, SAMPLE_STEPS
+    from stitcher._src.inspect.advice_samples import SAMPLE_BYTES, SAMPLE_STEPS
     from stitcher._src.inspect.frame_files import read_frames
 
     file, reading = Path(args.path).expanduser(), None

@@ -12,7 +12,7 @@ from stitcher._src.base.arrays import DType, HostArray, Key
 from stitcher._src.base.bits import from_words, word_dtype
 from stitcher._src.packing import parts
 from stitcher._src.packing.parts import Packing
-from stitcher._src.packing.patched import Patched
+from stitcher._src.packing.patched import Patched, slot_bytes
 
 if TYPE_CHECKING:
     from stitcher._src.packing.derived import Recipe
@@ -57,6 +57,11 @@ class Leaf:
     def slots(self) -> int:
         """The exceptions that a row has room for."""
         return min(self.patched.slots, math.prod(self.shape)) if self.patched else 0
+
+    @property
+    def slot_bytes(self) -> int:
+        """Those of one exception."""
+        return slot_bytes(math.prod(self.shape), self.host_dtype)
 
     @property
     def may_vary(self) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from stitcher._src.base.arrays import HostArray, Ints
 from stitcher._src.base.ranges import expand
 from stitcher._src.index.schema import Leaf
-from stitcher._src.packing.patched import LINK_BYTES, slot_bytes
+from stitcher._src.packing.patched import LINK_BYTES
 from stitcher_storage import Array, DamagedStore
 
 _PAGE_SLOTS = 16
@@ -68,14 +68,14 @@ class Exceptions(NamedTuple):
 
 
 def page_bytes(leaf: Leaf) -> int:
-    return _TIME.itemsize + _PAGE_SLOTS * _slot_bytes(leaf)
+    return _TIME.itemsize + _PAGE_SLOTS * leaf.slot_bytes
 
 
 def to_pages(
     leaf: Leaf, rows: HostArray, exceptions: Exceptions, first_page: int, time: int
 ) -> tuple[HostArray, HostArray]:
     """A copy of the rows with their links, and the pages to append at `first_page`."""
-    at, size = np.flatnonzero(exceptions.counts > leaf.slots), _PAGE_SLOTS * _slot_bytes(leaf)
+    at, size = np.flatnonzero(exceptions.counts > leaf.slots), _PAGE_SLOTS * leaf.slot_bytes
     counts = -((leaf.slots - exceptions.counts[at]) // _PAGE_SLOTS)
     links = np.empty(len(at), _LINK)
     links["first"], links["pages"] = first_page + np.cumsum(counts) - counts, counts
@@ -99,7 +99,7 @@ def with_overflow(leaf: Leaf, rows: HostArray, pages: Array) -> HostArray:
     most = -(-math.prod(leaf.shape) // _PAGE_SLOTS)
     if counts.max() > most or first.min() < pages.start or (first > pages.stop - counts).any():
         raise DamagedStore(f"A row of {leaf.label} links to exceptions that the store lacks.")
-    size, (row, page) = _PAGE_SLOTS * _slot_bytes(leaf), expand(first, first + counts)
+    size, (row, page) = _PAGE_SLOTS * leaf.slot_bytes, expand(first, first + counts)
     overflow = np.zeros((len(rows), int(counts.max()), size), np.uint8)
     overflow[at[row], page - first[row]] = pages.read(page)[:, _TIME.itemsize :]
     whole = np.concatenate([rows, overflow.reshape(len(rows), -1)], axis=1)
@@ -124,7 +124,3 @@ def with_width(rows: HostArray, nbytes: int) -> HostArray:
     if (missing := nbytes - rows.shape[1]) > 0:
         return np.pad(rows, [(0, 0), (0, missing)])
     return np.ascontiguousarray(rows[:, :nbytes])
-
-
-def _slot_bytes(leaf: Leaf) -> int:
-    return slot_bytes(math.prod(leaf.shape), leaf.host_dtype)

@@ -12,8 +12,6 @@ from stitcher._src.base.arrays import HostArray, Key, PyTree
 from stitcher._src.base.segment import Segment
 from stitcher._src.index.names import REMAPS
 from stitcher._src.inspect import advice_costs as costs
-from stitcher._src.inspect.advice_samples import SAMPLE_BYTES as SAMPLE_BYTES
-from stitcher._src.inspect.advice_samples import SAMPLE_STEPS as SAMPLE_STEPS
 from stitcher._src.inspect.advice_samples import LeafSample, StoreSample, take_sample
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.packing import craftax, planning

@@ -177,13 +177,12 @@ class Episode:
             ),
         )
 
-    def _tree(self, name: str, *, derived: bool = True) -> PyTree:
+    def _tree(self, name: str) -> PyTree:
         def lazy(leaf: Leaf) -> LazyArray:
             shape = (self.length, *leaf.host_shape)
             return LazyArray(shape, leaf.host_dtype, partial(self._rows, leaf))
 
-        field = self._snapshot.schema.fields[name]
-        return jax.tree.map(lazy, field.outline() if derived else field.build(field.leaves))
+        return jax.tree.map(lazy, self._snapshot.schema.fields[name].outline())
 
     def _row(self, name: str, step: int) -> PyTree:
         """A field at one step, in NumPy. A leaf that lacks its function raises when it is used."""

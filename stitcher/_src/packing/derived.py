@@ -12,7 +12,7 @@ import numpy as np
 
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import Array, DType, Key, PyTree
-from stitcher._src.base.dtypes import move
+from stitcher._src.base.selecting import or_zeros
 from stitcher._src.packing.packed import Deferred, Value, row_by_row, unpack_tree
 
 Function: TypeAlias = Callable[[PyTree], Array]
@@ -115,12 +115,7 @@ def _compute(leaf: Derived) -> PyTree:
 
 
 def _compute_here(leaf: Derived) -> Array:
-    present = leaf.present.reshape(*leaf.present.shape, *[1] * len(leaf.recipe.shape))
-    return move(_or_zeros, (leaf.recipe(leaf.sources, leaf.present.shape),), present)
-
-
-def _or_zeros(x: Array, present: Array) -> Array:
-    return jnp.where(present, x, jnp.zeros_like(x))
+    return or_zeros(leaf.present, leaf.recipe(leaf.sources, leaf.present.shape))
 
 
 def check_derive(derive: object, *, may_leave_out: bool) -> dict[Key, Function | None]:

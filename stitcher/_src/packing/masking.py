@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 
-from stitcher._src.base.arrays import Array, PyTree, namespace
-from stitcher._src.base.dtypes import move
+from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.base.selecting import or_zeros, where
 from stitcher._src.packing.derived import Derived
 from stitcher._src.packing.packed import Packed, Value, is_deferred, is_packed, unpack_tree
 
@@ -17,7 +16,7 @@ def masked(mask: Array, tree: PyTree) -> PyTree:
     def mask_leaf(x: Value | Derived) -> Value | Derived:
         if isinstance(x, Packed | Derived):
             return replace(x, present=mask if x.present is None else mask & x.present)
-        return move(_or_zeros, (x,), mask)
+        return or_zeros(mask, x)
 
     return jax.tree.map(mask_leaf, tree, is_leaf=is_deferred)
 
@@ -34,27 +33,3 @@ def select(mask: Array, yes: PyTree, no: PyTree) -> PyTree:
         return where(mask, *unpack_tree((a, b)))
 
     return jax.tree.map(select_leaf, yes, no, is_leaf=is_deferred)
-
-
-def where(mask: Array, a: Array, b: Array) -> Array:
-    """`select` for two arrays. Unlike dtypes are promoted, even where JAX is set to be strict."""
-    if a.dtype != b.dtype:
-        with jax.numpy_dtype_promotion("standard"):
-            dtype = jnp.promote_types(a.dtype, b.dtype)
-        dtype = jax.dtypes.canonicalize_dtype(dtype) if isinstance(mask, jax.Array) else dtype
-        xp = namespace(mask)
-        a, b = xp.asarray(a).astype(dtype), xp.asarray(b).astype(dtype)
-    return move(_either, (a, b), mask)
-
-
-def _either(a: Array, b: Array, mask: Array) -> Array:
-    return namespace(mask).where(_spread(mask, a), a, b)
-
-
-def _or_zeros(x: Array, mask: Array) -> Array:
-    xp = namespace(x if isinstance(x, jax.Array) else mask)
-    return xp.where(_spread(mask, x), x, xp.zeros_like(x))
-
-
-def _spread(mask: Array, x: Array) -> Array:
-    return mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim)))

@@ -12,9 +12,9 @@ _BLOCK = 32  # The columns of a mask that the device handles as one word.
 
 def find(mask: Array, count: int) -> Array:
     """`int32[..., count]`: the positions of each row's first true columns, and then zeros."""
-    rows = mask.reshape(-1, mask.shape[-1]) if isinstance(mask, np.ndarray) else None
-    if rows is None:
+    if not isinstance(mask, np.ndarray):
         return _find_on_device(mask, count)
+    rows = mask.reshape(-1, mask.shape[-1])
     row, column = np.divmod(np.flatnonzero(rows), rows.shape[1])
     rank = np.arange(len(row)) - np.searchsorted(row, np.arange(len(rows)))[row]
     found, kept = np.zeros((len(rows), count), np.int32), rank < count

@@ -83,9 +83,7 @@ def check_fit(snapshots: Sequence[Snapshot], schema: Schema) -> None:
 
 
 def convert(rows: HostArray, present: Mask, leaf: Leaf, target: Leaf) -> HostArray:
-    """What `read_leaf` gave, in the form of `target`. Rows that are not `present` are zeros."""
-    if not leaf.patched:
-        return rows
+    """The stored rows of a `Patched` leaf, in the form of `target`. Absent ones are zeros."""
     if target.patched:
         if rows[:, target.stored_bytes :].any():
             raise DamagedStore(f"A row of {leaf.label} has more exceptions than the commit says.")

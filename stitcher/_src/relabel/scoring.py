@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 
 from stitcher._src.base.arrays import Array, PyTree
-from stitcher._src.packing.masking import where
+from stitcher._src.base.selecting import where
 from stitcher._src.packing.packed import unpack_tree
 
 GoalFunction: TypeAlias = Callable[[PyTree, PyTree, PyTree], PyTree]

@@ -1,6 +1,5 @@
 """What a store notes of new segments besides their rows: exceptions, and probes of functions."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -11,7 +10,6 @@ from stitcher._src.index.names import final_array, patches_array, steps_array
 from stitcher._src.index.patches import Tally, to_pages
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
-from stitcher._src.packing.patched import slot_bytes
 from stitcher._src.write.arrival import HostSegment
 from stitcher_storage import Array
 
@@ -77,8 +75,7 @@ def with_probes(snapshot: Snapshot, segments: Sequence[HostSegment], capacity: i
 
 def _complaint(leaf: Leaf, counts: Ints) -> str | None:
     """A row is poor if it overflows, or if its exceptions take half the bytes of a raw one."""
-    size = slot_bytes(math.prod(leaf.shape), leaf.host_dtype)
-    poor = counts > min(leaf.slots, max(leaf.raw_bytes // 2 // size, 1))
+    poor = counts > min(leaf.slots, max(leaf.raw_bytes // 2 // leaf.slot_bytes, 1))
     if np.count_nonzero(poor) <= _POOR_SHARE * len(counts):
         return None
     return (
