@@ -68,6 +68,7 @@ class Batch:
         index: `[..., 3]`: the row's time, its lane, and its step within its episode.
         goal_index: The same for the state that became the goal; `index` for a row's own goal.
         weight: With priorities, the importance weight, at most 1. Otherwise `None`.
+        source: From a `Mixture`, each row's place in its list. Otherwise `None`.
     """
 
     obs: PyTree
@@ -84,6 +85,7 @@ class Batch:
     index: jax.Array
     goal_index: jax.Array
     weight: jax.Array | None = None
+    source: jax.Array | None = None
 
 
 def check_segment(segment: object) -> None:

@@ -66,6 +66,7 @@ class WindowBatch:
         index: `[N, 3]`: the first row's time, its lane, and its step within its episode.
         goal_index: The same for the state that became the goal.
         weight: `[N]`: with priorities, the importance weight. Otherwise `None`.
+        source: `[N]`: from a `Mixture`, each window's place in its list. Otherwise `None`.
     """
 
     obs: PyTree
@@ -87,3 +88,4 @@ class WindowBatch:
     index: jax.Array
     goal_index: jax.Array
     weight: jax.Array | None
+    source: jax.Array | None = None
