@@ -13,12 +13,14 @@ from stitcher._src.api.engine import make_selector
 from stitcher._src.api.in_jit import InJit
 from stitcher._src.api.rate_limiter import RateLimit, check_rate_limit
 from stitcher._src.api.reader import Reader
+from stitcher._src.api.whole_episodes import WholeEpisode
 from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.checks import check_int
 from stitcher._src.base.segment import Autoreset, Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.lanes import own_lanes
 from stitcher._src.inspect import html
+from stitcher._src.inspect.episode import Episode
 from stitcher._src.inspect.episodes import Episodes
 from stitcher._src.inspect.stats import Stats, buffer_stats
 from stitcher._src.inspect.summary import summarize
@@ -146,6 +148,28 @@ class EpisodeBuffer(Reader):
         valid = self._engine.validate(own_lanes(segment, device_axis=device_axis))
         if valid.length:
             self._engine.enqueue(valid, copy=copy, timeout=timeout)
+
+    def add_episode(self, episode: Episode | Segment, *, timeout: float | None = TIMEOUT) -> None:
+        """Stores one whole episode, such as a demonstration. It can be drawn when this returns.
+
+        Episodes lie end to end in one lane, with either `autoreset`. The first sets the trees,
+        shapes and dtypes, and the plan of `pack="auto"`. A buffer is fed by `add` or by this, and
+        a `Mixture` draws from both kinds.
+
+        Args:
+            episode: An `Episode` of any store: the rows that it holds, with no recurrent state. Or
+                a `Segment` with leaves `[L, ...]` and no lane axis, whose `final_obs` is one
+                observation or `None`. Only its last row may have a flag. With none it is truncated.
+            timeout: The seconds to wait for a `RateLimit` and for the writer, or `None` for no
+                limit.
+
+        Raises:
+            ValueError: A shape, dtype, tree or flag is wrong, or the buffer is fed by `add`.
+            PackingError: A value does not fit its packing. After either, nothing was added.
+        """
+        timeout = self._engine.check_call("add_episode", timeout)
+        self._engine.writer.check_open()
+        self._engine.add_episode(WholeEpisode.of(episode, self._engine.derive), timeout)
 
     @cached_property
     def in_jit(self) -> InJit:

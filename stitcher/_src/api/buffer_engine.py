@@ -6,6 +6,8 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +15,7 @@ import jax
 from stitcher._src.api.checkpoints import Checkpoints
 from stitcher._src.api.engine import Engine
 from stitcher._src.api.rate_limiter import RateLimit, RateLimiter
+from stitcher._src.api.whole_episodes import WholeEpisode
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.placement import no_mesh
@@ -66,11 +69,19 @@ class BufferEngine(Engine):
         if self._checkpoints.priorities and stitcher.store.folder:
             self.writer.before_closing = self._checkpoints.priorities.save
 
-    def validate(self, segment: Segment) -> ValidSegment:
-        """Checks a segment. The first one with any steps sets the schema."""
+    def validate(self, segment: Segment, *, in_episode: bool = False) -> ValidSegment:
+        """Checks a segment, or a part of a whole episode. The first with steps sets the schema."""
         settings = self.stitcher.settings
         with self._validating:
+            if self.schema and self.schema.whole_episodes != in_episode:
+                fed, other = ("add", "add_episode") if in_episode else ("add_episode", "add")
+                raise ValueError(
+                    f"This buffer is fed by {fed}, so it takes no {other}. Make a buffer for each, "
+                    "and draw from both with stitcher.Mixture([(demos, 0.5), (buffer, 0.5)])."
+                )
             valid = validate(segment, self.schema, settings)
+            if in_episode and not self.schema:
+                valid = valid._replace(schema=replace(valid.schema, whole_episodes=True))
             settings.check_lanes(valid.schema.lanes)
             lacks_finals = settings.autoreset == "same_step" and not valid.schema.has_final_obs
             if settings.relabel and lacks_finals:
@@ -101,10 +112,29 @@ class BufferEngine(Engine):
                 segment = with_spot_checks(segment, rows)
         nbytes, steps = queued_bytes(segment), segment.length * segment.schema.lanes
         self.writer.wait_for_room(nbytes, timeout)
-        with self._limiter.add(steps, timeout) if self._limiter else contextlib.nullcontext():
+        with self._turn_to_add(steps, timeout):
             idle = not self.writer.queue.nbytes
             options = {"copy": copy, "writer_is_idle": idle, "from_callback": in_callback}
             self.writer.put(send(segment, nbytes, **options))
+
+    def add_episode(self, episode: WholeEpisode, timeout: float | None) -> None:
+        settings, snapshot = self.stitcher.settings, self.stitcher.snapshot
+        if settings.relabel and not episode.has_final:
+            self._warn_once(
+                "final_obs",
+                "An episode has no final_obs, so its last row is never relabeled. Pass "
+                "Segment(final_obs=...) where that observation is known.",
+                stacklevel=3,
+            )
+        segments = episode.stored(
+            settings,
+            lambda segment: self._planned(self.validate(segment, in_episode=True)),
+            snapshot.episode_ids.stop if snapshot else 0,
+        )
+        with self._turn_to_add(episode.length, timeout):
+            append = partial(self.stitcher.append, segments, has_final=episode.has_final)
+            self.writer.call(append, timeout)
+        self.warn_of_waste(stacklevel=3)
 
     def slots_for_packing(self) -> dict[str, int]:
         """What the rows of each `Patched` leaf have needed of late."""
@@ -200,6 +230,9 @@ class BufferEngine(Engine):
                 "max_bytes, or pass unfinished=True.",
                 stacklevel=stacklevel + 1,
             )
+
+    def _turn_to_add(self, steps: int, timeout: float | None) -> AbstractContextManager[None]:
+        return self._limiter.add(steps, timeout) if self._limiter else contextlib.nullcontext()
 
     def _planned(self, segment: ValidSegment) -> ValidSegment:
         """The segment under this buffer's plans. The first that arrives makes them."""

@@ -24,9 +24,13 @@ class PackingError(ValueError):
         step: Its row in the segment.
         lane: Its lane.
         slots: For a row whose exceptions outnumbered its slots under `jit`, how many it had.
+        in_episode: Whether `add_episode` raised it. `segment` then counts episodes, and the buffer
+            takes the next with no `truncate()`.
     """
 
     __module__ = "stitcher.errors"
+
+    in_episode = False
 
     def __init__(
         self,
@@ -44,6 +48,11 @@ class PackingError(ValueError):
 
     def __str__(self) -> str:
         cause, fix = self._cause_and_fix()
+        if self.in_episode:
+            return (
+                f"{self.leaf} has the value {self.value!r} in column {self.column} (row "
+                f"{self.step} of the episode), which {cause}. Nothing was added. {fix}"
+            )
         return (
             f"segment {self.segment}: {self.leaf} has the value {self.value!r} in column "
             f"{self.column} (step {self.step}, lane {self.lane}), which {cause}. Earlier segments "
@@ -69,6 +78,7 @@ class DeriveError(PackingError):
     Attributes:
         segment, leaf, column, value, step, lane: As for `PackingError`. The value is the segment's.
         slots: Always `None`.
+        in_episode: As for `PackingError`.
     """
 
     __module__ = "stitcher.errors"

@@ -33,6 +33,11 @@ def paths(tree: PyTree) -> list[tuple[tuple[Key, ...], str]]:
     return [(tuple(map(_key, path)), jax.tree_util.keystr(path)) for path, _ in leaves]
 
 
+def by_path(tree: PyTree) -> dict[str, Any]:
+    """The leaves in their order, each by its path as Python would write it."""
+    return {path: x for (_, path), x in zip(paths(tree), flatten(tree)[0], strict=True)}
+
+
 def keys(tree: PyTree) -> list[Key]:
     """The top-level keys, field names or positions of a tree. An array has none."""
     return [_key(path[0]) for path, _ in _children(tree)[0] if path]

@@ -112,6 +112,8 @@ class Schema:
         state: The recurrent state, which has a row for each segment.
         has_final_obs: Whether segments carry `final_obs`.
         awaits_plans: Whether its `"auto"` leaves have yet to see any values. No store's does.
+        whole_episodes: Whether it is fed by `add_episode`, which lays episodes end to end in one
+            lane.
     """
 
     lanes: int
@@ -119,16 +121,19 @@ class Schema:
     state: Field
     has_final_obs: bool
     awaits_plans: bool = False
+    whole_episodes: bool = False
 
     @classmethod
     def from_json(cls, schema: Mapping[str, Any]) -> Self:
         fields = {name: Field.from_json(schema["fields"][name]) for name in FIELDS}
         state = Field.from_json(schema.get("state", {"tree": None, "leaves": []}))
-        return cls(int(schema["lanes"]), fields, state, bool(schema["final_obs"]))
+        whole = bool(schema.get("whole_episodes"))
+        return cls(int(schema["lanes"]), fields, state, bool(schema["final_obs"]), False, whole)
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: field.to_json() for name, field in self.fields.items()}
         schema = {"lanes": self.lanes, "final_obs": self.has_final_obs, "fields": fields}
+        schema |= {"whole_episodes": True} if self.whole_episodes else {}
         return schema | ({"state": self.state.to_json()} if self.state.description else {})
 
     @property

@@ -62,13 +62,19 @@ class Stitcher:
         self.token = token
         self.complaints: Mapping[str, str] = {}
 
-    def append(self, segments: Sequence[HostSegment]) -> None:
-        """Stitches consecutive segments, all at once."""
+    def append(self, segments: Sequence[HostSegment], *, has_final: bool = True) -> None:
+        """Stitches consecutive segments, all at once.
+
+        Args:
+            has_final: `False` for one whole episode that has no final observation.
+        """
         schema = segments[-1].schema
         snapshot = self.snapshot or self._create(schema)
         next_step = self.settings.autoreset == "next_step"
         endings = join([segment.endings for segment in segments])
         lanes, ended = advance(snapshot.lanes, endings, next_step=next_step)
+        if next_step and not has_final:  # No row will follow its ending.
+            lanes, ended = end_all(lanes)
         if lanes.time > MAX_TIME:
             raise OverflowError(f"A store takes {MAX_TIME:,} steps a lane. Start a new one.")
         rows = {}
@@ -88,7 +94,7 @@ class Stitcher:
         if schema.derived:
             snapshot = bookkeeping.with_probes(snapshot, segments, self.settings.capacity)
         snapshot = replace(snapshot, schema=schema, lanes=lanes)
-        has_final = next_step or schema.has_final_obs
+        has_final &= next_step or schema.has_final_obs
         self._publish(self._write(snapshot, rows, ended, has_final=has_final))
 
     def truncate(self) -> None:
