@@ -22,7 +22,8 @@ class Segment:
     Attributes:
         obs: s_t, as any pytree.
         action: a_t, as any pytree.
-        reward: `[T, B]`.
+        reward: `[T, B]` or, for several agents or objectives, any pytree of real numbers
+            `[T, B, ...]`. A lone array `[T, B, 1]` is taken as `[T, B]`.
         terminated: `[T, B]`: the episode reached a terminal state.
         truncated: `[T, B]`: the episode was cut off, as by a time limit.
         final_obs: s_{t+1} before the reset, shaped like `obs`, for `autoreset="same_step"`. Only
@@ -35,7 +36,7 @@ class Segment:
 
     obs: PyTree
     action: PyTree
-    reward: Array
+    reward: PyTree
     terminated: Array
     truncated: Array | None = None
     final_obs: PyTree = None
@@ -55,7 +56,8 @@ class Batch:
     Attributes:
         obs: s_t.
         action: a_t.
-        reward: The stored reward or, for a relabeled row, that of `reward_fn`.
+        reward: The stored reward or, for a relabeled row, that of `reward_fn`. It has the stored
+            tree and shapes, while `discount` and the flags are one for each row.
         next_obs: s_{t+1}, or zeros where it is not known.
         has_next: Whether s_{t+1} is known. Only `passes` gives a row without it that is not
             terminated.
@@ -73,7 +75,7 @@ class Batch:
 
     obs: PyTree
     action: PyTree
-    reward: jax.Array
+    reward: PyTree
     next_obs: PyTree
     has_next: jax.Array
     terminated: jax.Array

@@ -49,7 +49,7 @@ class WindowBatch:
     Attributes:
         obs: `[N, L + 1, ...]`, with zeros where there is no state.
         action: `[N, L, ...]`.
-        reward: `[N, L]`, under `goal`.
+        reward: `[N, L, ...]`, under `goal`.
         valid: `[N, L]`: whether the row is a transition. Mask your loss with it.
         first: `[N, L]`: whether the row begins an episode.
         last: `[N, L]`: whether the row is the last that can be drawn of a finished episode.
@@ -60,7 +60,7 @@ class WindowBatch:
         goal: `[N, ...]`: the goal that the first row is drawn with. `None` without `relabel`.
         relabeled: `[N]`: whether `goal` is a new one.
         own_goal: `[N, L, ...]`: the stored goals.
-        own_reward: `[N, L]`: the stored rewards.
+        own_reward: `[N, L, ...]`: the stored rewards.
         extras: `[N, L, ...]`.
         state: `[N, ...]`: with `start="segment"`, the state that was stored before the first row.
         index: `[N, 3]`: the first row's time, its lane, and its step within its episode.
@@ -71,7 +71,7 @@ class WindowBatch:
 
     obs: PyTree
     action: PyTree
-    reward: jax.Array
+    reward: PyTree
     valid: jax.Array
     first: jax.Array
     last: jax.Array
@@ -82,7 +82,7 @@ class WindowBatch:
     goal: PyTree
     relabeled: jax.Array
     own_goal: PyTree
-    own_reward: jax.Array
+    own_reward: PyTree
     extras: PyTree
     state: PyTree
     index: jax.Array

@@ -12,6 +12,7 @@ import numpy as np
 from stitcher._src.base.arrays import Array, PyTree, namespace
 from stitcher._src.base.dtypes import move
 from stitcher._src.base.segment import Batch
+from stitcher._src.base.selecting import or_zeros
 from stitcher._src.base.window import WindowBatch
 from stitcher._src.device.values import to_tree
 from stitcher._src.index.schema import Field, Schema
@@ -39,7 +40,7 @@ class Sequences(NamedTuple):
 
     frames: PyTree
     action: PyTree
-    reward: Array
+    reward: PyTree
     goal: PyTree
     extras: PyTree
     state: PyTree
@@ -92,6 +93,14 @@ def assemble(drawn: Drawn, gamma: Array, relabel: Relabeler | None, spec: BatchS
     return scored.windows(gamma) if spec.window else scored.returns(gamma)
 
 
+def _discounted_sum(reward: Array, taken: Array, gamma: Array) -> Array:
+    """Sums the steps of `reward[..., L, ...]` that are `taken[..., L]`. Their axis stays, as 1."""
+    axis = taken.ndim - 1
+    delay = np.arange(taken.shape[-1]).reshape(*[1] * axis, -1, *[1] * (reward.ndim - taken.ndim))
+    terms = reward.astype(gamma.dtype) * gamma ** delay.astype(gamma.dtype)
+    return or_zeros(taken, terms).sum(axis=axis, keepdims=True)
+
+
 class _ScoredSequences:
     """Sequences, each scored under the goal that its first row is drawn with.
 
@@ -139,9 +148,7 @@ class _ScoredSequences:
         taken = usable & (stops_before <= ends.astype(stops_before.dtype))
         steps = taken.sum(axis=-1)
         if self.length > 1:
-            delay = np.arange(self.length).reshape(*[1] * len(self.shape), -1)
-            terms = reward.astype(gamma.dtype) * gamma ** delay.astype(gamma.dtype)
-            reward = xp.where(taken, terms, 0).sum(axis=-1, keepdims=True)
+            reward = jax.tree.map(lambda x: _discounted_sum(x, taken, gamma), reward)
         has_next, terminated, truncated = self._take(
             (flags.has_next, terminated, truncated), steps - 1
         )
@@ -149,7 +156,7 @@ class _ScoredSequences:
         fields: dict[str, PyTree] = {
             "obs": with_goal(self.relabel, obs, self.goal),
             "action": self._take(drawn.action, 0),
-            "reward": reward[..., 0],
+            "reward": self._take(reward, 0),
             "next_obs": with_goal(self.relabel, next_obs, self.goal, has_next),
             "has_next": has_next,
             "terminated": terminated,

@@ -38,6 +38,7 @@ from stitcher._src.relabel.relabeler import (
     Remaps,
     Trajectories,
     TrajectoryGoals,
+    has_one_reward,
 )
 from stitcher._src.relabel.scoring import Outcome, ScoredRows, score_with
 from stitcher_storage import Evicted
@@ -67,7 +68,8 @@ class GoalSet(Relabeler):
         unreached: The share of new goals that are drawn, uniformly, among those that stay false
             for the rest of the episode.
         rewards: The reward of a relabeled row that misses its goal, and of one that reaches it.
-            Other rows keep the stored reward, so store the same numbers.
+            Other rows keep the stored reward, so store the same numbers. Rewards with a shape or a
+            tree need a subclass, whose `reward_fn` returns that tree and those shapes.
     """
 
     achieved: Key
@@ -154,6 +156,13 @@ class GoalSet(Relabeler):
         if np.iinfo(own.host_dtype).max < mask.shape[0] - 1:
             raise ValueError(
                 f"{own.label} is {own.dtype}, which cannot name {mask.shape[0]} goals. Use int32."
+            )
+        if not has_one_reward(schema) and type(self).reward_fn is GoalSet.reward_fn:
+            stored = jax.tree.map(lambda leaf: str(leaf.shape), schema.reward.outline())
+            raise ValueError(
+                f"GoalSet gives a row one reward, but the stored rewards have the shape {stored}. "
+                "Store the goal's reward [T, B] and put the others in extras, or subclass GoalSet "
+                "with a reward_fn that returns the stored tree and shapes."
             )
 
     def goal_field(self, schema: Schema) -> None:

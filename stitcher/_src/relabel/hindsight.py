@@ -42,7 +42,8 @@ class Hindsight(Relabeler):
         reward = reward_fn(achieved(s_{t+1}), g, extras[t])
 
     Attributes:
-        reward_fn: `(achieved, goal, extras) -> [N]`. Each argument has leaves `[N, ...]`.
+        reward_fn: `(achieved, goal, extras) -> [N]`. Each argument has leaves `[N, ...]`. If the
+            stored reward has a shape or a tree, it must return the same, with leaves `[N, ...]`.
         achieved: A key of `obs`, or a function of a batch of observations. `None` makes the
             whole observation the goal. With a key, only that part is read for a goal.
         desired: The key of `obs` that holds the row's own goal, in place of `Segment.goal`.

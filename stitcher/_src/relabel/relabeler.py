@@ -241,6 +241,11 @@ def has_own_goals(schema: Schema, relabel: Relabeler | None) -> bool:
     return relabel is None or relabel.desired is not None or bool(schema.goal.leaves)
 
 
+def has_one_reward(schema: Schema) -> bool:
+    """Whether a row's reward is one number, with no tree and no shape."""
+    return schema.reward.description == trees.LEAF and not schema.reward.leaves[0].shape
+
+
 def takes_whole_states(relabel: Relabeler | None) -> bool:
     """Whether a goal may be a whole observation, and not just look like one."""
     return relabel is None or relabel.achieved is None

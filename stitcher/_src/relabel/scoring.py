@@ -5,10 +5,12 @@ These functions are pure. They are traced for the device, or with `jit=False` ru
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import jax
 
+from stitcher._src.base import trees
 from stitcher._src.base.arrays import Array, PyTree
 from stitcher._src.base.selecting import where
 from stitcher._src.packing.packed import unpack_tree
@@ -17,7 +19,7 @@ GoalFunction: TypeAlias = Callable[[PyTree, PyTree, PyTree], PyTree]
 
 
 class Outcome(NamedTuple):
-    reward: Array
+    reward: PyTree
     terminated: Array
     truncated: Array
 
@@ -51,17 +53,20 @@ def score_with(
     """Scores rows by functions of `(achieved, goal, extras)`. `Hindsight` says what each means."""
     shape = rows.has_next.shape
 
-    def call(name: str, function: GoalFunction, goal: PyTree) -> Array:
-        result = call_on_rows(name, function, shape, rows.achieved, goal, rows.extras)
-        return _one_for_each_row(name, result, shape)
+    def call(name: str, function: GoalFunction, goal: PyTree) -> PyTree:
+        return call_on_rows(name, function, shape, rows.achieved, goal, rows.extras)
+
+    def reaches(done_fn: GoalFunction, goal: PyTree) -> Array:
+        return _one_for_each_row("done_fn", call("done_fn", done_fn, goal), shape).astype(bool)
 
     reward, terminated, truncated = rows.stored
-    reward = where(rows.changed, call("reward_fn", reward_fn, rows.goal), reward)
+    new = _like_stored(call("reward_fn", reward_fn, rows.goal), reward, shape)
+    reward = jax.tree.map(partial(where, rows.changed), new, reward)
     if done_fn:
-        reached = rows.has_next & call("done_fn", done_fn, rows.goal).astype(bool)
+        reached = rows.has_next & reaches(done_fn, rows.goal)
         if goal_ends_episode and jax.tree.leaves(rows.own_goal):
             # The environment ended for the old goal. Under the new one, that only cut it off.
-            cut = terminated & rows.changed & call("done_fn", done_fn, rows.own_goal).astype(bool)
+            cut = terminated & rows.changed & reaches(done_fn, rows.own_goal)
             terminated, truncated = terminated & ~cut, truncated | cut
         terminated, truncated = terminated | reached, truncated & ~reached
     return Outcome(reward, terminated, truncated)
@@ -85,12 +90,37 @@ def call_on_rows(
         if getattr(x, "shape", ())[:1] != (rows,):
             raise ValueError(
                 f"{name} returned shape {getattr(x, 'shape', ())} for a batch of {rows} rows; "
-                f"expected ({rows},{' ...' * (name == 'achieved')}). It gets whole batches: reduce "
-                "over the other axes only, as with axis=-1."
+                f"expected ({rows},{' ...' * (name != 'done_fn')}). It gets whole batches: reduce "
+                "or stack over the other axes only, as with axis=-1."
             )
         return x.reshape((*shape, *x.shape[1:]))
 
     return jax.tree.map(restore, result)
+
+
+def _like_stored(new: PyTree, stored: PyTree, shape: tuple[int, ...]) -> PyTree:
+    """What `reward_fn` gave, in the tree of the stored rewards. Nothing is broadcast.
+
+    Leaves are matched by their keys, since a store that is read back lacks the user's classes.
+    """
+    if getattr(stored, "shape", None) == shape:
+        return _one_for_each_row("reward_fn", new, shape)
+    ours, theirs = (
+        {keys: x for (keys, _), x in zip(trees.paths(tree), jax.tree.leaves(tree), strict=True)}
+        for tree in (stored, new)
+    )
+    if ours.keys() != theirs.keys() or any(x.shape != theirs[k].shape for k, x in ours.items()):
+        rows = math.prod(shape)
+        found, expected = (
+            jax.tree.map(lambda x: str((rows, *x.shape[len(shape) :])), tree)
+            for tree in (new, stored)
+        )
+        raise ValueError(
+            f"reward_fn returned the shapes {found} for a batch of {rows} rows; expected "
+            f"{expected}. It must give the tree and the shapes of the stored reward, with a value "
+            "for each agent or objective. It can read those that no goal changes from extras."
+        )
+    return jax.tree.structure(stored).unflatten(theirs[keys] for keys in ours)
 
 
 def _one_for_each_row(name: str, result: Array, shape: tuple[int, ...]) -> Array:

@@ -118,12 +118,14 @@ def _flattened(data: Segment, autoreset: Autoreset) -> tuple[tuple[int, ...], Se
         raise ValueError(f"Expected a stitcher.Segment, not a {type(data).__name__}.")
     if autoreset == "next_step" and data.final_obs is not None:
         raise ValueError('Leave final_obs out with autoreset="next_step", or use "same_step".')
+    if not jax.tree.leaves(data.reward):
+        raise ValueError("reward holds no array. If there are no rewards, give zeros [..., T].")
     data, shape = unpack_tree(replace(data, state=None)), np.shape(data.terminated)
     shapes = {path: np.shape(x) for path, x in jax.tree_util.tree_leaves_with_path(data)}
     if shape[1:] and shape[-1] == 1 and any(s[: len(shape)] != shape for s in shapes.values()):
         shape = shape[:-1]  # Flags shaped [..., T, 1].
     for path, found in shapes.items():
-        per_row = path[0].name in ("reward", "terminated", "truncated")
+        per_row = path[0].name in ("terminated", "truncated")
         wrong = found not in (shape, (*shape, 1)) if per_row else found[: len(shape)] != shape
         if wrong or 0 in shape or not shape:
             raise ValueError(
@@ -137,7 +139,8 @@ def _flattened(data: Segment, autoreset: Autoreset) -> tuple[tuple[int, ...], Se
     terminated = data.terminated.reshape(flat).astype(bool)
     truncated = np.zeros(flat, bool) if data.truncated is None else data.truncated
     truncated = truncated.reshape(flat).astype(bool)
-    reward = data.reward.reshape(flat)
+    is_column = getattr(data.reward, "shape", None) == (*flat, 1)
+    reward = data.reward.reshape(flat) if is_column else data.reward
     return shape, replace(data, reward=reward, terminated=terminated, truncated=truncated)
 
 

@@ -42,7 +42,7 @@ class Transitions(NamedTuple):
 
     obs: PyTree
     action: PyTree
-    reward: Array
+    reward: PyTree
     goal: PyTree
     extras: PyTree
     next_obs: PyTree

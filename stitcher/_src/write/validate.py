@@ -1,7 +1,7 @@
 """Checks a segment against the schema, or makes the schema from it. Nothing here reads values."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from stitcher._src.packing.packed import Value, is_packed
 from stitcher._src.packing.parts import Packing
 from stitcher._src.packing.patched import Patched
 from stitcher._src.relabel.relabeler import takes_whole_states
+from stitcher._src.relabel.trial import check_rewards
 from stitcher._src.write.pack import leaf_packings
 from stitcher._src.write.settings import AUTO, Settings
 from stitcher._src.write.spot_checks import check_carried, without_derived
@@ -31,7 +32,11 @@ _MISSING_AXIS = (
     "For the steps [T] of one environment, add a lane axis to every leaf: x[:, None]. For one step "
     "of the environments [B], add a time axis: x[None]."
 )
-_FURTHER_AXES = "Put further values in extras. For the output of pmap, pass device_axis=True."
+_ONE_FLAG = (
+    "An episode ends for all its agents at once: give that one flag, and put further values in "
+    "extras."
+)
+_FURTHER_AXES = f"{_ONE_FLAG} For the output of pmap, pass device_axis=True."
 
 
 class SegmentArrays(NamedTuple):
@@ -73,10 +78,10 @@ def validate(
         ValueError: It has a wrong shape, dtype or tree.
     """
     check_segment(segment)
-    flags = [_per_row("terminated", segment.terminated)]
+    flags = [_flag("terminated", segment.terminated)]
     if segment.truncated is not None:
-        flags.append(_per_row("truncated", segment.truncated))
-    segment = replace(segment, reward=_per_row("reward", segment.reward))
+        flags.append(_flag("truncated", segment.truncated))
+    segment = replace(segment, reward=_reward(segment.reward))
     segment, carried = without_derived(segment, settings.functions)
     steps, lanes = flags[0].shape
     if schema is None:
@@ -147,6 +152,7 @@ def _infer(segment: Segment, lanes: int, settings: Settings, with_derived: set[s
     schema = with_functions(schema, settings.functions, in_goal=in_goal)
     if settings.relabel:
         settings.relabel.check_schema(schema)
+        check_rewards(settings.relabel, schema)
     return schema
 
 
@@ -207,15 +213,38 @@ def _lanes_changed(expected: int, steps: int, lanes: int) -> str:
     )
 
 
-def _per_row(label: str, x: Array) -> Array:
-    """Checks a flag or the reward, and gives it as `[T, B]`."""
+def _flag(label: str, x: Array) -> Array:
+    """Checks a flag, and gives it as `[T, B]`."""
+    if isinstance(x, Mapping):
+        raise ValueError(f"{label} is a {type(x).__name__}; expected one array. {_ONE_FLAG}")
     _check_array(label, x)
     if x.ndim < 2 or x.shape[2:] not in ((), (1,)):
         hint = _MISSING_AXIS if x.ndim < 2 else _FURTHER_AXES
         raise ValueError(f"{label} has shape {x.shape}; expected [T, B] or [T, B, 1]. {hint}")
-    if x.dtype.kind not in "biuf" and not jnp.issubdtype(x.dtype, jnp.floating):
-        raise ValueError(f"{label} has dtype {x.dtype}; expected bool, an integer or a float.")
+    _check_real(label, x)
     return x if x.ndim == 2 else x.reshape(x.shape[:2])
+
+
+def _reward(reward: PyTree) -> PyTree:
+    """Checks the reward's leaves. A lone array `[T, B, 1]` becomes `[T, B]`."""
+    values = trees.flatten(reward)[0]
+    if not values:
+        raise ValueError("reward holds no array. If there are no rewards, give zeros [T, B].")
+    is_lone = values[0] is reward
+    paths = [""] if is_lone else [path for _, path in trees.paths(reward)]
+    for path, x in zip(paths, values, strict=True):
+        label = "reward" + path
+        _check_array(label, x)
+        if x.ndim < 2:
+            raise ValueError(f"{label} has shape {x.shape}; expected [T, B, ...]. {_MISSING_AXIS}")
+        _check_real(label, x)
+    return reward.reshape(reward.shape[:2]) if is_lone and reward.shape[2:] == (1,) else reward
+
+
+def _check_real(label: str, x: Array) -> None:
+    kind = getattr(x.dtype, "kind", "key")
+    if kind not in tuple("biuf") and not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(f"{label} has dtype {x.dtype}; expected bool, an integer or a float.")
 
 
 def _check_array(label: str, x: object) -> None:
