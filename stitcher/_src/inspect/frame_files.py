@@ -33,7 +33,7 @@ class Frames(NamedTuple):
     lane_axis: bool
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     shape: Shape
     fortran_order: bool
     dtype: DType
@@ -59,7 +59,7 @@ def read_frames(
     """
     with path.open("rb") as file, _parsing(path):
         is_archive = file.peek(2).startswith(b"PK")
-        headers = _archive_headers(file) if is_archive else {"": _read_header(file)}
+        headers = archive_headers(file) if is_archive else {"": read_header(file)}
     name = _choose(path, headers, key)
     header = headers[name]
     count = max(steps, nbytes * header.shape[0] // header.frame_bytes)
@@ -71,7 +71,7 @@ def read_frames(
     return Frames(array, name or None, header.shape, lane_axis)
 
 
-def _choose(path: Path, headers: dict[str, _Header], key: str | None) -> str:
+def _choose(path: Path, headers: dict[str, Header], key: str | None) -> str:
     found = ", ".join(f"{name} {x.dtype}{list(x.shape)}".strip() for name, x in headers.items())
     found = found or "nothing"
     if key is not None and key not in headers:
@@ -85,7 +85,7 @@ def _choose(path: Path, headers: dict[str, _Header], key: str | None) -> str:
     return name
 
 
-def _has_lanes(frames: _Header, beside: Iterable[Shape]) -> bool:
+def _has_lanes(frames: Header, beside: Iterable[Shape]) -> bool:
     """Judges by the arrays beside the frames, such as rewards, or else by the frames' shape."""
     shape = frames.shape
     others = [other for other in beside if other != shape and other[:1] == shape[:1]]
@@ -108,25 +108,25 @@ def _is_picture(shape: Shape, dtype: DType) -> bool:
     return False
 
 
-def _archive_headers(file: IO[bytes]) -> dict[str, _Header]:
+def archive_headers(file: IO[bytes]) -> dict[str, Header]:
     headers = {}
     with zipfile.ZipFile(file) as archive:
         for name in archive.namelist():
             if name.endswith(".npy"):
                 with archive.open(name) as member:
-                    headers[name.removesuffix(".npy")] = _read_header(member)
+                    headers[name.removesuffix(".npy")] = read_header(member)
     return headers
 
 
-def _read_header(file: IO[bytes]) -> _Header:
+def read_header(file: IO[bytes]) -> Header:
     first = npy.read_magic(file) == (1, 0)
-    return _Header(*(npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file))
+    return Header(*(npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file))
 
 
 def _read_rows(path: Path, name: str, count: int) -> HostArray:
     """The first rows of an array in a `.npz` file. NumPy would inflate all of it."""
     with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as file:
-        shape, fortran_order, dtype = _read_header(file)
+        shape, fortran_order, dtype = read_header(file)
         if not fortran_order:  # Or else the first rows are spread over the whole file.
             shape = (min(count, shape[0]), *shape[1:])
         values = np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype)

@@ -1,0 +1,103 @@
+"""Reads episodes from the files of other tools, one episode at a time."""
+
+import os
+from collections.abc import Generator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from stitcher.datasets import _formats, _minari
+from stitcher.datasets._source import Names, checked_options
+from stitcher.segment import Segment
+from stitcher_storage import local_path
+
+__all__ = ["FORMATS", "read"]
+
+FORMATS = tuple(_formats.READERS)
+
+
+def read(
+    source: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    obs: Names | None = None,
+    action: Names | None = None,
+    reward: Names | None = None,
+    goal: Names | None = None,
+    extras: Names | None = None,
+    terminated: str | None = None,
+    truncated: str | None = None,
+    next_obs: Names | None = None,
+    final_obs: Names | None = None,
+) -> Generator[Segment, None, None]:
+    """Yields each episode of a data set, as `EpisodeBuffer.add_episode` takes it.
+
+    An episode is a `Segment` of NumPy arrays `[L, ...]`, with no lane axis. Its last row alone has
+    a flag, and its `final_obs` is one observation, or `None` if the file does not hold it.
+
+    The options name arrays of the file, where the format's own names do not fit. One name gives
+    that array, or the dict of a group such as `"infos"`. Several give a dict, and `[]` nothing. A
+    list of one name is the same as the name.
+
+    Args:
+        source: A local file or folder, or the id of a Minari dataset that is on this machine.
+        format: One of `FORMATS`. By default, it is told from what the source holds.
+        obs: The observations, s_t.
+        action: The actions.
+        reward: The rewards. They are zeros if there are none.
+        goal: The goal that the agent was given at each row.
+        extras: Other arrays to keep, with a row for each step.
+        terminated: The flag of a step that reached a terminal state. For "d4rl", "vault" and
+            "dreamer".
+        truncated: The flag of a step after which the episode was cut off. For "d4rl" and "vault".
+        next_obs: s_{t+1} at every row, with a name for each of `obs`. For "d4rl" and "vault".
+        final_obs: The same, but read only at rows with a flag. For "d4rl" and "vault".
+
+    Raises:
+        FileNotFoundError: Nothing is at `source`.
+        ImportError: The format needs a package that is not installed.
+        ValueError: The source is damaged, of no known format or could be read two ways, or an
+            option does not fit it. This call reads the first episode, so only a fault further on
+            is raised later.
+    """
+    options = checked_options(
+        obs=obs,
+        action=action,
+        reward=reward,
+        goal=goal,
+        extras=extras,
+        terminated=terminated,
+        truncated=truncated,
+        next_obs=next_obs,
+        final_obs=final_obs,
+    )
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
+    episodes = _read_ahead(_formats.episodes(_find(source), format, options))
+    next(episodes)
+    return episodes
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    if "://" in str(source):
+        raise ValueError(f"{source} is a URL. Download it, and give the local path.")
+    if not str(source):
+        raise ValueError("source is empty. Give the path of a file or a folder.")
+    path = local_path(source)
+    if not path.exists() and not (path := _minari.installed(path)).exists():
+        raise FileNotFoundError(
+            f"There is no file or folder {source}, and no Minari dataset of that id on this "
+            "machine. Nothing is downloaded."
+        )
+    return path.absolute()  # The caller may change folder between two episodes.
+
+
+def _read_ahead(episodes: Generator[Segment, None, None]) -> Generator[Any, None, None]:
+    """Yields `None` once the first episode has been read, and then every episode."""
+    with closing(episodes):
+        first = list(islice(episodes, 1))
+        yield None
+        if first:
+            yield first.pop()
+        yield from episodes

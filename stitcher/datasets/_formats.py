@@ -1,0 +1,147 @@
+"""Tells what kind of file a source is and which format it has, and hands it to its reader."""
+
+import zipfile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple
+
+from stitcher.datasets import _dreamer, _files, _flat, _minari, _vault, _zarr
+from stitcher.datasets._columns import parsing
+from stitcher.datasets._source import Columns, Options, Source, option
+from stitcher.segment import Segment
+
+_FIELDS = ("obs", "action", "reward", "goal", "extras")
+_ENDINGS = ("terminated", "truncated", "next_obs", "final_obs")
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+
+
+class Reader(NamedTuple):
+    """A format's episodes, and the options that it takes beside those for fields."""
+
+    episodes: Callable[[Source], Iterator[Segment]]
+    options: tuple[str, ...] = ()
+
+
+READERS = {
+    "minari": Reader(_minari.episodes),
+    "d4rl": Reader(_flat.d4rl, _ENDINGS),
+    "ogbench": Reader(_flat.ogbench),
+    "diffusion_policy": Reader(_flat.diffusion_policy),
+    "stable_baselines": Reader(_flat.stable_baselines),
+    "dreamer": Reader(_dreamer.dreamer, ("terminated",)),
+    "vault": Reader(_flat.vault, _ENDINGS),
+    "stitcher": Reader(_flat.exported),
+}
+
+
+def episodes(path: Path, format: str | None, options: Options) -> Generator[Segment, None, None]:
+    if folder := _vault.find(path):
+        yield from _read(_vault.open_vault(folder, options), _only("vault", format, path))
+    elif folder := _minari.find(path):
+        yield from _read(Source(folder, {}, options), _only("minari", format, path))
+    elif format in ("vault", "minari"):
+        raise ValueError(
+            f"{path} is not in the format {format}, which is a folder with a metadata.json. Give "
+            f"that folder, or leave out {option('format', format)}."
+        )
+    elif path.is_dir() and not _zarr.is_group(path):
+        yield from _read_folder(path, format, options)
+    else:
+        with _open(path) as columns:
+            source = Source(path, columns, options)
+            yield from _read(source, format or _detect(source))
+
+
+def _read(source: Source, format: str) -> Iterator[Segment]:
+    reader = READERS[format]
+    if unfit := [key for key in source.options if key not in (*_FIELDS, *reader.options)]:
+        raise ValueError(
+            f"{source.path} is read as {format}, which marks endings in its own way. Leave out "
+            f"{option(unfit[0])}, or read flat arrays with flags by {option('format', 'd4rl')}."
+        )
+    return reader.episodes(source)
+
+
+def _only(found: str, format: str | None, path: Path) -> str:
+    if format not in (None, found):
+        raise ValueError(f"{path} is not in the format {format}. Pass {option('format', found)}.")
+    return found
+
+
+def _read_folder(path: Path, format: str | None, options: Options) -> Iterator[Segment]:
+    """A folder with a file for each episode. Files with no actions are something else."""
+    found = False
+    for file in _dreamer.files_in(path) if format in (None, "dreamer") else ():
+        with _open(file) as columns:
+            source = Source(file, columns, options)
+            if any(name in source for name in (*source.names("action"), "is_first", "reward")):
+                if (format := format or _detect(source)) != "dreamer":
+                    break
+                found = True
+                yield from _read(source, format)
+    if not found:
+        raise ValueError(
+            f"{path} is a folder, but not a Minari dataset, a Vault, a Zarr group or a folder of "
+            "Dreamer's episodes. Give the path of one of those, or of one .npz or HDF5 file."
+        )
+
+
+def _open(path: Path) -> AbstractContextManager[Columns]:
+    """Goes by a file's first bytes, whatever its name."""
+    if path.is_dir():
+        return _zarr.open_zarr(path)
+    start = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(len(_HDF5))
+    if start.startswith(b"PK"):
+        with parsing(path), zipfile.ZipFile(path) as archive:
+            is_zarr = _zarr.root_in(archive) is not None
+        return _zarr.open_zarr(path) if is_zarr else _files.open_npz(path)
+    if start == _HDF5:
+        return _files.open_hdf5(path)
+    if start.startswith(b"\x80"):
+        raise ValueError(
+            f"{path} looks like a pickle, which can run code and is never loaded. If you trust "
+            "it, load it yourself and save its arrays with np.savez."
+        )
+    cause = "not a .npz, HDF5 or zipped Zarr file" if start else "empty"
+    raise ValueError(f"{path} is {cause}. Save or download the data set again, as one of those.")
+
+
+def _detect(source: Source) -> str:
+    def has(*names: str) -> bool:
+        return any(name in source for name in names)
+
+    if has("meta/episode_ends"):
+        return "diffusion_policy"
+    if has("episode_index") and has("has_final"):
+        return "stitcher"
+    flags = has(*_flat.TERMINATED, *_flat.TRUNCATED)
+    if has(*_dreamer.MARKS) and has("action") and not flags:
+        return "dreamer"
+    if {"terminated", "truncated"} & source.options.keys():
+        return "d4rl"
+    if has("episode_starts"):
+        if not flags:
+            return "stable_baselines"
+        raise source.error(
+            "marks both the first rows of episodes and their last. To go by episode_starts, pass "
+            f"{option('format', 'stable_baselines')}. To go by the flags of last rows, pass "
+            f"{option('format', 'd4rl')}."
+        )
+    only_d4rl = has(*_flat.TRUNCATED) or (source.names("reward") and not has("masks", "valids"))
+    if has("terminals") and not only_d4rl:
+        raise source.error(
+            "can be read two ways. In OGBench, `terminals` marks the final state of an episode "
+            f"that was cut off: pass {option('format', 'ogbench')}. In D4RL, it marks a step that "
+            f"reached a terminal state: pass {option('format', 'd4rl')}."
+        )
+    if flags:
+        return "d4rl"
+    raise source.error(
+        "has no array that marks episodes in a known format. If a flag marks their last steps, "
+        f"name it with {option('terminated')} or {option('truncated')}. If it is one episode, "
+        f"whose actions lead into their rows, pass {option('format', 'dreamer')}."
+    )

@@ -1,0 +1,179 @@
+"""The arrays of a source by name, and which of them is which field of a segment."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+
+from stitcher._src.base.arrays import Key, PyTree
+from stitcher.datasets._columns import Column
+
+Names: TypeAlias = str | Sequence[str]
+Options: TypeAlias = Mapping[str, Sequence[str]]
+Columns: TypeAlias = dict[tuple[Key, ...], Column]
+Fields: TypeAlias = dict[str, PyTree]
+
+_USUAL_NAMES = {
+    "obs": ("observations", "obs", "observation"),
+    "action": ("actions", "action"),
+    "reward": ("rewards", "reward"),
+}
+_MAX_LISTED = 40
+
+
+def checked_options(**given: Names | None) -> Options:
+    """The options that were given, each as a list of names."""
+    options = {}
+    for key, value in given.items():
+        if value is None:
+            continue
+        names = [value] if isinstance(value, str) else value
+        if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"{key} must be an array's name, or a list of names, not {value!r}.")
+        options[key] = list(dict.fromkeys(filter(None, names)))
+    return options
+
+
+def option(key: str, value: str = "NAME") -> str:
+    """An option, as Python and the command line spell it."""
+    return f'{key}="{value}" (--{key.replace("_", "-")} {value})'
+
+
+def name_of(keys: Iterable[Key]) -> str:
+    return "/".join(map(str, keys))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file's columns, by the keys that lead to them, and the user's options.
+
+    Attributes:
+        lane_steps: If the rows are those of several lanes, end to end, how many each has.
+    """
+
+    path: Path
+    columns: Columns
+    options: Options
+    lane_steps: int | None = None
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._under(name))
+
+    def error(self, message: str) -> ValueError:
+        """An error that ends by listing the arrays."""
+        found = [str(column) for column in self.columns.values()]
+        listed = ", ".join(found[:_MAX_LISTED]) + ", ..." * (len(found) > _MAX_LISTED)
+        return ValueError(f"{self.path} {message} It holds: {listed or 'no arrays'}.")
+
+    def names(self, key: str, *usual: str) -> Sequence[str]:
+        """Those of the option, or else the first usual name that is there and is not taken."""
+        if key in self.options:
+            return self.options[key]
+        taken = {name for x, names in self.options.items() if x != "extras" for name in names}
+        usual = usual or _USUAL_NAMES.get(key, ())
+        return [name for name in usual if name in self and name not in taken][:1]
+
+    def others(self, unwanted: Iterable[str]) -> list[str]:
+        """The top-level names with rows of numbers that are not unwanted, and in no option."""
+        taken = {*unwanted, *(name for names in self.options.values() for name in names)}
+        tops = (
+            str(keys[0])
+            for keys, column in self.columns.items()
+            if column.problem or (column.shape and column.has_numbers)
+        )
+        return [name for name in dict.fromkeys(tops) if name not in taken]
+
+    def tree(self, names: Sequence[str], keys: Sequence[str] | None = None) -> PyTree:
+        """The column or group of one name, a dict for several, or `None` for none.
+
+        Args:
+            keys: Names to take the dict's keys from, in place of `names`.
+        """
+        trees = [self._tree(name) for name in names]
+        if len(trees) < 2:
+            return trees[0] if trees else None
+        keys = keys or names
+        short = [key.rpartition("/")[2] for key in keys]
+        return dict(zip(short if len(set(short)) == len(short) else keys, trees, strict=True))
+
+    def fields(self, **defaults: Sequence[str]) -> Fields:
+        """The columns of `obs`, `action`, `reward`, `goal` and `extras`."""
+        fields = {}
+        for key in ("obs", "action", "reward", "goal", "extras"):
+            names = self.options.get(key, defaults[key]) if key in defaults else self.names(key)
+            if not names and key in ("obs", "action"):
+                raise self.error(f"has no array for {key}. Name one with {option(key)}.")
+            fields[key] = self.tree(names)
+        return fields | {"reward": without_unit_axis(fields["reward"])}
+
+    def flag(self, names: Sequence[str]) -> Column | None:
+        """The column of a flag. In lanes, it may have a value for each agent."""
+        column = without_unit_axis(self.tree(names))
+        if column is None or (
+            isinstance(column, Column) and (len(column.shape) == 1 or self.lane_steps is not None)
+        ):
+            return column
+        raise self.error(f"needs one array [N] for a flag, which {' and '.join(names)} is not.")
+
+    def count_rows(self, *trees: PyTree) -> int:
+        """The number of rows, which all these columns must share."""
+        first, *rest = jax.tree.leaves(trees)
+        for column in rest:
+            if column.shape[0] != first.shape[0]:
+                raise self.error(
+                    f"has {first.shape[0]} rows in {first.name}, but {column.shape[0]} in "
+                    f"{column.name}. Cut them to one length, or name other arrays, as with "
+                    f"{option('obs')}."
+                )
+        return int(first.shape[0])
+
+    def _under(self, name: str) -> Columns:
+        return {
+            keys[depth:]: column
+            for keys, column in self.columns.items()
+            if column.name.startswith(name)
+            for depth in range(1, len(keys) + 1)
+            if name_of(keys[:depth]) == name
+        }
+
+    def _tree(self, name: str) -> PyTree:
+        if not (columns := self._under(name)):
+            raise self.error(f"has no array named {name!r}.")
+        for column in columns.values():
+            if column.dtype.hasobject and not column.problem:
+                raise self.error(
+                    f"has Python objects or text in {column.name}. A pickle can run code, so it "
+                    "is never loaded. Save arrays of numbers, one for each key, or name others."
+                )
+            if column.problem or not column.has_numbers or not column.shape:
+                problem = column.problem or "it does not have a row of numbers for each step"
+                raise self.error(f"has {column.name}, which cannot be read: {problem}.")
+        return _nested(columns)
+
+
+def without_unit_axis(column: PyTree) -> PyTree:
+    """A lone column `[N, 1]` as `[N]`."""
+    if isinstance(column, Column) and column.shape[1:] == (1,):
+        return replace(column, shape=column.shape[:1])
+    return column
+
+
+def with_discrete_action(fields: Fields) -> Fields:
+    """Integers `[N, 1]` are one discrete action. Floats of that shape are a continuous one."""
+    action = fields["action"]
+    discrete = isinstance(action, Column) and action.dtype.kind in "iu"
+    return fields | {"action": without_unit_axis(action) if discrete else action}
+
+
+def _nested(columns: Columns) -> PyTree:
+    """Dicts, and tuples where the keys count from 0."""
+    if () in columns:
+        return columns[()]
+    groups: dict[Any, Columns] = {}
+    for keys, column in columns.items():
+        groups.setdefault(keys[0], {})[keys[1:]] = column
+    if set(groups) == set(range(len(groups))):
+        return tuple(_nested(groups[position]) for position in range(len(groups)))
+    return {key: _nested(group) for key, group in groups.items()}
