@@ -2,11 +2,13 @@ from . import advice as advice
 from . import buffer as buffer
 from . import cli as cli
 from . import craftax as craftax
+from . import datasets as datasets
 from . import episodes as episodes
 from . import errors as errors
 from . import export as export
 from . import goal_set as goal_set
 from . import hindsight as hindsight
+from . import memory as memory
 from . import packing as packing
 from . import plots as plots
 from . import rate_limit as rate_limit
@@ -19,6 +21,9 @@ from . import trajectories as trajectories
 from . import verification as verification
 from . import window as window
 from ._src.api.buffer import EpisodeBuffer as EpisodeBuffer
+from ._src.api.goal_summary import GoalSummary as GoalSummary
+from ._src.api.goal_summary import goal_summary as goal_summary
+from ._src.api.mixture import Mixture as Mixture
 from ._src.api.rate_limiter import RateLimit as RateLimit
 from ._src.api.runs import Runs as Runs
 from ._src.api.sampler import Sampler as Sampler
@@ -37,6 +42,7 @@ from ._src.base.window import WindowBatch as WindowBatch
 from ._src.inspect.advice import advise as advise
 from ._src.inspect.collection import open as open
 from ._src.inspect.episode import Episode as Episode
+from ._src.inspect.episode_list import EpisodeList as EpisodeList
 from ._src.inspect.episodes import Episodes as Episodes
 from ._src.inspect.stats import Stats as Stats
 from ._src.inspect.verify import Report as Report

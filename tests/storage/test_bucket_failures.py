@@ -170,7 +170,7 @@ def test_a_silent_shard_is_not_damage(s3, monkeypatch):
 
 def test_silence_is_not_taken_for_a_lack_of_data(s3):
     sampler = stitcher.Sampler(s3.spec("root"), refresh_seconds=None)
-    sampler._follower.root._patience = 0.2
+    sampler._engine.sampler.provider.root._patience = 0.2
     s3.stall("GET")
     with sampler.batches(4) as batches:
         fails(TimeoutError, next, batches, match="no answer in time")

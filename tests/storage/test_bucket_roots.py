@@ -42,7 +42,7 @@ def test_a_sampler_follows_its_stores_without_listing_them(s3, clock):
     s3.log.clear()
     s3.downloads.clear()
     assert not sampler.can_sample(41)
-    with sampler._follower.retry():
+    with sampler._engine.sampler.provider.retry():
         assert (s3.log, s3.downloads) == ([("GET", "root/a/zarr.json")] * 2, [])
     clock.now += 1
     assert sampler.can_sample(60)

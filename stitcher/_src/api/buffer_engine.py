@@ -193,13 +193,20 @@ class BufferEngine(Engine):
     def catch_up(self) -> None:
         self.wait(TIMEOUT)
 
+    def expect_callbacks(self) -> None:
+        self.has_callbacks = True
+
+    def catch_up_in_callback(self, *, wait: bool, timeout: float | None) -> None:
+        if wait:
+            self.writer.catch_up(timeout)
+        self.writer.check_failure()
+
     def has_enough(self, rows: int) -> bool:
         if self._limiter and not self.writer.stopped:  # Once closed, there is no actor to wait for.
             return self._limiter.lets_sample(rows)
         return super().has_enough(rows)
 
     def may_refill(self, rows: int) -> bool:
-        """Whether a refill of so many rows would not have to wait for the rate limit."""
         return not self._limiter or self.writer.stopped or self._limiter.lets_sample(rows)
 
     def turn(self, rows: int, timeout: float | None) -> AbstractContextManager[None]:

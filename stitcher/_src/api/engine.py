@@ -21,6 +21,7 @@ from stitcher._src.packing.derived import Derive
 from stitcher._src.read import widths
 from stitcher._src.read.cursors import Cursors
 from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.mixing import LANES_A_SOURCE
 from stitcher._src.read.pool.feeder import Feeder
 from stitcher._src.read.request import BatchSpec
 from stitcher._src.read.selectors.prioritized import PrioritizedSelector
@@ -87,13 +88,29 @@ class Engine:
                 settings.packings[keys] = packing
         return settings
 
+    def as_drawn(self, stored: Schema) -> Schema:
+        """What it makes of a schema that came from `settings_for`."""
+        return stored
+
     def catch_up(self) -> None:
         """Takes in the newest steps."""
         self.sampler.provider.refresh()
 
+    def expect_callbacks(self) -> None:
+        """Notes that jitted programs may be calling it from now on."""
+
+    def catch_up_in_callback(self, *, wait: bool, timeout: float | None) -> None:
+        """Takes in new steps, as far as that needs no JAX. Checking derived leaves would."""
+        if not self.derive:
+            self.sampler.provider.poll()
+
     def has_enough(self, rows: int) -> bool:
         """Whether a batch of so many rows can be drawn now."""
         return self.sampler.drawable >= rows
+
+    def may_refill(self, rows: int) -> bool:
+        """Whether a refill of so many rows would not have to wait for a rate limit."""
+        return True
 
     def turn(self, rows: int, timeout: float | None) -> AbstractContextManager[None]:
         """The context in which a batch is drawn and handed out."""
@@ -127,4 +144,6 @@ class Engine:
                 "absolute errors. Nothing was changed."
             )
         time, lane, _ = index.reshape(-1, 3).astype(np.int64).T
+        if (lane >= LANES_A_SOURCE).any():
+            raise ValueError("This index is from a Mixture. Call the mixture's update_priorities.")
         self.sampler.update_priorities(time, lane, values.ravel().astype(np.float64))

@@ -1,6 +1,7 @@
 """What `pool` and `refill` do on the host, for a buffer, a `Sampler` and `in_jit` alike."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
@@ -40,28 +41,15 @@ def make_empty_pool(engine: Engine, rows: int, like: Segment | None, form: Form)
 
 
 @no_mesh()
-def refill(engine: Engine, pool: Pool, rows: int, timeout: float | None) -> Pool:
-    rows, layout = check_refill(engine, pool, rows, "refill"), pool.layout
-    engine.sampler.provider.poll()
-    try:
-        _check_ready(engine, layout)
-    except NotReady:
-        return pool
-    if not rows:
-        return pool
-    with engine.turn(max(rows * layout.local_shards // layout.shards, 1), timeout):
-        note_slots(engine, layout)
-        send = ToDevice.of(pool)
-        try:
-            return _insert_all(pool, engine.feeder.refill(layout, layout.stretches_for(rows), send))
-        except widths.Outgrown:
-            if layout.is_global:
-                raise
-            wider = _widened(engine, layout)
-        for x in jax.tree.leaves(pool):  # Or both pools would have to fit.
-            if isinstance(x, jax.Array) and not x.is_deleted():
-                x.delete()
-        return _filled(engine, wider, send)
+def refill(orders: Sequence[tuple[Engine, Pool, int]], timeout: float | None) -> list[Pool]:
+    """Each pool with so many new rows. All checks and waits come first, since pools are donated."""
+    orders = [(engine, pool, _rows_to_replace(engine, pool, rows)) for engine, pool, rows in orders]
+    with contextlib.ExitStack() as turns:
+        for engine, pool, rows in orders:
+            if rows:
+                own_rows = max(rows * pool.layout.local_shards // pool.layout.shards, 1)
+                turns.enter_context(engine.turn(own_rows, timeout))
+        return [_refilled(engine, pool, rows) if rows else pool for engine, pool, rows in orders]
 
 
 def layout_for(
@@ -79,6 +67,7 @@ def layout_for(
     if schema is None:
         raise sampler.not_ready(spec)
     spec.check_schema(schema)
+    sampler.provider.check_spec(spec)
     PoolLayout.of(rows, form, schema, sampler.relabel).check_source(
         engine.known_schema(), sampler.relabel
     )
@@ -91,6 +80,31 @@ def layout_for(
 def note_slots(engine: Engine, layout: PoolLayout) -> None:
     schema, slots = engine.known_schema() or layout.schema, widths.of(layout.schema)
     engine.feeder.slots = {leaf.name: slots[leaf.name] for leaf in schema.varying}
+
+
+def _rows_to_replace(engine: Engine, pool: Pool, rows: int) -> int:
+    rows = check_refill(engine, pool, rows, "refill")
+    engine.sampler.provider.poll()
+    try:
+        _check_ready(engine, pool.layout)
+    except NotReady:
+        return 0
+    return rows
+
+
+def _refilled(engine: Engine, pool: Pool, rows: int) -> Pool:
+    layout, send = pool.layout, ToDevice.of(pool)
+    note_slots(engine, layout)
+    try:
+        return _insert_all(pool, engine.feeder.refill(layout, layout.stretches_for(rows), send))
+    except widths.Outgrown:
+        if layout.is_global:
+            raise
+        wider = _widened(engine, layout)
+    for x in jax.tree.leaves(pool):  # Or both pools would have to fit.
+        if isinstance(x, jax.Array) and not x.is_deleted():
+            x.delete()
+    return _filled(engine, wider, send)
 
 
 def _filled(engine: Engine, layout: PoolLayout, send: ToDevice | None = None) -> Pool:
@@ -175,4 +189,4 @@ def _schema_of(like: Segment, engine: Engine) -> Schema:
 
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(like))
     jax.eval_shape(infer, like) if is_abstract else infer(like)
-    return schemas[0]
+    return engine.as_drawn(schemas[0])

@@ -10,12 +10,14 @@ from numpy.typing import ArrayLike
 
 from stitcher._src.api import pools
 from stitcher._src.api.engine import Engine
+from stitcher._src.api.origins import find_episode
 from stitcher._src.base.arrays import Array
 from stitcher._src.base.checks import check_int
 from stitcher._src.base.segment import Batch, Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.base.window import Window, WindowBatch
 from stitcher._src.device.placement import on_all_hosts
+from stitcher._src.inspect.episode import Episode
 from stitcher._src.read.deliver import deliver, unpack_on_device
 from stitcher._src.read.passes import Passes
 from stitcher._src.read.pool.layout import Form
@@ -100,6 +102,7 @@ class Reader:
             beta=beta,
             sharding=sharding,
         )
+        engine.sampler.provider.check_spec(request.spec)
         engine.sampler.provider.poll()
         if request.is_global:
             engine.agree_with_other_hosts(request.spec)
@@ -134,6 +137,7 @@ class Reader:
         timeout = engine.check_call("batches", timeout)
         request, prefetch = Request.of(batch_size, **options), check_int("prefetch", prefetch, 1)
         engine.check_open()
+        sampler.provider.check_spec(request.spec)
         if stores := sampler.provider.stores():
             sampler.checked_length(stores, request)
         return Batches(sampler, engine.cursors, request, prefetch, timeout, engine.turn)
@@ -206,7 +210,8 @@ class Reader:
                 counts these rows, and not those that you draw from the pool.
             timeout: The seconds to wait for a `RateLimit`, or `None` for no limit.
         """
-        return pools.refill(self._engine, pool, rows, self._engine.check_call("refill", timeout))
+        timeout = self._engine.check_call("refill", timeout)
+        return pools.refill([(self._engine, pool, rows)], timeout)[0]
 
     def update_priorities(self, index: Array, priorities: ArrayLike) -> None:
         """Sets the priorities of rows, such as their absolute TD errors. It waits for both arrays.
@@ -219,6 +224,19 @@ class Reader:
         """
         self._engine.owner.check("update_priorities")
         self._engine.update_priorities(index, priorities)
+
+    def episode_of(self, index: ArrayLike) -> tuple[Episode, int]:
+        """The episode that a row of a batch came from, and the row's position in it.
+
+        Args:
+            index: `[3]`: one row of a batch's `index`, or of its `goal_index`. A goal that is the
+                final observation has the position `episode.length`.
+
+        Raises:
+            Evicted: The row is no longer held.
+            LookupError: Its episode is still running.
+        """
+        return find_episode(self._engine.sampler.provider, index)
 
     def unpack(self, batch: B) -> B:
         """Unpacks a batch on its device. It is pure, so it can be called inside your update.

@@ -9,7 +9,8 @@ import jax
 
 from stitcher._src.api.buffer import EpisodeBuffer, engine_of
 from stitcher._src.api.buffer_engine import BufferEngine
-from stitcher._src.api.in_jit import InJit, shared_schema
+from stitcher._src.api.in_jit import InJit
+from stitcher._src.api.reader_in_jit import shared_schema
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.per_run import check_run
 

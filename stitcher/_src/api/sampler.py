@@ -1,35 +1,50 @@
-"""`Sampler`: batches from stores that are opened read-only."""
+"""`Sampler`: batches from stores, chosen episodes or another's buffer. It never writes."""
 
+from collections.abc import Iterable, Mapping
+
+from stitcher._src.api.borrowing import LiveEngine
+from stitcher._src.api.buffer import EpisodeBuffer, engine_of
 from stitcher._src.api.engine import Engine, make_selector
 from stitcher._src.api.reader import Reader
+from stitcher._src.api.reader_in_jit import ReaderInJit
 from stitcher._src.base.checks import check_int
 from stitcher._src.base.random_stream import Purpose, RandomStream
+from stitcher._src.inspect.episode import Episode
 from stitcher._src.packing.derived import Derive, check_derive
+from stitcher._src.read.chosen import Choice, ChosenEpisodes
 from stitcher._src.read.follower import StoreFollower
 from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.provider import SnapshotProvider
 from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
 from stitcher_storage import Location, locate
 
 
 class Sampler(Reader):
-    """Draws from a store, or uniformly from all the stores under a root, and never writes.
+    """Draws from steps that something else has stored, with any goals. It never writes.
 
-    It serves offline learning on an old run, and a learner whose actors are other processes. It
-    has the reading methods of `EpisodeBuffer`. A batch's lanes are numbered through the stores, in
-    the order in which they were found, and at first by name.
+    It serves offline learning on an old run or on its best episodes, a learner whose actors are
+    other processes, and a second loss with other goals. It has the reading methods of
+    `EpisodeBuffer`. A batch's lanes are numbered through the stores, in the order in which they
+    were found, and at first by name.
 
-    It pickles, for a spawned worker, if its `relabel` and `derive` do. The copy keeps the
-    priorities and the random state, so several copies draw the same batches: give each worker a
-    sampler with its own `seed`.
+    Unless it is over a buffer, it pickles, for a spawned worker, if its `relabel` and `derive` do.
+    The copy keeps the priorities and the random state, so several copies draw the same batches:
+    give each worker a sampler with its own `seed`.
 
     Args:
-        path: A store, or a folder of stores, to which more may be added.
+        path: What to draw from, uniformly over all its rows:
+
+            - A store, or a folder of stores, to which more may be added.
+            - Episodes, such as `episodes[table["return"] > 3]`. Rows and goals come from them
+              alone, and one that is listed twice counts once.
+            - An `EpisodeBuffer`, as it grows and evicts. Nothing is copied. The buffer's own
+              goals, priorities, random state and rate limit play no part.
         relabel: Any way to draw goals, whatever the stores were written with. Goals are drawn when
             sampling, so `k` only sets the default `fraction`.
         unfinished: Whether to draw from running episodes too.
         seed: Decides which rows and goals are drawn.
         prioritize: Draws rows by their priority to this power. `None` is uniform.
-        refresh_seconds: How often to look for new commits, before a batch is drawn. With `None`,
+        refresh_seconds: For a path, how often to look for new commits before a draw. With `None`,
             it looks only when it must wait for data, or finds its rows evicted. A search
             for new stores lists every file of a bucket, so there it is rarer: it slows to once a
             minute while no store appears. `refresh` always searches.
@@ -45,7 +60,7 @@ class Sampler(Reader):
 
     def __init__(
         self,
-        path: Location,
+        path: Location | Iterable[Episode] | EpisodeBuffer,
         *,
         relabel: Relabeler | None = None,
         unfinished: bool = False,
@@ -59,21 +74,52 @@ class Sampler(Reader):
             raise ValueError(f"refresh_seconds must be 0 or more, or None, not {refresh_seconds}.")
         check_relabeler(relabel)
         selector = make_selector(prioritize, unfinished=unfinished)
-        random = RandomStream(check_int("seed", seed, 0, 2**64), Purpose.BATCHES)
-        derive = check_derive(derive, may_leave_out=True)
+        seed, derive = check_int("seed", seed, 0, 2**64), check_derive(derive, may_leave_out=True)
         slots = None if patch_slots is None else check_int("patch_slots", patch_slots, 1)
-        self._follower = StoreFollower(locate(path), relabel, refresh_seconds, derive)
-        sampler = HostSampler(self._follower, selector, relabel, slots)
-        super().__init__(Engine(sampler, random, derive))
+        if isinstance(path, EpisodeBuffer):
+            random = RandomStream(seed, Purpose.OTHER_GOALS)
+            super().__init__(LiveEngine(engine_of(path), selector, relabel, random, derive, slots))
+            return
+        provider: SnapshotProvider
+        if isinstance(path, Episode):
+            raise TypeError("A Sampler takes a list of episodes, even for one: [episode].")
+        if isinstance(path, Iterable) and not isinstance(path, str | bytes | Mapping):
+            provider = ChosenEpisodes(map(_choice, path), relabel, derive)
+            derived = provider.stores()[0].snapshot.schema.derived  # Episodes bring their own.
+            derive = {leaf.key: leaf.checked_recipe().function for leaf in derived}
+        else:
+            provider = StoreFollower(locate(path), relabel, refresh_seconds, derive)
+        sampler = HostSampler(provider, selector, relabel, slots)
+        super().__init__(Engine(sampler, RandomStream(seed, Purpose.BATCHES), derive))
+
+    @property
+    def in_jit(self) -> ReaderInJit[Engine]:
+        """`sample`, `pool`, `refill` and `update_priorities` for a jitted function.
+
+        With `derive`, these do not look for new commits. Call `refresh` between your programs.
+        """
+        return ReaderInJit(self._engine)
 
     def refresh(self) -> None:
-        """Takes in all that the writers have committed, and any new store.
+        """Takes in all that the writers have committed, and any new store. Chosen episodes stay.
 
-        In a bucket, a folder of stores takes a request for every 1,000 files.
+        In a bucket, a folder of stores takes a request for every 1,000 files. Over a buffer, it is
+        that buffer's `wait`.
         """
         self._engine.owner.check("refresh")
-        self._follower.refresh()
+        self._engine.catch_up()
 
     def __repr__(self) -> str:
-        path, stores = self._follower.root.path, len(self._follower.stores())
-        return f"<Sampler of {path}: {len(self):,} transitions in {stores} stores>"
+        provider = self._engine.sampler.provider
+        stores, name = len(provider.stores()), provider.name
+        return f"<Sampler of {name}: {len(self):,} transitions in {stores} stores>"
+
+
+def _choice(episode: Episode) -> Choice:
+    if not isinstance(episode, Episode):
+        raise TypeError(
+            f"A Sampler takes a list of stored episodes, and this has a {type(episode).__name__}. "
+            "Segments go into a buffer by add_episode. Several stores go into one folder, or into "
+            "a stitcher.Mixture."
+        )
+    return Choice(episode._snapshot, episode.id, episode._range)  # noqa: SLF001

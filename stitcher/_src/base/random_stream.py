@@ -14,6 +14,8 @@ class Purpose(enum.IntEnum):
     BATCHES = 0
     REMAPS = 1
     ITERATOR = 2
+    OTHER_GOALS = 3  # A `Sampler` over a buffer must not draw the rows that the buffer does.
+    MIXTURE = 4
 
 
 class RandomStream:

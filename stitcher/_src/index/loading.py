@@ -26,11 +26,15 @@ def with_episodes(snapshot: Snapshot) -> Snapshot:
     step = max(array.layout.shard_rows, 2**18)
     for start in range(finished.first_id + finished.count, array.stop, step):
         finished = finished.append(read_episodes(snapshot, start, min(start + step, array.stop)))
+    return replace(with_segment_starts(snapshot), finished=finished)
+
+
+def with_segment_starts(snapshot: Snapshot) -> Snapshot:
     times, known = snapshot.arrays.get(SEGMENTS), snapshot.segment_starts
     if times and (first := times.start + len(known)) < times.stop:
         starts = np.append(known, times.read_range(first, times.stop))
         snapshot = replace(snapshot, segment_starts=starts)
-    return replace(snapshot, finished=finished)
+    return snapshot
 
 
 def with_episodes_if_sound(snapshot: Snapshot) -> Snapshot:

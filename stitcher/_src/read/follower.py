@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from stitcher._src.device.deriving import check_all_given, check_unchanged, with_functions
+from stitcher._src.device.deriving import check_unchanged
 from stitcher._src.index.loading import with_episodes
-from stitcher._src.index.names import REMAPS
 from stitcher._src.index.record import Record
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.derived import Derive
+from stitcher._src.read import rereading
 from stitcher._src.read.pace import pace_for
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
-from stitcher._src.relabel.relabeler import Relabeler, has_own_goals, takes_whole_states
+from stitcher._src.relabel.relabeler import Relabeler, has_own_goals
 from stitcher_storage import Commit, Evicted, Folder, Mark, open_arrays
 
 _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
@@ -82,6 +82,10 @@ class StoreFollower(SnapshotProvider):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_derive": {}} | state, _lock=threading.Lock(), _silence=None)
         self._pace = pace_for(self.root)
+
+    @property
+    def name(self) -> str:
+        return str(self.root.path)
 
     def stores(self) -> Sequence[StoreSnapshot]:
         if self._refreshed is None:
@@ -183,32 +187,25 @@ class StoreFollower(SnapshotProvider):
         """The commit's snapshot. It reads only the episodes that an earlier one does not have."""
         record, relabel = Record(commit, store.folder), self._relabel
         schema = earlier.schema if earlier else self._checked_schema(record, store.folder)
-        arrays = open_arrays(store.folder, commit)
-        arrays.pop(REMAPS, None)  # They were drawn by another relabeler.
-        snapshot = record.snapshot(schema, arrays, has_own_goals=has_own_goals(schema, relabel))
+        snapshot = record.snapshot(schema, open_arrays(store.folder, commit))
+        snapshot = rereading.without_remaps(snapshot)
         if snapshot.probes and not (earlier and earlier.probes):
             check_unchanged(snapshot, record.schema(check=False))
-        ids, oldest = snapshot.episode_ids, snapshot.oldest_step
         if earlier:
-            starts = earlier.segment_starts[np.searchsorted(earlier.segment_starts, oldest) :]
+            starts = earlier.segment_starts
+            starts = starts[np.searchsorted(starts, snapshot.oldest_step) :]
             snapshot = replace(snapshot, segment_starts=starts, memo=earlier.memo)
-        if earlier and earlier.episode_ids.stop > ids.start:
-            kept = earlier.finished
-            kept = kept if kept.oldest_step == oldest else kept.evict(oldest)
-            snapshot = replace(snapshot, finished=kept)
-        snapshot = with_episodes(snapshot)
-
-        # Goals are counted again once a quarter of the episodes are new.
-        if earlier and 4 * (ids.stop - store.counted) <= len(ids):
-            return replace(snapshot, goal_counts=earlier.goal_counts)
-        counts, store.counted = relabel.count_goals(snapshot) if relabel else None, ids.stop
-        return replace(snapshot, goal_counts=counts)
+        kept = rereading.still_held(earlier, snapshot, has_own_goals(schema, relabel))
+        snapshot = with_episodes(replace(snapshot, finished=kept))
+        snapshot, store.counted = rereading.with_goal_counts(
+            snapshot, relabel, earlier, store.counted
+        )
+        return snapshot
 
     def _checked_schema(self, record: Record, folder: Folder) -> Schema:
         """That of a store with our functions, if it is like the other stores'."""
-        in_goal, autoreset = takes_whole_states(self._relabel), record.settings()["autoreset"]
-        check_all_given(schema := with_functions(record.schema(), self._derive, in_goal=in_goal))
-        found = schema.without_plans().to_json() | {"lanes": None, "autoreset": autoreset}
+        schema = rereading.reader_schema(record.schema(), self._relabel, self._derive)
+        found = rereading.shared_format(schema) | {"autoreset": record.settings()["autoreset"]}
         if self._shared_format is None:
             if self._relabel:
                 self._relabel.check_schema(schema)

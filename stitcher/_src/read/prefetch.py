@@ -90,11 +90,13 @@ class Batches(Iterator[Any]):
     _on_host: deque[Drawn] = field(default_factory=deque)
     _on_device: deque[Any] = field(default_factory=deque)
     _agreed: bool = False
+    _was_stopped: bool = field(init=False)  # A mixture goes on drawing from a closed buffer.
     _in_use: threading.Lock = field(default_factory=threading.Lock)
     _trim: allocator.TrimWhenFreed | None = field(default_factory=allocator.TrimWhenFreed)
 
     def __post_init__(self) -> None:
         self._cursor = self.cursors.open(self.request)
+        self._was_stopped = self.sampler.provider.stopped
         allocator.restart_count()
 
     def __next__(self) -> Any:
@@ -203,6 +205,8 @@ class Batches(Iterator[Any]):
             reason = sampler.not_ready(spec)
             raise SampleTimeout(f"Waited {self.timeout} s for a batch. {reason}") from None
         self._stop_if_over()
+        if self._was_stopped and not sampler.can_draw(spec):
+            raise sampler.not_ready(spec)
 
     def _wait_for_all_hosts(self) -> None:
         """All hosts go on together, or give up together."""
@@ -216,7 +220,7 @@ class Batches(Iterator[Any]):
             time.sleep(0 if self._agreed else POLL)
 
     def _stop_if_over(self) -> None:
-        if self.sampler.provider.stopped:
+        if self.sampler.provider.stopped and not self._was_stopped:
             self.close()
         if self._cursor.is_closed:
             raise StopIteration

@@ -1,4 +1,4 @@
-"""Where a sampler's snapshots come from: a buffer's writer, or stores on disk."""
+"""Where a sampler's snapshots come from: a buffer's writer, stores on disk, or chosen episodes."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.read.request import BatchSpec
 
 
 class StoreSnapshot(NamedTuple):
@@ -24,6 +25,11 @@ class StoreSnapshot(NamedTuple):
 
 class SnapshotProvider(ABC):
     """Offers the newest snapshot of each of some stores, and never an older one than before."""
+
+    @property
+    def name(self) -> str:
+        """What people call it."""
+        return "a buffer"
 
     @property
     def stopped(self) -> bool:
@@ -56,6 +62,14 @@ class SnapshotProvider(ABC):
 
         It gives, by the names of some stores, a time before which that draw should read nothing.
         """
+
+    def check_spec(self, spec: BatchSpec) -> None:
+        """Raises a `ValueError` if such a batch can never be drawn from these stores."""
+        return
+
+    def episode_id(self, store: StoreSnapshot, position: int) -> int:
+        """That of the episode at a position in the store's `finished` index."""
+        return store.snapshot.finished.first_id + position
 
     def why_empty(self) -> str:
         """What to tell a user while there is no store."""

@@ -70,8 +70,7 @@ class Pool:
             gamma = np.asarray(check_share("gamma", gamma), jax.dtypes.canonicalize_dtype(float))
         elif gamma.ndim:
             raise ValueError(f"gamma must be one number from 0 to 1, not of shape {gamma.shape}.")
-        if not isinstance(key, jax.Array | np.ndarray):
-            raise TypeError(f"pool.sample takes a PRNG key first, and then a size. Got {key!r}.")
+        check_key(key)
         arrays = _without_relabeler(self), key, gamma
         static = self.layout.relabel, check_shape("size", size), bool(unpack)
         if any(isinstance(x, jax.core.Tracer) for x in (self.held, key, gamma)):
@@ -82,6 +81,11 @@ class Pool:
         layout = self.layout
         nbytes = layout.stretch_bytes * layout.capacity * layout.shards
         return f"<Pool with room for {layout.rows:,} rows in {nbytes:,} bytes>"
+
+
+def check_key(key: object) -> None:
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"pool.sample takes a PRNG key first, and then a size. Got {key!r}.")
 
 
 def check_usable(pool: Pool, call: str) -> None:

@@ -1,0 +1,45 @@
+"""Leads from the `index` of a batch's row back to its episode."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stitcher._src.base.arrays import Ints
+from stitcher._src.inspect.episode import Episode, make_episode
+from stitcher._src.read.provider import SnapshotProvider
+from stitcher_storage import Evicted
+
+
+def check_index(index: ArrayLike) -> Ints:
+    """One row's time, lane and step."""
+    row = np.asarray(index)
+    if row.shape != (3,) or row.dtype.kind not in "iu":
+        raise ValueError(
+            f"index is {row.dtype} of shape {row.shape}; expected one row of a batch's index, such "
+            "as batch.index[0]."
+        )
+    return row.astype(np.int64)
+
+
+def find_episode(provider: SnapshotProvider, index: ArrayLike) -> tuple[Episode, int]:
+    """The episode that has a state, and that state's position among the episode's held rows."""
+    time, lane, step = check_index(index).tolist()
+    start, name = time - step, f"Step {time} of lane {lane}"
+    missing = LookupError(f"{name} is in no episode here. Ask the source that gave the batch.")
+    for store in provider.stores():
+        snapshot, own_lane = store.snapshot, lane - store.first_lane
+        if not 0 <= own_lane < snapshot.schema.lanes:
+            continue
+        first, finished = max(start, snapshot.oldest_step), snapshot.finished
+        position = int(finished.following(np.array([first]), np.array([own_lane]))[0])
+        if 0 <= time < snapshot.oldest_step:
+            missing = Evicted(f"{name} has been evicted since the batch was drawn.")
+        elif position >= 0 and finished.episodes.start[position] == start:
+            id = provider.episode_id(store, position)
+            episode = make_episode(snapshot, id, finished.episodes, position)
+            if 0 <= time - first <= episode.length:
+                return episode, time - first
+        elif snapshot.lanes.start[own_lane] == start:
+            missing = LookupError(
+                f"{name} is in an episode that is still running. Ask again later."
+            )
+    raise missing

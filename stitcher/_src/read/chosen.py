@@ -1,0 +1,112 @@
+"""Some episodes of some stores, as stores that hold nothing else."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from stitcher._src.base.arrays import Ints
+from stitcher._src.device.deriving import check_unchanged
+from stitcher._src.index.boundaries import LaneProgress
+from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
+from stitcher._src.index.loading import with_segment_starts
+from stitcher._src.index.memo import Memo
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.packing.derived import Derive
+from stitcher._src.read import rereading
+from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
+from stitcher._src.read.request import BatchSpec
+from stitcher._src.relabel.relabeler import Relabeler, has_own_goals
+from stitcher_storage import Evicted
+
+
+class Choice(NamedTuple):
+    """One episode. `columns` are those of `EpisodeRanges`."""
+
+    snapshot: Snapshot
+    id: int
+    columns: Sequence[int]
+
+
+class ChosenEpisodes(SnapshotProvider):
+    """It never changes. Lanes are numbered through the stores, in the order of their first choice.
+
+    An episode that is chosen twice counts once.
+    """
+
+    def __init__(
+        self, choices: Iterable[Choice], relabel: Relabeler | None, derive: Derive
+    ) -> None:
+        # One store may come as of several moments, each of which has its own arrays.
+        by_snapshot: dict[int, list[Choice]] = {}
+        for choice in {(x.snapshot.writer, x.id): x for x in choices}.values():
+            by_snapshot.setdefault(id(choice.snapshot), []).append(choice)
+        if not by_snapshot:
+            raise ValueError("No episode was chosen, so there is nothing to draw. Choose some.")
+        self._stores, self._ids = list[StoreSnapshot](), list[Ints]()
+        first_lanes, lanes = dict[str, int](), 0
+        for group in by_snapshot.values():
+            group.sort(key=lambda choice: choice.id)
+            snapshot = _with_only(group, relabel, derive)
+            if snapshot.writer not in first_lanes:
+                first_lanes[snapshot.writer], lanes = lanes, lanes + snapshot.schema.lanes
+            self._ids.append(np.array([choice.id for choice in group]))
+            store = StoreSnapshot(snapshot, len(self._stores), first_lanes[snapshot.writer])
+            self._stores.append(store)
+        first, *others = (rereading.shared_format(x.snapshot.schema) for x in self._stores)
+        if any(other != first for other in others):
+            raise ValueError(
+                "These episodes come from stores that differ in their schema, packing or "
+                "autoreset. Make a Sampler for each store's, and join those in a stitcher.Mixture."
+            )
+
+    @property
+    def name(self) -> str:
+        return f"{sum(map(len, self._ids)):,} chosen episodes"
+
+    def stores(self) -> Sequence[StoreSnapshot]:
+        return self._stores
+
+    def episode_id(self, store: StoreSnapshot, position: int) -> int:
+        assert isinstance(store.name, int)
+        return int(self._ids[store.name][position])
+
+    def check_spec(self, spec: BatchSpec) -> None:
+        if spec.window and spec.window.across:
+            raise ValueError(
+                "Window(across=True) follows a lane through time, and chosen episodes have gaps "
+                "between them. Lay them end to end first: add each to a new buffer by add_episode."
+            )
+
+    def poll(self) -> None:
+        return
+
+    def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
+        if not condition():
+            raise TimeoutError(f"Chosen episodes never change, so there will be no {what}.")
+
+    def retry(self) -> NoReturn:
+        raise Evicted(
+            "A writer has evicted some of the chosen episodes from the disk. Choose again among "
+            "those that are held now. To keep episodes, add them to a new buffer by add_episode."
+        )
+
+
+def _with_only(choices: Sequence[Choice], relabel: Relabeler | None, derive: Derive) -> Snapshot:
+    """The snapshot of some choices, with those episodes alone and no running one."""
+    whole = with_segment_starts(choices[0].snapshot)
+    schema = rereading.reader_schema(whole.schema, relabel, derive)
+    if relabel:
+        relabel.check_schema(schema)
+    episodes = EpisodeRanges(*np.array([choice.columns for choice in choices], np.int64).T)
+    snapshot = replace(
+        rereading.without_remaps(whole),
+        schema=schema,
+        finished=EpisodeIndex(whole.oldest_step, has_own_goals(schema, relabel)).append(episodes),
+        lanes=LaneProgress.fresh(schema.lanes, whole.time),
+        memo=Memo(),
+    )
+    if derive:
+        check_unchanged(snapshot, whole.schema)
+    return rereading.with_goal_counts(snapshot, relabel, None, 0)[0]

@@ -1,0 +1,77 @@
+"""A buffer's own store, as a `Sampler` with other goals sees it."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from stitcher._src.index.memo import Memo
+from stitcher._src.index.schema import Schema
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.packing.derived import Derive
+from stitcher._src.read import rereading
+from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
+from stitcher._src.relabel.relabeler import Relabeler, has_own_goals
+from stitcher_storage import Evicted
+
+
+class LiveStore(SnapshotProvider):
+    """Each snapshot that a buffer publishes, with no stored goals. It shares the buffer's arrays.
+
+    Args:
+        published: The buffer's own provider.
+    """
+
+    def __init__(
+        self, published: SnapshotProvider, relabel: Relabeler | None, derive: Derive
+    ) -> None:
+        self._published, self._relabel, self._derive = published, relabel, derive
+        self._lock, self._memo, self._counted = threading.Lock(), Memo(), 0
+        # Each is the buffer's last, and what was made of it.
+        self._schemas: tuple[Schema, Schema] | None = None
+        self._snapshots: tuple[Snapshot, Snapshot] | None = None
+
+    def schema_for(self, stored: Schema) -> Schema:
+        if (schemas := self._schemas) is None or schemas[0] is not stored:
+            ours = rereading.reader_schema(stored, self._relabel, self._derive)
+            if self._relabel:
+                self._relabel.check_schema(ours)
+            schemas = self._schemas = stored, ours
+        return schemas[1]
+
+    def stores(self) -> Sequence[StoreSnapshot]:
+        with self._lock:
+            for snapshot, _, _ in self._published.stores():
+                seen, earlier = self._snapshots or (None, None)
+                if seen is not snapshot:
+                    self._snapshots = snapshot, self._reread(snapshot, earlier)
+            return [StoreSnapshot(self._snapshots[1])] if self._snapshots else []
+
+    def poll(self) -> None:
+        self._published.poll()
+
+    def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
+        self._published.wait_for(condition, timeout, what)
+        if self._published.stopped and not condition():
+            raise TimeoutError(f"The buffer is closed, so there will be no {what}.")
+
+    def hold(self) -> AbstractContextManager[object]:
+        return self._published.hold()
+
+    def retry(self) -> AbstractContextManager[Mapping[Hashable, int]]:
+        return self._published.retry()
+
+    def _reread(self, snapshot: Snapshot, earlier: Snapshot | None) -> Snapshot:
+        schema, finished = self.schema_for(snapshot.schema), snapshot.finished
+        if (own_goals := has_own_goals(schema, self._relabel)) != finished.has_own_goals:
+            kept = rereading.still_held(earlier, snapshot, own_goals)  # Other rows can be drawn.
+            finished = kept.append(finished.episodes.take(slice(kept.count, None)))
+        ours = rereading.without_remaps(snapshot)
+        ours = replace(ours, schema=schema, finished=finished, memo=self._memo)
+        try:
+            ours, self._counted = rereading.with_goal_counts(
+                ours, self._relabel, earlier, self._counted
+            )
+        except Evicted:  # The writer was faster. The next snapshot is counted.
+            ours = replace(ours, goal_counts=earlier.goal_counts if earlier else None)
+        return ours

@@ -1,0 +1,222 @@
+"""Deals the batches of several sources into one, with exact shares. It is pure.
+
+Picture the batch's N rows in a line, source after source. Where N times a share is no whole number,
+one random shift rounds all the borders together: each count is then off by less than a row, and
+right on average. The line is dealt like cards to the batch's *hands*, which are the runs along its
+last axis that lie on one device. So every minibatch and every device has the shares too.
+
+Shapes must not depend on chance, so each source draws the most rows that a hand can need.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from stitcher._src.base import trees
+from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.base.dtypes import move
+from stitcher._src.base.window import WindowBatch
+from stitcher._src.device.placement import Placement
+from stitcher._src.packing.masking import masked
+from stitcher._src.packing.packed import unpack_tree
+from stitcher._src.read.assemble import AnyBatch
+
+LANES_A_SOURCE = 2**24  # A mixed batch numbers the lanes of source i from i times this.
+MAX_SOURCES = 2**31 // LANES_A_SOURCE
+SHIFTS = 2**24  # The steps into which the random shift divides one row.
+
+_WITHOUT_TIME = ("goal", "relabeled", "state", "index", "goal_index", "weight", "source")
+
+
+@dataclass(frozen=True)
+class Deal:
+    """How a mixed batch of `shape` is made. Each compiles its own program.
+
+    Attributes:
+        trees_from: The source whose classes the batch's trees have.
+        axes: The mesh's axes over which the batch is split, also inside a user's `shard_map`.
+    """
+
+    shares: tuple[float, ...]
+    shape: tuple[int, ...]
+    sharding: NamedSharding | None
+    trees_from: int
+    unpack: bool
+    axes: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if self.sharding:
+            Placement.of(self.sharding, self.shape)  # It refuses a shape that devices cannot share.
+
+    @cached_property
+    def hand(self) -> int:
+        """The rows of one."""
+        return (self.sharding.shard_shape(self.shape) if self.sharding else self.shape)[-1]
+
+    @cached_property
+    def hands(self) -> int:
+        return math.prod(self.shape) // self.hand
+
+    @cached_property
+    def borders(self) -> list[int]:
+        """Where each source begins in the line, and where the last ends, in `SHIFTS` of a row."""
+        totals = list(itertools.accumulate(self.shares, initial=0.0))
+        return [round(x / totals[-1] * math.prod(self.shape) * SHIFTS) for x in totals]
+
+    @cached_property
+    def shapes(self) -> dict[int, tuple[int, ...]]:
+        """That of the batch that each source must draw. One with no share draws none."""
+        *lead, last = self.shape
+        most = (-((a - b) // (SHIFTS * self.hands)) for a, b in itertools.pairwise(self.borders))
+        return {i: (*lead, rows * last // self.hand) for i, rows in enumerate(most) if rows}
+
+
+@partial(jax.jit, static_argnums=0)
+def mix(
+    deal: Deal, batches: Mapping[int, AnyBatch], luck: Array, ready: Array | None = None
+) -> AnyBatch:
+    """One batch of those that the sources drew. Leaves that all pack alike stay packed.
+
+    Args:
+        luck: `int32[2]`, uniform from 0 to `SHIFTS`.
+        ready: If it is false, the batch is zeros.
+
+    Raises:
+        ValueError: The batches differ in a leaf.
+    """
+    here = partial(_mix_here, deal)
+    if deal.sharding:
+        spec, whole = deal.sharding.spec, PartitionSpec()
+        specs: Any = {"in_specs": (spec, whole, whole), "out_specs": spec}
+        here = jax.shard_map(here, mesh=deal.sharding.mesh, check_vma=False, **specs)  # type: ignore[assignment, unused-ignore]
+    return here(batches, luck, ready)
+
+
+def check_alike(sources: Mapping[int, Mapping[str, Any]], leading: int = 0) -> None:
+    """Raises a `ValueError` that names the first leaf in which two sources differ.
+
+    Args:
+        sources: Each one's leaves by their labels. Their first `leading` axes may differ.
+    """
+
+    def describe(x: Any) -> str:
+        return "missing" if x is None else f"{x.dtype}{list(x.shape[leading:])}"
+
+    (first, ours), *others = sources.items()
+    for other, theirs in others:
+        for label in {**ours, **theirs}:
+            if (a := describe(ours.get(label))) != (b := describe(theirs.get(label))):
+                fix = (
+                    "Give every source the same kind of goal, as by the same `relabel`."
+                    if label.startswith(("goal", "own_goal"))
+                    else "Make them alike: change the segments or episodes before you add them."
+                )
+                raise ValueError(
+                    f"These sources cannot mix: {label} is {a} in source {first}, and {b} in "
+                    f"source {other}. {fix}"
+                )
+
+
+def _mix_here(
+    deal: Deal, batches: Mapping[int, AnyBatch], luck: Array, ready: Array | None
+) -> AnyBatch:
+    """The rows of one device."""
+    batches, axis = _of_one_length(batches, len(deal.shape)), len(deal.shape) - 1
+    if weighted := any(batch.weight is not None for batch in batches.values()):
+        batches = {i: _with_weight(batch) for i, batch in batches.items()}
+    leaves = {i: _by_label(batch) for i, batch in batches.items()}
+    check_alike(leaves, axis + 1)
+
+    model = batches.get(deal.trees_from) or next(iter(batches.values()))
+    source, row = _dealt(deal, (*model.relabeled.shape[:-1], deal.hand), luck)
+    sizes = [x.relabeled.shape[-1] if (x := batches.get(i)) else 0 for i in range(len(deal.shares))]
+    row += jnp.cumsum(np.array([0, *sizes], np.int32))[source]
+    index = (*np.indices(source.shape, np.int32, sparse=True)[:axis], row)
+
+    def join(label: str) -> PyTree:
+        parts = [each[label] for each in leaves.values()]
+        if any(jax.tree.structure(x) != jax.tree.structure(parts[0]) for x in parts):
+            parts = unpack_tree(parts)
+        return jax.tree.map(lambda *xs: move(_join_and_take, xs, index), *parts)
+
+    batch: AnyBatch = trees.flatten(model)[1].unflatten(map(join, _by_label(model)))
+    first_lane = jnp.stack([0 * source, source * LANES_A_SOURCE, 0 * source], axis=-1)
+    batch = replace(
+        batch,
+        index=batch.index + first_lane,
+        goal_index=batch.goal_index + first_lane,
+        weight=_balanced(deal, batch.weight, source) if weighted else None,
+        source=source,
+    )
+    batch = unpack_tree(batch) if deal.unpack else batch
+    return batch if ready is None else jax.tree.map(partial(masked, ready), batch)
+
+
+def _dealt(deal: Deal, shape: tuple[int, ...], luck: Array) -> tuple[jax.Array, jax.Array]:
+    """For each row on this device: its source, and its number among that source's in its hand."""
+    whole, rest = np.array([divmod(x, SHIFTS) for x in deal.borders[:-1]], np.int32).T
+    starts = whole + (rest + luck[0]) // SHIFTS
+    *positions, in_hand = np.indices(shape, np.int32, sparse=True)
+    hand = _device_along(deal, len(positions))
+    for axis, position in enumerate(positions):
+        hand = hand * deal.shape[axis] + _device_along(deal, axis) * shape[axis] + position
+    # By steps of the golden ratio, any slice of a hand has about the shares too.
+    order = np.argsort(np.argsort(np.arange(deal.hand) * (5**0.5 - 1) / 2 % 1)).astype(np.int32)
+    place = order[in_hand] * deal.hands + (hand + luck[1]) % deal.hands
+    source = jnp.searchsorted(starts, place, "right", method="compare_all").astype(np.int32) - 1
+    return source, (place - starts[source]) // deal.hands
+
+
+def _device_along(deal: Deal, axis: int) -> Any:
+    names = tuple(deal.sharding.spec)[axis : axis + 1] if deal.sharding else ()
+    return jax.lax.axis_index(names[0]) if jax.tree.leaves(names) else 0
+
+
+def _join_and_take(*arguments: Any) -> Array:
+    *parts, index = arguments
+    return jnp.concatenate(parts, axis=len(index) - 1)[index]
+
+
+def _by_label(batch: AnyBatch) -> dict[str, Any]:
+    return {path[1:]: x for path, x in trees.by_path(batch).items()}
+
+
+def _of_one_length(batches: Mapping[int, AnyBatch], axis: int) -> Mapping[int, AnyBatch]:
+    """Pads windows of whole episodes to the longest. Time is at `axis`."""
+    lengths = {i: x.valid.shape[axis] for i, x in batches.items() if isinstance(x, WindowBatch)}
+
+    def padded(batch: Any, more: int) -> AnyBatch:
+        def pad(x: Array) -> Array:
+            zeros = jnp.zeros_like(x, shape=(*x.shape[:axis], more, *x.shape[axis + 1 :]))
+            return jnp.concatenate([x, zeros], axis)
+
+        timed = {x.name: getattr(batch, x.name) for x in fields(batch)}
+        timed = unpack_tree({name: x for name, x in timed.items() if name not in _WITHOUT_TIME})
+        return replace(batch, **jax.tree.map(lambda x: move(pad, (x,)), timed))  # type: ignore[no-any-return]
+
+    missing = {i: max(lengths.values()) - length for i, length in lengths.items()}
+    return {i: padded(x, missing[i]) if missing.get(i) else x for i, x in batches.items()}
+
+
+def _with_weight(batch: AnyBatch) -> AnyBatch:
+    ones = jnp.ones(batch.relabeled.shape, np.float32)
+    return replace(batch, weight=ones) if batch.weight is None else batch
+
+
+def _balanced(deal: Deal, weight: Any, source: jax.Array) -> jax.Array:
+    """Weights whose mean is the same in every source, so that a weighted loss keeps the shares."""
+    totals: Sequence[jax.Array] = [
+        jnp.zeros(len(deal.shares), weight.dtype).at[source].add(x) for x in (1, weight)
+    ]
+    rows, mass = jax.lax.psum(totals, deal.axes)
+    weight *= (rows / jnp.where(mass > 0, mass, 1))[source]
+    balanced: jax.Array = weight / jax.lax.pmax(weight.max(), deal.axes)
+    return balanced

@@ -1,0 +1,53 @@
+"""What a `Sampler` makes of a store that was written for other goals, wherever that store is."""
+
+from dataclasses import replace
+from typing import Any
+
+from stitcher._src.device.deriving import check_all_given, with_functions
+from stitcher._src.index.episode_index import EpisodeIndex
+from stitcher._src.index.names import REMAPS
+from stitcher._src.index.schema import Schema
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.packing.derived import Derive
+from stitcher._src.relabel.relabeler import Relabeler, takes_whole_states
+
+
+def reader_schema(stored: Schema, relabel: Relabeler | None, derive: Derive) -> Schema:
+    """A store's schema with the reader's functions. It raises if one is lacking."""
+    schema = with_functions(stored, derive, in_goal=takes_whole_states(relabel))
+    check_all_given(schema)
+    return schema
+
+
+def shared_format(schema: Schema) -> dict[str, Any]:
+    """What the stores of one sampler must have in common."""
+    return replace(schema.without_plans(), whole_episodes=False).to_json() | {"lanes": None}
+
+
+def without_remaps(snapshot: Snapshot) -> Snapshot:
+    """The snapshot without the goals that its writer's relabeler drew and counted."""
+    arrays = {name: array for name, array in snapshot.arrays.items() if name != REMAPS}
+    return replace(snapshot, arrays=arrays, remap_dtype=None, goal_counts=None)
+
+
+def still_held(earlier: Snapshot | None, snapshot: Snapshot, has_own_goals: bool) -> EpisodeIndex:
+    """The episodes of an earlier snapshot that this one has too. The rest are to be appended."""
+    oldest, first_id = snapshot.oldest_step, snapshot.episode_ids.start
+    if earlier is None or earlier.episode_ids.stop <= first_id:
+        return EpisodeIndex(oldest, has_own_goals, first_id)
+    return earlier.finished if earlier.oldest_step == oldest else earlier.finished.evict(oldest)
+
+
+def with_goal_counts(
+    snapshot: Snapshot, relabel: Relabeler | None, earlier: Snapshot | None, counted: int
+) -> tuple[Snapshot, int]:
+    """Counts the goals again once a quarter of the episodes are new.
+
+    Args:
+        counted: How many episodes had ended at the last count. The new number is returned too.
+    """
+    ids = snapshot.episode_ids
+    if earlier and 4 * (ids.stop - counted) <= len(ids):
+        return replace(snapshot, goal_counts=earlier.goal_counts), counted
+    counts = relabel.count_goals(snapshot) if relabel else None
+    return replace(snapshot, goal_counts=counts), ids.stop
