@@ -205,7 +205,7 @@ def test_a_value_that_does_not_fit_late_in_an_episode_adds_none_of_it(monkeypatc
     good, bad = (
         dataclasses.replace(x, obs=np.float32(x.obs), final_obs=None) for x in (GOOD, LONG)
     )
-    buffer = of_episodes([good], pack=packing.Uint8(0, 255), path=tmp_path)
+    buffer = of_episodes([good], pack=packing.Uint8(low=0, high=255), path=tmp_path)
     buffer.flush()
     before = contents(tmp_path)
     with pytest.raises(stitcher.PackingError, match=r"256 .*row 56 of the episode.*Nothing was"):

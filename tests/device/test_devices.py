@@ -20,6 +20,7 @@ from helpers import (
     counting,
     draw,
     filled,
+    lanes_from,
     run_python,
 )
 from stitcher._src.write import transfer
@@ -211,6 +212,14 @@ class Sharded:
         assert batch.obs.shape == (256, 40)
         check_counting_batch(batch)
 
+    def test_a_mixed_pool_inside_shard_map(self):
+        mixed = stitcher.Mixture([(filled(counting(0, 50)), x) for x in (0.25, 0.75)])
+        pool = mixed.pool(512, sharding=NamedSharding(mesh(), P("data")))
+        options = {"mesh": mesh(), "in_specs": P("data"), "out_specs": P("data")}
+        keys = jax.random.split(jax.random.key(0), 4)
+        batch = jax.jit(jax.shard_map(lambda p, k: p.sample(k[0], 8), **options))(pool, keys)
+        assert np.asarray(batch.source).reshape(4, 8).sum(axis=1).tolist() == [6] * 4
+
     @pytest.mark.parametrize("spec", [P("data"), P(("data", "model"))])
     def test_a_resumed_run_refills_a_sharded_pool_as_the_first_did(self, spec, tmp_path):
         sharding = NamedSharding(mesh((2, 2), NAMES), spec)
@@ -220,6 +229,40 @@ class Sharded:
             pool = buffer.refill(pool, 700)
         with filled(path=tmp_path, resume=token) as resumed:
             assert_same_bits(resumed.refill(saved, 700), pool)
+
+    @pytest.mark.parametrize(
+        ("shape", "spec", "kind", "pooled"),
+        [
+            ((3, 24), P(None, ("model", "data")), AxisType.Explicit, False),
+            ((6, 12), P("model", "data"), AxisType.Auto, True),
+        ],
+    )
+    def test_each_device_has_the_shares_of_a_mixture(self, shape, spec, kind, pooled):
+        devices, key = mesh((2, 2), NAMES, kind), jax.random.key(0)
+        sharding, segment = NamedSharding(devices, spec), counting(0, 2000, lanes=50, width=1)
+        first = filled(segment, prioritize=None if pooled else 1)
+        mixed = stitcher.Mixture([(first, 0.3), (filled(lanes_from(100, segment)), 0.7)])
+        with jax.set_mesh(devices):
+            if pooled:
+                pool = mixed.refill(mixed.pool(2**17, sharding=sharding), 64)
+                program = jax.jit(lambda pool: pool.sample(key, shape)).lower(pool).compile()
+                batch = program(pool)
+                assert not re.search(COLLECTIVES, program.as_text())
+            else:
+                batch = mixed.sample(shape, sharding=sharding)
+                mixed.update_priorities(batch.index, batch.weight)
+        assert all(x.sharding.is_equivalent_to(sharding, x.ndim) for x in jax.tree.leaves(batch))
+        source, (time, lane, _) = (
+            np.asarray(batch.source),
+            np.moveaxis(np.asarray(batch.index), -1, 0),
+        )
+        assert np.array_equal(
+            np.asarray(batch.obs)[..., 0], 1000 * time + lane % 2**24 + 100 * source
+        )
+        assert len(np.unique(batch.obs)) == 72
+        hands = [row for x in batch.source.addressable_shards for row in np.asarray(x.data)]
+        for rows in (source, *source, *hands):
+            assert abs(rows.sum() - 0.7 * rows.size) < 1
 
     def test_a_pool_stays_on_the_device_that_it_was_made_on(self):
         buffer, device = filled(counting(0, 10)), jax.devices()[3]

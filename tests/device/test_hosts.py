@@ -108,6 +108,14 @@ with filled(relabel=FUTURE, seed=host) as buffer:
     time, lane, _ = mine(pooled.index).T
     assert (mine(pooled.obs) == (1000 * time + lane + 4 * host)[:, None]).all()
     assert np.allclose(mine(pooled.weight), figures[1])
+    demos = filled(counting(0, 10), relabel=FUTURE)
+    mixed = stitcher.Mixture([(buffer, 0.25), (demos, 0.75)], seed=host)
+    mixed_pool = mixed.refill(mixed.pool(512, sharding=rows), 128)
+    for batch in (mixed.sample(64, sharding=rows), mixed_pool.sample(jax.random.key(0), 64)):
+        online = mine(batch.source) == 0
+        assert online.sum() == 8 and set(mine(batch.obs)[online, 0] % 1000 // 4) == {host}
+        assert np.allclose(mine(batch.weight)[online], figures[1])
+        assert np.allclose(mine(batch.weight)[~online], (1 + 80 / 120) / 2)
     buffer.save(folder := f"{sys.argv[2]}/pooled-{host}")
 again = filled(relabel=FUTURE, load=folder, resume=token).refill(saved, 128)
 assert_same_bits(*(jax.tree.map(mine, x) for x in (again, pool)))

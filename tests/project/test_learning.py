@@ -1,4 +1,4 @@
-"""The two examples that learn, and the NumPy buffer that one of them is compared with."""
+"""The examples that learn, and the NumPy buffer that one of them is compared with."""
 
 import re
 import sys
@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from examples import bit_flipping
+from examples import bit_flipping, demonstrations
 from stitcher.rollouts import Collector
 
 pytestmark = [pytest.mark.usefixtures("lenient_jax"), pytest.mark.timeout(1200)]
@@ -21,6 +21,11 @@ def successes(example, capsys, monkeypatch, flags):
 
 def test_bit_flipping_learns(capsys, monkeypatch):
     assert successes(bit_flipping, capsys, monkeypatch, "--bits=6 --cycles=15")[-1] > 80
+
+
+def test_demonstrations_open_a_lock_that_chance_does_not(capsys, monkeypatch):
+    assert successes(demonstrations, capsys, monkeypatch, "--iterations=40")[-1] > 45
+    assert max(successes(demonstrations, capsys, monkeypatch, "--iterations=40 --share=0")) == 0
 
 
 @pytest.mark.slow

@@ -39,9 +39,9 @@ class MixtureInJit:
         for i, shape in deal.shapes.items():
             batches[i], flag = self._readers[i].sample(shape, **packed)
             flags.append(flag)
-        ready = jnp.stack(flags).all()
+        ready = jnp.stack(flags)
         luck = call_host(lambda _: sources.luck(), None, np.zeros(2, np.int32))
-        return mix(deal, batches, luck, ready), ready
+        return mix(deal, batches, luck, ready[None]), ready.all()
 
     def pool(
         self,

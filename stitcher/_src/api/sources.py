@@ -60,7 +60,7 @@ class Sources:
 
     def luck(self) -> HostArray:
         """For one batch's `mix`."""
-        return (self._random.uniform(1, 2)[0] * SHIFTS).astype(np.int32)
+        return (self._random.uniform(1, 2).ravel() * SHIFTS).astype(np.int32)
 
     def split(self, rows: int, least: int) -> dict[int, int]:
         """Each source's share of some rows of a pool, rounded up."""
@@ -102,7 +102,7 @@ def _checked(pairs: Iterable[tuple[Reader, float]]) -> tuple[tuple[Reader, ...],
     example = "such as [(demos, 0.5), (buffer, 0.5)]"
     if not isinstance(pairs, Iterable) or isinstance(pairs, str):
         raise TypeError(f"A Mixture takes a list of sources with their shares, {example}.")
-    sources, shares = [], []
+    sources, shares = list[Reader](), list[float]()
     for pair in pairs:
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(f"A Mixture takes pairs of a source and a share, {example}.")

@@ -57,7 +57,9 @@ class _Rows:
         return self._typed(np.broadcast_to(self.values, (*lead, *self.values.shape)))
 
     def _typed(self, x: HostArray) -> Array:
-        return jax.random.wrap_key_data(x, impl=self.key_impl) if self.key_impl else x
+        return (
+            jax.random.wrap_key_data(jax.device_put(x), impl=self.key_impl) if self.key_impl else x
+        )
 
 
 @dataclass(frozen=True)

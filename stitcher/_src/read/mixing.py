@@ -10,7 +10,7 @@ Shapes must not depend on chance, so each source draws the most rows that a hand
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Any
@@ -87,16 +87,16 @@ def mix(
 
     Args:
         luck: `int32[2]`, uniform from 0 to `SHIFTS`.
-        ready: If it is false, the batch is zeros.
+        ready: `[shards, sources]`. Unless all of a shard's are true, its rows are zeros.
 
     Raises:
         ValueError: The batches differ in a leaf.
     """
-    here = partial(_mix_here, deal)
+    here: Callable[..., AnyBatch] = partial(_mix_here, deal)
     if deal.sharding:
-        spec, whole = deal.sharding.spec, PartitionSpec()
-        specs: Any = {"in_specs": (spec, whole, whole), "out_specs": spec}
-        here = jax.shard_map(here, mesh=deal.sharding.mesh, check_vma=False, **specs)  # type: ignore[assignment, unused-ignore]
+        rows, shards = deal.sharding.spec, PartitionSpec(deal.axes or None)
+        specs: Any = {"in_specs": (rows, PartitionSpec(), shards), "out_specs": rows}
+        here = jax.shard_map(here, mesh=deal.sharding.mesh, check_vma=False, **specs)
     return here(batches, luck, ready)
 
 
@@ -143,7 +143,7 @@ def _mix_here(
 
     def join(label: str) -> PyTree:
         parts = [each[label] for each in leaves.values()]
-        if any(jax.tree.structure(x) != jax.tree.structure(parts[0]) for x in parts):
+        if len({jax.tree.structure(x) for x in parts}) > 1:
             parts = unpack_tree(parts)
         return jax.tree.map(lambda *xs: move(_join_and_take, xs, index), *parts)
 
@@ -157,7 +157,7 @@ def _mix_here(
         source=source,
     )
     batch = unpack_tree(batch) if deal.unpack else batch
-    return batch if ready is None else jax.tree.map(partial(masked, ready), batch)
+    return batch if ready is None else jax.tree.map(partial(masked, jnp.all(ready)), batch)
 
 
 def _dealt(deal: Deal, shape: tuple[int, ...], luck: Array) -> tuple[jax.Array, jax.Array]:

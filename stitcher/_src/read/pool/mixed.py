@@ -57,7 +57,8 @@ class MixedPool:
             for i, shape in deal.shapes.items()
         }
         luck = (jax.random.bits(keys[-1], (2,), np.uint32) % SHIFTS).astype(np.int32)
-        return mix(deal, batches, luck, self.ready)
+        ready = jnp.stack([pool.held > 0 for pool in self.pools.values()], axis=-1)
+        return mix(deal, batches, luck, ready)
 
     def __repr__(self) -> str:
         return f"<MixedPool of {', '.join(map(repr, self.pools.values()))}>"
