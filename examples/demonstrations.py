@@ -122,7 +122,8 @@ def main() -> None:
         write_demonstrations(file := Path(folder, "demonstrations.npz"))
         demos = import_demonstrations(file)
     print(f"Imported {len(demos.episodes)} episodes of {len(demos)} steps.")
-    print(f"With its exploration, a perfect agent opens {(1 - 0.9 * EXPLORATION) ** len(CODE):.0%}.")
+    perfect = (1 - EXPLORATION + EXPLORATION / DIGITS) ** len(CODE)
+    print(f"As it explores, a perfect agent opens the lock in {perfect:.0%} of its episodes.")
     for iteration, success in train(demos, args.share, args.iterations, args.seed):
         print(f"iteration {iteration:3}  success {success:6.1%}", flush=True)
 

@@ -208,7 +208,7 @@ def test_a_value_that_does_not_fit_late_in_an_episode_adds_none_of_it(monkeypatc
     buffer = of_episodes([good], pack=packing.Uint8(low=0, high=255), path=tmp_path)
     buffer.flush()
     before = contents(tmp_path)
-    with pytest.raises(stitcher.PackingError, match=r"256 .*row 56 of the episode.*Nothing was"):
+    with pytest.raises(stitcher.PackingError, match=r"256.0 .*row 56 of the episode.*Nothing was"):
         buffer.add_episode(bad)
     assert contents(tmp_path) == before
     buffer.add_episode(good)
@@ -276,3 +276,24 @@ def test_a_packed_episode_is_never_unpacked_whole(monkeypatch):
     tracemalloc.stop()
     assert peak < obs.nbytes / 3
     assert np.array_equal(copy.episodes[0].obs, obs)
+
+
+@both_resets
+def test_a_full_buffer_evicts_the_oldest_and_a_checkpoint_comes_back(autoreset, tmp_path):
+    episodes = [episode(i, 1 + i % 7, final=i % 3 > 0) for i in range(150)]
+    options = {"autoreset": autoreset, "path": tmp_path}
+    with stitcher.EpisodeBuffer(128, **options) as buffer:
+        for i, x in enumerate(episodes):
+            buffer.add_episode(x)
+            if i == 99:
+                token = buffer.checkpoint()
+        whole = buffer.episodes[1:]
+        assert 20 < len(whole) < 40
+        assert_holds(whole, episodes[-len(whole) :])
+    with stitcher.EpisodeBuffer(128, **options, resume=token) as buffer:
+        buffer.add_episode(episodes[100])
+        whole = buffer.episodes[1:]
+        assert_holds(whole, episodes[101 - len(whole) : 101])
+        batch = jax.device_get(buffer.pool(256).sample(jax.random.key(0), 256))
+    assert np.array_equal(batch.next_obs, (batch.obs + 1) * batch.has_next[:, None])
+    assert np.array_equal(batch.obs[:, 0], 100 * batch.reward + batch.index[:, 2])

@@ -300,3 +300,50 @@ def test_wrong_arguments_are_refused():
         buffer.refill(mixed.pool(16), 4)
     with pytest.raises(ValueError, match="sample is being traced"):
         jax.jit(lambda: mixed.sample(4))()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"n_step": 3, "stack": 2, "pad": "first"}, {"window": stitcher.Window(4, across=True)}],
+)
+def test_each_row_is_whole_as_its_own_source_gives_it(options):
+    """With rewards in a tree, a leaf that one source derives, and goals scored on the host."""
+
+    def one(tag, jit, **settings):
+        segment = tagged(tag)
+        obs, final_obs = ({"x": x, "twice": 2 * x} for x in (segment.obs, segment.final_obs))
+        reward = {"a": segment.reward, "b": segment.obs[..., :3]}
+        relabel = stitcher.Hindsight(
+            lambda x, goal, _: {"a": x[:, 0] - goal[:, 0], "b": goal[:, :3]},
+            achieved="x",
+            strategy="final",
+            jit=jit,
+        )
+        changed = dataclasses.replace(segment, obs=obs, final_obs=final_obs, reward=reward)
+        return filled(changed, relabel=relabel, **settings)
+
+    sources = one(0, True, derive={"twice": lambda obs: 2 * obs["x"]}), one(1, False, pack="auto")
+    batch = draw(stitcher.Mixture([(x, 0.5) for x in sources]), 16, gamma=0.5, **options)
+    own = [draw(x, 256, gamma=0.5, **options) for x in sources]
+    for i, source in enumerate(batch.source):
+        ours, offset = jax.tree.map(lambda x: x[i], batch), np.int32([0, source * 2**24, 0])  # noqa: B023
+        indices = {"index": ours.index - offset, "goal_index": ours.goal_index - offset}
+        at = (own[source].index == indices["index"]).all(axis=1).argmax()
+        expected = jax.tree.map(lambda x: x[at], own[source])  # noqa: B023
+        assert_same_bits(dataclasses.replace(ours, **indices, source=None), expected)
+
+
+def test_a_new_mixture_at_each_checkpoint_resumes_bit_for_bit(tmp_path):
+    def go_on(online):
+        mixed = stitcher.Mixture([(demos, 0.3), (online, 0.7)], seed=10)
+        pool = mixed.pool(64)
+        online.add(jax.tree.map(lambda x: x[10:], tagged(1, 20)))
+        online.wait()
+        return mixed.sample(8), mixed.refill(pool, 16).sample(KEY, 8)
+
+    demos = source(0)
+    with source(1, path=tmp_path) as online:
+        stitcher.Mixture([(demos, 0.3), (online, 0.7)]).sample(8)
+        token, expected = online.checkpoint(), go_on(online)
+    with filled(path=tmp_path, resume=token) as online:
+        assert_same_bits(go_on(online), expected)
