@@ -80,7 +80,8 @@ def parsing(what: object) -> Iterator[None]:
             raise
         cause = str(error).partition(" [source")[0] or type(error).__name__
         raise ValueError(
-            f"{what} is damaged or cut short ({cause}). Copy or download it again."
+            f"{what} cannot be read ({cause}). If it is damaged or cut short, copy or download it "
+            "again."
         ) from error
 
 
@@ -112,7 +113,7 @@ class Rows:
 
     def take(self, count: int) -> PyTree:
         """The next rows, as new arrays in C order and this machine's byte order."""
-        return self._structure.unflatten([cursor.take(count) for cursor in self._cursors])
+        return jax.tree.unflatten(self._structure, [x.take(count) for x in self._cursors])
 
 
 def whole(columns: PyTree) -> PyTree:

@@ -15,12 +15,23 @@ from stitcher.segment import Segment
 
 TERMINATED = ("terminals", "terminations", "terminated")
 TRUNCATED = ("timeouts", "truncations", "truncated")
+_DONE = ("dones", "done")
 
 
 def d4rl(source: Source) -> Iterator[Segment]:
     """A row has s_t, a_t, its reward, and whether the episode ended at s_{t+1}."""
-    names = source.names("terminated", *TERMINATED), source.names("truncated", *TRUNCATED)
-    return _transitions(source, with_discrete_action(source.fields()), *names)
+    fields = with_discrete_action(source.fields())
+    terminated = source.names("terminated", *TERMINATED)
+    truncated = source.names("truncated", *TRUNCATED)
+    done = source.names("done", *_DONE)
+    named = {"terminated", "truncated"} & source.options.keys()
+    if named or not done or bool(terminated) == bool(truncated):
+        return _transitions(source, fields, terminated, truncated)
+    # Beside one of the two flags, `done` marks the endings of the other kind too.
+    segments = _transitions(source, fields, terminated or done, truncated or done)
+    if terminated:
+        return (_without(x, "truncated", where="terminated") for x in segments)
+    return (_without(x, "terminated", where="truncated") for x in segments)
 
 
 def vault(source: Source) -> Iterator[Segment]:
@@ -95,6 +106,10 @@ def exported(source: Source) -> Iterator[Segment]:
             yield End(int(stop), terminated[i], truncated[i], final if has_final[i] else None)
 
     return cut(fields, ends())
+
+
+def _without(segment: Segment, flag: str, where: str) -> Segment:
+    return replace(segment, **{flag: getattr(segment, flag) & ~getattr(segment, where)})
 
 
 def _flag(source: Source, name: str) -> Column:

@@ -131,7 +131,7 @@ def _detect(source: Source) -> str:
             f"{option('format', 'stable_baselines')}. To go by the flags of last rows, pass "
             f"{option('format', 'd4rl')}."
         )
-    only_d4rl = has(*_flat.TRUNCATED) or (source.names("reward") and not has("masks", "valids"))
+    only_d4rl = has(*_flat.TRUNCATED) or (has("rewards", "reward") and not has("masks", "valids"))
     if has("terminals") and not only_d4rl:
         raise source.error(
             "can be read two ways. In OGBench, `terminals` marks the final state of an episode "

@@ -85,7 +85,9 @@ def _episodes_of(source: Source, notes: dict[str, Any]) -> Iterator[Segment]:
     steps = source.count_rows(flags)
     for key, tree in fields.items():
         for column in jax.tree.leaves(tree):
-            if column.shape[0] not in ((steps + 1,) if key == "obs" else (steps, steps + 1)):
+            is_state = key == "obs" or column.name.startswith("observations")
+            is_info = key != "obs" and column.name.startswith("infos")
+            if column.shape[0] not in (steps + is_state, steps + (is_state or is_info)):
                 raise source.error(
                     f"has an episode of {steps} steps, with {column.shape[0]} rows in "
                     f"{column.name}. Minari has one observation more than it has steps."

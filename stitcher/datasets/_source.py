@@ -68,10 +68,10 @@ class Source:
         return ValueError(f"{self.path} {message} It holds: {listed or 'no arrays'}.")
 
     def names(self, key: str, *usual: str) -> Sequence[str]:
-        """Those of the option, or else the first usual name that is there and is not taken."""
+        """Those of the option, or else the first usual name that is there and is no flag."""
         if key in self.options:
             return self.options[key]
-        taken = {name for x, names in self.options.items() if x != "extras" for name in names}
+        taken = {*self.options.get("terminated", ()), *self.options.get("truncated", ())}
         usual = usual or _USUAL_NAMES.get(key, ())
         return [name for name in usual if name in self and name not in taken][:1]
 

@@ -42,23 +42,24 @@ def root_in(archive: zipfile.ZipFile) -> str | None:
 def open_zarr(path: Path) -> Iterator[Columns]:
     with ExitStack() as stack:
         root: Node = path
+        store: Store
         if path.is_dir():
-            prefix, store = "", stack.enter_context(LocalStore(path, read_only=True))
+            prefix, store = "", LocalStore(path, read_only=True)
         else:
             archive = stack.enter_context(zipfile.ZipFile(path))
-            prefix, store = root_in(archive) or "", ZipStore(path, mode="r")  # type: ignore[assignment]
+            prefix, store = root_in(archive) or "", ZipStore(path, mode="r")
             root = zipfile.Path(archive, prefix)
-            zarr.open_group(store, path=prefix, mode="r", use_consolidated=False)
-            stack.callback(store.close)
         with parsing(path):
+            stack.enter_context(zarr.open_group(store, path=prefix, mode="r").store)
             arrays = list(_arrays(root, ()))
         if any("episode_stitcher" in metadata.get("attributes", ()) for _, metadata in arrays):
             raise ValueError(
                 f"{path} is a store, not a data set. Open it with stitcher.open, whose episodes "
                 "add_episode takes, or copy it with `stitcher copy`."
             )
+        ours = (root / "has_final").exists()
         yield dict(
-            _column(path, store, prefix, keys, metadata)
+            _column(path, store, prefix, keys, metadata, ours)
             for keys, metadata in arrays
             if "shape" in metadata
         )
@@ -76,8 +77,9 @@ def _arrays(node: Node, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
 
 
 def _column(
-    path: Path, store: Store, prefix: str, keys: tuple[str, ...], metadata: Any
+    path: Path, store: Store, prefix: str, keys: tuple[str, ...], metadata: Any, ours: bool
 ) -> tuple[tuple[Key, ...], Column]:
+    """An array of our own export is known by the path of its leaf, and gets its dtype back."""
     name = name_of(keys)
     unread = Column(path, name, tuple(metadata["shape"]), np.dtype(object), lambda: iter(()))
     if metadata.get("dtype") == "|O":
@@ -89,10 +91,10 @@ def _column(
     except (ValueError, TypeError, KeyError) as error:
         return keys, replace(unread, problem=f"Zarr cannot open it ({error})")
     column, attributes = sliced(path, name, array), metadata.get("attributes", {})
-    if metadata.get("dimension_names", ())[:1] not in (["step"], ["episode"]):
+    if not ours:
         return keys, column
     # Our export writes every chunk, and Zarr would give zeros for a lost one.
-    if "fill_value" in metadata and array.nchunks_initialized < array.nchunks:
+    if array.size and array.nchunks_initialized < array.nchunks:
         column = replace(column, problem="some of its chunks are missing. Copy it again")
     if not {"leaf", "source_dtype"} <= attributes.keys():
         return keys, column
