@@ -12,6 +12,7 @@ from stitcher.plots._browser import browser
 from stitcher.plots._craftax import craftax_map
 from stitcher.plots._episode import Animation, animation, filmstrip, goals
 from stitcher.plots._run import lanes, returns
+from stitcher.plots._summary import goal_summary
 
 __all__ = [
     "Animation",
@@ -19,6 +20,7 @@ __all__ = [
     "browser",
     "craftax_map",
     "filmstrip",
+    "goal_summary",
     "goals",
     "lanes",
     "returns",

@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from stitcher.episodes import Episode
-from stitcher.plots._episode import Names, goal_titles, headline
+from stitcher.plots._episode import goal_titles, headline
 from stitcher.plots._frames import Frames, Key, Render
+from stitcher.plots._notes import Names
 from stitcher.plots._style import Pixels
 from stitcher_storage import DamagedStore, Evicted
 
@@ -37,7 +38,9 @@ def browser(
             "`pip install ipywidgets`."
         ) from error
     if not len(episodes):
-        raise ValueError("There is nothing to browse: no episode has finished yet.")
+        raise ValueError(
+            "There is nothing to browse: no episode has finished, or none was selected."
+        )
 
     wide = {"width": "36em"}
     position = widgets.IntSlider(max=len(episodes) - 1, description="episode", layout=wide)

@@ -6,25 +6,35 @@ import math
 import operator
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import numpy as np
 from matplotlib.axes import Axes
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from tqdm import tqdm
 
-from stitcher._src.inspect.episode import Episode, total_reward
-from stitcher.plots._frames import Frames, Key, Render, Steps, ending
-from stitcher.plots._style import BLUE, GREY, INK, ORANGE, Figure, Pixels, font, new_figure
+from stitcher._src.inspect.episode import Episode, ending, total_reward
+from stitcher.plots._frames import Frames, Key, Render, Steps
+from stitcher.plots._notes import Names, Notes
+from stitcher.plots._style import (
+    BLUE,
+    DARK_ORANGE,
+    GREY,
+    INK,
+    ORANGE,
+    Figure,
+    Pixels,
+    font,
+    new_figure,
+)
 from stitcher_storage import local_path
-
-Names: TypeAlias = Sequence[str] | None
 
 _WIDTH = 11  # Inches.
 _COLUMNS = 4
 _GOAL_COLUMNS = 5
+_UNLOCKS, _ANIMATED_UNLOCKS = 12, 3  # The most lines of them for one frame.
+_LINE, _LINE_PIXELS = 0.17, 18  # The height of a line of notes, in inches and in a GIF.
 
 
 @dataclass(frozen=True)
@@ -54,9 +64,20 @@ class Animation:
 
 
 def filmstrip(
-    episode: Episode, steps: Steps = 8, *, key: Key = None, render: Render = None
+    episode: Episode,
+    steps: Steps = 8,
+    *,
+    key: Key = None,
+    render: Render = None,
+    names: Names = None,
+    achieved: Key = None,
+    desired: Key = None,
 ) -> Figure:
-    """Frames of an episode, each with the action taken there and its reward.
+    """Frames of an episode, each with the action taken there, its reward and the agent's goal.
+
+    A goal of more than 8 numbers is drawn in the frame's corner. With `names` or `achieved`, a
+    frame also lists its *unlocks*: the entries that a goal set's mask has gained since the frame
+    before, each with the first step that holds it.
 
     Args:
         episode: A finished episode, such as `buffer.episodes[0]`.
@@ -65,16 +86,33 @@ def filmstrip(
         key: The leaf of `obs` to draw, with dots between nested keys. By default it is a Craftax
             map, else an image, else the largest leaf, as coloured cells.
         render: Your own function from one observation, or its leaf `key`, to an image.
+        names: The name of each goal's id, such as `env.achievements`.
+        achieved: The key of `obs` that holds the mask. By default it is the one with a bool for
+            each of `names`.
+        desired: The key of `obs` that holds the agent's goal, if `Segment.goal` does not.
     """
-    frames = Frames(episode, key, render)
+    frames, notes = Frames(episode, key, render), Notes(episode, names, achieved, desired)
     chosen = frames.choose(steps)
     images = list(frames.images(chosen))
     columns = min(len(chosen), max(_COLUMNS, math.isqrt(len(chosen)) + 1))
     rows, width = -(-len(chosen) // columns), min(_WIDTH / columns, 3)
-    figure = new_figure(max(width * columns, 5), rows * _height(images[0], width) + 0.4)
+    given, unlocks = notes.goals(chosen), notes.unlocks(chosen, _UNLOCKS)
+    lines = [bool(goal) + len(gains) for goal, gains in zip(given, unlocks, strict=True)]
+    below = _LINE * sum(max(lines[i : i + columns]) for i in range(0, len(lines), columns))
+    figure = new_figure(max(width * columns, 5), rows * _height(images[0], width) + below + 0.4)
     figure.suptitle(headline(episode), fontsize=11, color=INK)
     for i, caption in enumerate(frames.captions(chosen)):
-        _show(figure.add_subplot(rows, columns, i + 1), images[i], caption, width)
+        axes = figure.add_subplot(rows, columns, i + 1)
+        _show(axes, images[i], caption, width, border=ORANGE if unlocks[i] else None)
+        _write_below(axes, given[i], unlocks[i], width)
+    if notes.goal_is_large:
+        for axes, image in zip(figure.axes, frames.goal_images(notes.goal, chosen), strict=True):
+            corner = axes.inset_axes((0.66, 0.66, 0.33, 0.33), anchor="NE")
+            corner.imshow(image)
+            corner.set(xticks=[], yticks=[])
+            corner.spines[:].set(color=BLUE, linewidth=2)
+            box = {"facecolor": BLUE, "linewidth": 0, "pad": 1.5}
+            corner.set_xlabel("goal", fontsize=8, color="white", bbox=box, labelpad=2)
     return figure
 
 
@@ -84,31 +122,50 @@ def animation(
     *,
     key: Key = None,
     render: Render = None,
+    names: Names = None,
+    achieved: Key = None,
+    desired: Key = None,
     fps: float = 10,
     progress: bool = True,
 ) -> Animation:
-    """An episode as a GIF.
+    """An episode as a GIF. Above each frame are the agent's goal and the latest unlocks.
 
     Args:
         episode: A finished episode.
         steps: The most frames to show, evenly spaced, or a slice or list of steps.
         key: As for `filmstrip`.
         render: As for `filmstrip`.
+        names, achieved, desired: As for `filmstrip`.
         fps: Frames a second, at most 50.
         progress: Whether to show a bar, if it takes more than a second.
     """
     if not 0.01 <= fps <= 50:
         raise ValueError(f"A GIF plays 0.01 to 50 frames a second, not fps={fps}.")
-    frames = Frames(episode, key, render)
+    frames, notes = Frames(episode, key, render), Notes(episode, names, achieved, desired)
     chosen = frames.choose(steps)
+    given, unlocks = notes.goals(chosen), notes.unlocks(chosen, _ANIMATED_UNLOCKS)
+    top = 22 + _LINE_PIXELS * (any(given) + max(map(len, unlocks)))
 
     def pictures() -> Iterator[Image.Image]:
-        shots = zip(frames.images(chosen), frames.captions(chosen), strict=True)
+        shots = enumerate(zip(frames.images(chosen), frames.captions(chosen), strict=True))
         bar = tqdm(shots, "Drawing", len(chosen), leave=False, delay=1, disable=not progress)
-        for pixels, caption in bar:
-            picture = Image.new("RGB", (max(pixels.shape[1], 256), len(pixels) + 22), INK)
-            picture.paste(Image.fromarray(pixels), (0, 22))
-            ImageDraw.Draw(picture).text((6, 11), caption, font=font(13), anchor="lm")
+        corners = frames.goal_images(notes.goal, chosen) if notes.goal_is_large else None
+        latest: list[str] = []
+        for i, (pixels, caption) in bar:
+            picture = Image.new("RGB", (max(pixels.shape[1], 256), len(pixels) + top), INK)
+            picture.paste(Image.fromarray(pixels), (0, top))
+            if corners:
+                corner = Image.fromarray(next(corners))
+                corner.thumbnail((max(pixels.shape[1] // 3, 1), max(len(pixels) // 3, 1)))
+                corner = ImageOps.expand(corner, 2, BLUE)
+                picture.paste(corner, (picture.width - corner.width, top))
+            latest = unlocks[i] or latest
+            lines = [(text, "white") for text in (caption, given[i]) if text]
+            lines += [(text, ORANGE if unlocks[i] else GREY) for text in latest]
+            for row, (text, colour) in enumerate(lines):
+                size = int(min(13, max(13 * (picture.width - 12) / font(13).getlength(text), 7)))
+                place = (6, 11 + row * _LINE_PIXELS)
+                ImageDraw.Draw(picture).text(place, text, colour, font(size), anchor="lm")
             yield picture.quantize(method=Image.Quantize.FASTOCTREE)
 
     file, stream = io.BytesIO(), pictures()
@@ -208,6 +265,14 @@ def _timeline(axes: Axes, episode: Episode, step: int, targets: list[int]) -> No
 def _height(image: Pixels, width: float) -> float:
     """The inches that an image of this width takes, with its title."""
     return float(width * min(image.shape[0] / image.shape[1], 2) + 0.25)
+
+
+def _write_below(axes: Axes, goal: str, unlocks: list[str], width: float) -> None:
+    lines = [(goal, BLUE)] * bool(goal) + [(text, DARK_ORANGE) for text in unlocks]
+    for row, (text, colour) in enumerate(lines):
+        place = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "top"}
+        style = {"fontsize": min(9, width * 110 / len(text)), "color": colour, "parse_math": False}
+        axes.annotate(text, (0, 0), (0, -5 - row * _LINE * 72), **place, **style)
 
 
 def _show(axes: Axes, image: Pixels, title: str, width: float, border: str | None = None) -> None:

@@ -1,6 +1,7 @@
 """Turns the states of an episode into images and captions."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TypeAlias
@@ -14,7 +15,7 @@ from PIL import Image, ImageDraw
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import Floats, HostArray
 from stitcher._src.base.checks import check_int
-from stitcher._src.inspect.episode import Episode, state_count
+from stitcher._src.inspect.episode import Episode, ending, state_count
 from stitcher._src.inspect.lazy import LazyArray
 from stitcher.plots import _scene
 from stitcher.plots._craftax import craftax_map
@@ -28,6 +29,7 @@ Steps: TypeAlias = int | slice | Sequence[int] | HostArray
 _SIDE = 256  # Smaller images are enlarged by a whole factor, to about this.
 _READ_BYTES = 2**24
 _LABELED_CELLS = 36
+_LISTED = 3  # Of an action with more numbers a caption shows none, and of a reward their sum.
 
 
 class Frames:
@@ -66,25 +68,39 @@ class Frames:
         return chosen
 
     def images(self, steps: Sequence[int]) -> Iterator[Pixels]:
-        for state in self._states(steps):
-            if self._render:
-                yield _picture(np.asarray(self._render(state)))
-            elif self._is_craftax and _scene.is_symbolic(state):
-                yield craftax_map(state)
-            elif _is_image(state.shape):
-                yield _picture(state, self._range)
-            else:
-                yield _cells(state, self._range)
+        return map(self._draw, self._states(steps))
+
+    def goal_images(self, goal: PyTree, steps: Sequence[int]) -> Iterator[Pixels]:
+        """The goals of these states' rows. One that is like an observation is drawn like one."""
+        leaves = jax.tree.leaves(goal)
+        like_frames = [x for x in leaves if trees.alike(x, self._rows)]
+        if trees.alike(goal, self.episode.obs):
+            rows, draw = self._part(goal), self._draw
+        elif like_frames:
+            rows, draw = like_frames[0], self._draw
+        else:
+            rows, draw = max(leaves, key=lambda x: x.nbytes), _draw_alone
+        for row in np.minimum(steps, self.episode.length - 1):
+            yield draw(jax.tree.map(operator.itemgetter(row), rows))
+
+    def _draw(self, state: PyTree) -> Pixels:
+        if self._render:
+            return _picture(np.asarray(self._render(state)))
+        if self._is_craftax and _scene.is_symbolic(state):
+            return craftax_map(state)
+        return _draw_alone(state, self._range)
 
     def captions(self, steps: Sequence[int]) -> list[str]:
         """For each state: its step, and the action and the reward there, or the ending."""
         episode, length = self.episode, self.episode.length
         rows = episode[np.minimum(steps, length - 1)]
         actions = [np.asarray(x) for x in jax.tree.leaves(rows.action)]
+        parts = [_real(np.asarray(x)).reshape(len(steps), -1) for x in jax.tree.leaves(rows.reward)]
         captions = []
-        for i, reward in enumerate(_real(np.asarray(rows.reward))):
+        for i, reward in enumerate(np.hstack(parts)):
+            shown = reward if len(reward) <= _LISTED else [reward.sum()]
             words = [self._action(actions[0][i])] if len(actions) == 1 else []
-            words += [f"reward {reward:.3g}"] if reward else []
+            words += ["reward " + " ".join(f"{x:.3g}" for x in shown)] if reward.any() else []
             text = ending(episode) if steps[i] == length else ", ".join(filter(None, words))
             captions.append(f"step {steps[i]}: {text}".removesuffix(": "))
         return captions
@@ -104,7 +120,7 @@ class Frames:
                     yield structure.unflatten([np.asarray(next(x)) for x in values])
 
     def _action(self, action: HostArray) -> str:
-        if action.size > 3:
+        if action.size > _LISTED:
             return ""
         if action.shape == () and action.dtype.kind in "iu":
             named = self._is_craftax and 0 <= action < len(_scene.ACTIONS)
@@ -125,8 +141,9 @@ class Frames:
         return ranges[:, 0].min(), ranges[:, 1].max()
 
 
-def ending(episode: Episode) -> str:
-    return "terminated" if episode.terminated else "truncated"
+def _draw_alone(state: HostArray, scale: tuple[float, float] | None = None) -> Pixels:
+    """Any array, on a scale or else on its own."""
+    return (_picture if _is_image(state.shape) else _cells)(state, scale or _range_of(_real(state)))
 
 
 def _choose_leaf(obs: PyTree, key: Key) -> int:

@@ -1,5 +1,7 @@
 """Pictures of a whole run. They read the table of episodes and the rewards, and no frame."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
@@ -9,31 +11,48 @@ from matplotlib.ticker import EngFormatter
 
 from stitcher._src.base.arrays import HostArray, Mask
 from stitcher._src.base.checks import check_int
+from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.collection import Collection, needs_one_store
+from stitcher._src.inspect.episode import Episode
+from stitcher._src.inspect.episode_list import EpisodeList, sources_of
 from stitcher._src.inspect.episodes import Episodes, whole_snapshot
 from stitcher.plots._style import BLUE, GREY, INK, ORANGE, RED, Figure, new_figure, tidy
 
 _DOTS = 5000
 _BINS = 50
 _LANES, _STEPS = 32, 512  # What `lanes` shows by default.
+_EPISODES = 16  # It shows more steps, if that takes in so many of the newest episodes.
 _MAX_LINES = 256
+_PARTS = 8  # Of a reward with more, only the sum is drawn.
 
 
-def returns(episodes: Episodes) -> Figure:
-    """The return and the length of each episode, against the steps taken when it ended.
+def returns(episodes: Sequence[Episode]) -> Figure:
+    """The return and the length of each episode, against the steps of its store when it ended.
 
     The lines are means over consecutive groups of all episodes. Of more than 5,000 episodes, an
-    even selection is drawn as dots.
+    even selection is drawn as dots. Up to 8 parts of a reward are also drawn, in a third panel.
 
     Args:
-        episodes: `buffer.episodes`, or `stitcher.open` of one store.
+        episodes: `buffer.episodes`, `stitcher.open(path)`, or any list of episodes.
     """
-    snapshot, table = _snapshot_of(episodes), episodes.table()
-    ended = (table["start"] + table["length"]) * snapshot.schema.lanes
+    if isinstance(episodes, Episodes) and not isinstance(episodes, Collection):
+        width, table = np.array(_snapshot_of(episodes).schema.lanes), episodes.table()
+    else:
+        table = (chosen := _selection(episodes)).table()
+        width = np.array([episode._snapshot.schema.lanes for episode in chosen])  # noqa: SLF001
+    ended = (table["start"] + table["length"]) * width
+    order = np.argsort(ended, kind="stable")
+    ended, table = ended[order], {name: column[order] for name, column in table.items()}
+    parts = [name for name in table if name.startswith("return") and name != "return"]
     figure = new_figure(11, 3.4)
-    left, right = figure.subplots(1, 2)
+    left, *middle, right = figure.subplots(1, 2 + (1 < len(parts) <= _PARTS))
     _trend(left, "Return", ended, table["return"], BLUE)
+    for axes in middle:
+        for i, name in enumerate(parts):
+            _trend(axes, "Parts of the return", ended, table[name], f"C{i}")
+        handles = [Patch(color=f"C{i}", label=name) for i, name in enumerate(parts)]
+        figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
     _trend(right, "Length", ended, table["length"] + table["evicted"], ORANGE)
     if cut := np.count_nonzero(table["evicted"]):
         left.set_title(f"{cut:,} episodes lack evicted rewards", loc="right", fontsize=9)
@@ -41,7 +60,7 @@ def returns(episodes: Episodes) -> Figure:
 
 
 def lanes(
-    episodes: Episodes,
+    episodes: Sequence[Episode],
     *,
     segment: int | None = None,
     lanes: slice | None = None,
@@ -49,31 +68,35 @@ def lanes(
 ) -> Figure:
     """How episodes lie across the lanes, with those that are still running.
 
-    Neighbours in a lane take turns in a darker and a paler shade.
+    Neighbours in a lane take turns in a darker and a paler shade. Of a list, only its own episodes
+    are drawn, and by default all the lanes and times that they span.
 
     Args:
-        episodes: `buffer.episodes`, or `stitcher.open` of one store.
+        episodes: `buffer.episodes`, `stitcher.open` of one store, or a list of one store's.
         segment: The length of the segments that were added, to draw their borders. A store knows
             them by itself only if they carry a `state`.
         lanes: Those to show. By default, the first 32.
-        steps: The times to show. By default, the newest 512 steps.
+        steps: The times to show. By default, the newest 512 steps, or 16 episodes if longer.
     """
-    snapshot = _snapshot_of(episodes)
-    oldest, now = snapshot.oldest_step, snapshot.time
-    shown = _window("lanes", lanes or slice(_LANES), 0, snapshot.schema.lanes)
-    times = _window("steps", steps or slice(-_STEPS, None), oldest, now)
+    if is_whole := isinstance(episodes, Episodes):
+        snapshot = _snapshot_of(episodes)
+        finished, oldest = snapshot.finished.episodes, snapshot.oldest_step
+        first = finished.start[-_EPISODES:].min(initial=max(snapshot.time - _STEPS, 0))
+        usual = slice(_LANES), slice(first, None)
+    else:
+        snapshot, finished = _of_one_store(_selection(episodes))
+        oldest = int(finished.start.min())
+        usual = slice(min(finished.lane), max(finished.lane) + 1), slice(max(finished.stop))
+    shown = _window("lanes", lanes or usual[0], 0, snapshot.schema.lanes)
+    times = _window("steps", steps or usual[1], oldest, snapshot.time)
     figure = new_figure(11, min(1.4 + 0.16 * len(shown), 12))
-    axes, finished, running = (
-        figure.subplots(),
-        snapshot.finished.episodes,
-        snapshot.running.episodes,
-    )
+    axes, running = figure.subplots(), snapshot.running.episodes
     handles: list[Patch] = []
     for name, colour, spans, mask in (
         ("terminated", BLUE, finished, finished.terminated != 0),
         ("truncated", RED, finished, finished.terminated == 0),
         ("running", GREY, running, running.terminated == 0),
-    ):
+    )[: 3 if is_whole else 2]:
         mask &= (spans.lane >= shown.start) & (spans.lane < shown.stop)
         mask &= (spans.stop > times.start) & (spans.start < times.stop)
         x = np.array([spans.start, spans.stop, spans.stop, spans.start])[:, mask].clip(oldest)
@@ -81,7 +104,8 @@ def lanes(
         boxes = list(np.stack([x.T, y.T], axis=-1))
         paler = _every_second(spans.lane)[mask] & (name != "running")
         colours = [to_rgba(colour, 0.6 if pale else 1) for pale in paler]
-        axes.add_collection(PolyCollection(boxes, facecolors=colours, linewidth=0, label=name))
+        edge = 0 if is_whole else 0.5  # An episode of a long run may be thinner than a pixel.
+        axes.add_collection(PolyCollection(boxes, color=colours, linewidth=edge, label=name))
         handles.append(Patch(color=colour, label=name))
     borders = snapshot.segment_starts
     borders = borders[(borders >= times.start) & (borders <= times.stop)]
@@ -101,10 +125,6 @@ def lanes(
 
 
 def _snapshot_of(episodes: Episodes) -> Snapshot:
-    if not isinstance(episodes, Episodes):
-        raise TypeError(
-            f"Give buffer.episodes or stitcher.open(path), not a {type(episodes).__name__}."
-        )
     if isinstance(episodes, Collection):
         raise needs_one_store(episodes, "This plot")
     snapshot = whole_snapshot(episodes)
@@ -113,9 +133,38 @@ def _snapshot_of(episodes: Episodes) -> Snapshot:
     return snapshot
 
 
+def _selection(episodes: Sequence[Episode]) -> EpisodeList:
+    if not isinstance(episodes, Sequence):
+        raise TypeError(
+            "Give buffer.episodes, stitcher.open(path) or a list of episodes, not a "
+            f"{type(episodes).__name__}."
+        )
+    if not episodes:
+        raise ValueError("There is nothing to draw: no episode has finished, or none was selected.")
+    return EpisodeList(episodes)
+
+
+def _of_one_store(episodes: EpisodeList) -> tuple[Snapshot, EpisodeRanges]:
+    """The newest of the episodes' snapshots, and the rows held of each episode, by its id."""
+    sources, _ = sources_of(episodes)
+    if len({source.snapshot.writer for source in sources}) > 1:
+        raise ValueError(
+            "Lanes belong to one store, and these episodes are from several, or from before and "
+            "after a store was resumed. Draw those of each in turn."
+        )
+    held = [
+        ranges._replace(start=np.maximum(ranges.start, snapshot.oldest_step))
+        for snapshot, _, ranges, _ in sources
+    ]
+    _, once = np.unique(np.concatenate([source.ids for source in sources]), return_index=True)
+    newest = max((source.snapshot for source in sources), key=lambda snapshot: snapshot.time)
+    return newest, EpisodeRanges(*np.concatenate(held, axis=1)).take(once)
+
+
 def _every_second(lane: HostArray) -> Mask:
-    """A mask that alternates along the episodes of each lane."""
-    return (np.argsort(np.argsort(lane, kind="stable")) % 2).astype(bool)
+    """A mask that alternates along the episodes of each lane, and leaves out its first."""
+    rank = np.argsort(np.argsort(lane, kind="stable")) - np.searchsorted(np.sort(lane), lane)
+    return (rank % 2).astype(bool)
 
 
 def _window(name: str, wanted: slice, low: int, high: int) -> range:

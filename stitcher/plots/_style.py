@@ -15,6 +15,7 @@ from PIL import ImageFont
 Pixels: TypeAlias = NDArray[np.uint8]  # [height, width, 3]
 
 BLUE, ORANGE, RED, GREY, INK = "#3274b5", "#e8862e", "#c23b3b", "#c4c8ce", "#2b2f36"
+DARK_ORANGE = "#b35900"  # For text on white.
 
 
 class Figure(matplotlib.figure.Figure):

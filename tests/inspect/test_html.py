@@ -91,3 +91,40 @@ def test_text_from_a_store_stays_text(tmp_path):
 )
 def test_sizes(nbytes, text):
     assert format_bytes(nbytes) == text
+
+
+def test_an_episode_shows_each_part_of_its_return():
+    segment = counting(0, 5)
+    reward = {"<a>": segment.reward, "b": np.stack([segment.action] * 2, axis=-1)}
+    rows = shown(filled(replace(segment, reward=reward)).episodes[1])
+    assert (rows["return"], rows["return._a_"], rows["return.b[1]"]) == (["25"], ["5"], ["10"])
+
+
+def test_a_selection_shows_its_first_episodes(tmp_path):
+    filled(counting(0, 50), path=tmp_path / "<b>").close()
+    rows = shown(stitcher.open(tmp_path)[[3] * 12])
+    assert (rows["title"], rows["steps"]) == ("12 selected episodes", ["60"])
+    assert rows["store"] == ["ending", "id", "lane", "start", "length", "return"]
+    assert rows["<b>"] == ["terminated", "3", "1", "5", "5", "5"]
+    assert shown(stitcher.EpisodeList()) == {"title": "0 selected episodes", "steps": ["0"]}
+
+
+def test_a_summary_of_goals_shows_the_same_as_text_and_as_a_table():
+    goals, places = {"<wood>": 0.75, "stone": 0.25, "iron": 0}, {"ahead": 1, "behind": 0}
+    summary = stitcher.GoalSummary(1000, 0.4, 0.5, 0.1, 0.25, -0.9, goals, places, {1: 99, 8: 301})
+    rows = shown(summary)
+    assert rows.pop("new goal") == ["of relabeled rows"]
+    assert rows.pop("title") == repr(summary).splitlines()[0] == "Goals of 1,000 drawn rows"
+    assert rows == {
+        "relabeled": ["40.0%"],
+        "no goal ahead": ["50.0%"],
+        "rewarded": ["10.0%, and 25.0% of the relabeled rows"],
+        "mean reward": ["-0.9"],
+        "new goals": ["100.0% ahead"],
+        "steps ahead": ["8 in the median, 8 at most"],
+        "never drawn": ["1 of 3 goals"],
+        "<wood>": ["75.0%"],
+        "stone": ["25.0%"],
+    }
+    lines = [" ".join(line.split()) for line in repr(summary).splitlines()]
+    assert all(f"{name} {text}" in lines for name, (text,) in rows.items())

@@ -239,7 +239,7 @@ def test_the_browser_says_when_an_episode_is_gone(tmp_path):
         (lambda e: plots.animation(e[0], 1).save("a.mp4"), ValueError, "must end in .gif"),
         (lambda e: plots.goals(e[0], 10), IndexError, "steps 0 to 9"),
         (lambda e: plots.goals(filled(movie()).episodes[0], 0), ValueError, "stores no goals"),
-        (lambda e: plots.returns(e[:2]), TypeError, "buffer.episodes"),
+        (lambda e: plots.returns(e[0]), TypeError, "buffer.episodes"),
         (lambda e: plots.lanes(filled().episodes), ValueError, "no step is stored"),
         (lambda e: plots.lanes(e, lanes=slice(5, 9)), ValueError, "lanes 0 to 1"),
         (lambda e: plots.browser([]), ValueError, "no episode"),

@@ -8,10 +8,10 @@ from typing import NoReturn, Self
 
 import numpy as np
 
-from stitcher._src.base.arrays import HostArray
 from stitcher._src.inspect import html
+from stitcher._src.inspect.columns import Columns, Table, make_table
 from stitcher._src.inspect.episode import Episode
-from stitcher._src.inspect.episodes import Episodes, load_snapshot
+from stitcher._src.inspect.episodes import Episodes, as_sources, load_snapshot
 from stitcher._src.inspect.sequence import EpisodeSequence
 from stitcher._src.inspect.summary import read_summary
 from stitcher._src.packing.derived import Derive, check_derive
@@ -39,13 +39,6 @@ class Collection(EpisodeSequence):
         self._starts = list(accumulate(map(len, self.stores.values()), initial=0))
         return self
 
-    def table(self, *, progress: bool = True) -> dict[str, HostArray]:
-        tables = [store.table(progress=progress) for store in self.stores.values()]
-        names = np.repeat(list(self.stores), np.diff(self._starts))
-        return {"store": names} | {
-            key: np.concatenate([t[key] for t in tables]) for key in tables[0]
-        }
-
     def by_id(self, id: int) -> NoReturn:
         """Raises a `ValueError`. Call it on one of `stores` instead.
 
@@ -69,6 +62,14 @@ class Collection(EpisodeSequence):
 
     def _repr_html_(self) -> str:
         return html.of_summary("Episodes", read_summary(self._root))
+
+    def _table(self, columns: Columns, progress: bool) -> Table:
+        sources = [x for name, store in self.stores.items() for x in as_sources(store, name)]
+        return {"store": np.zeros(0, str)} | make_table(sources, columns, progress=progress)
+
+    def _optional_columns(self) -> tuple[str, ...]:
+        parts = (name for x in self.stores.values() for name in x._optional_columns())  # noqa: SLF001
+        return ("store", *dict.fromkeys(parts))
 
     def _at(self, position: int) -> Episode:
         which = bisect_right(self._starts, position) - 1

@@ -1,23 +1,100 @@
 """The table of episodes as people read it: one array for each column."""
 
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
 import numpy as np
 from tqdm import tqdm
 
-from stitcher._src.base.arrays import Floats, HostArray
-from stitcher._src.index.episode_index import EpisodeIndex
+from stitcher._src.base.arrays import Floats, HostArray, Ints
+from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
 from stitcher._src.index.names import steps_array
 from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.inspect.episode import Episode, part_names
+from stitcher._src.inspect.sweep import Sweep
+from stitcher._src.relabel.relabeler import has_one_reward
+
+Table: TypeAlias = dict[str, HostArray]
+Columns: TypeAlias = Mapping[str, Callable[[Episode], Any]]
 
 _BLOCK_REWARDS = 2**20  # The most that are read at once, unless one step has more lanes.
+_BUILT_IN = re.compile(r"store|id|lane|start|length|evicted|terminated|truncated|return([.\[].*)?")
+_ONE_VALUE = (bool, int, float, str, np.generic)
 
 
-def columns(ids: range, index: EpisodeIndex) -> dict[str, HostArray]:
-    """All but the returns, in new arrays."""
-    episodes = index.episodes
-    start = np.maximum(episodes.start, index.oldest_step)
+class Source(NamedTuple):
+    """Distinct episodes of one snapshot, in the order of their ids.
+
+    Attributes:
+        store: In a collection, the name of the store's folder.
+    """
+
+    snapshot: Snapshot
+    ids: Ints
+    ranges: EpisodeRanges
+    store: str | None = None
+
+
+def check_columns(columns: object) -> Columns:
+    example = '{"best": lambda episode: episode.reward.max()}'
+    if not isinstance(columns, Mapping | None):
+        raise TypeError(f"columns must be a dict of functions, such as {example}, not {columns!r}.")
+    for name, function in (columns or {}).items():
+        if not isinstance(name, str) or not callable(function):
+            raise TypeError(
+                f"columns has {name!r}: {function!r}. Give a name and a function of an episode, "
+                f"as in {example}."
+            )
+        if _BUILT_IN.fullmatch(name):
+            raise ValueError(
+                f"{name!r} is kept for a built-in column of the table. Give yours another name, "
+                f"such as {'my_' + name!r}."
+            )
+    return columns or {}
+
+
+def make_table(sources: Sequence[Source], columns: Columns, *, progress: bool) -> Table:
+    """That of the sources' episodes, one source's after another's, in new arrays."""
+    counts = [len(source.ids) for source in sources]
+    values = {name: np.empty(sum(counts), object) for name in columns}
+    tables, first = [_plain(np.zeros(0, np.int64), EpisodeIndex().episodes, 0)], 0
+    tables[0]["return"] = np.zeros(0)
+    for source in sources:
+        snapshot, ids, ranges, _ = source
+        is_all = len(ids) == snapshot.finished.count == len(snapshot.episode_ids)
+        own = {name: x[first : first + len(ids)] for name, x in values.items()}
+        if is_all and has_one_reward(snapshot.schema) and not columns:
+            returns = {"return": _all_returns(snapshot, progress=progress)}
+        else:
+            returns = _sweep(source, columns, own, progress)
+        tables.append(_plain(ids, ranges, snapshot.oldest_step) | returns)
+        first += len(ids)
+    table = {}
+    if any(source.store is not None for source in sources):
+        table["store"] = np.repeat([source.store or "" for source in sources], counts)
+    for name in dict.fromkeys(name for part in tables for name in part):
+        # A part of the return that one store's rewards lack is NaN there.
+        table[name] = np.concatenate(
+            [x[name] if name in x else np.full(len(x["id"]), np.nan) for x in tables]
+        )
+    return table | {name: _to_column(name, x.tolist()) for name, x in values.items()}
+
+
+def with_empty(table: Table, optional: Iterable[str], columns: Columns) -> Table:
+    """A table of no episodes, with more columns."""
+    more = {name: np.zeros(0, str if name == "store" else float) for name in optional}
+    first = {"store": more["store"]} if "store" in more else {}
+    return first | table | more | {name: _to_column(name, []) for name in columns}
+
+
+def _plain(ids: Ints, episodes: EpisodeRanges, oldest_step: int) -> Table:
+    """The columns that need nothing decoded."""
+    start = np.maximum(episodes.start, oldest_step)
     return {
-        "id": np.arange(ids.start, ids.stop),
-        "lane": episodes.lane.copy(),
+        "id": ids,
+        "lane": episodes.lane,
         "start": start,
         "length": episodes.stop - start,
         "evicted": start - episodes.start,
@@ -26,8 +103,67 @@ def columns(ids: range, index: EpisodeIndex) -> dict[str, HostArray]:
     }
 
 
-def returns(snapshot: Snapshot, *, progress: bool) -> Floats:
-    """The sum of each episode's rewards that are held. It reads no other leaf.
+def _sweep(source: Source, columns: Columns, values: Table, progress: bool) -> Table:
+    """The returns. In the same pass, it fills `values` with what the functions give."""
+    sweep, schema, count = Sweep(*source[:3]), source.snapshot.schema, len(source.ids)
+    names, rewards = part_names(schema), [sweep.blocks(leaf) for leaf in schema.reward.leaves]
+    totals, parts, start = np.zeros(count), np.zeros((len(names), count)), 0
+    with tqdm(None, "Reading episodes", count, delay=1, leave=False, disable=not progress) as bar:
+        while start < count:
+            stop = min(blocks.reach(start) for blocks in rewards)
+            places = sweep.order[start:stop]
+            with np.errstate(invalid="ignore", over="ignore"):
+                sums = np.hstack([_sums(x.rows(start, stop), x.edges[start:stop]) for x in rewards])
+                totals[places] = sums.sum(axis=1)
+            parts[:, places] = sums.T[: len(names)]
+            if columns:
+                episodes = sweep.episodes(start, stop, source.store)
+                for place, episode in zip(places.tolist(), episodes, strict=True):
+                    for name, function in columns.items():
+                        values[name][place] = _call(name, function, episode)
+                    bar.update()
+            else:
+                bar.update(stop - start)
+            start = stop
+    return {"return": totals} | dict(zip(names, parts, strict=True))
+
+
+def _sums(rewards: HostArray, starts: Ints) -> Floats:
+    """`[episodes, parts]`, from the rewards of episodes that lie end to end."""
+    flat = rewards.real.astype(np.float64).reshape(len(rewards), math.prod(rewards.shape[1:]))
+    return np.add.reduceat(flat, starts - starts[0])
+
+
+def _call(name: str, function: Callable[[Episode], Any], episode: Episode) -> object:
+    try:
+        value = function(episode)
+        if isinstance(value, _ONE_VALUE):
+            return value
+        array = np.asarray(value)
+    except Exception as error:
+        error.add_note(f"It came from columns[{name!r}], for episode {episode.id}.")
+        raise
+    if array.ndim or array.dtype == object:
+        found = f"shape {array.shape}" if array.ndim else f"a {type(value).__name__}"
+        raise ValueError(
+            f"columns[{name!r}] gave {found} for episode {episode.id}; expected one number, bool "
+            "or string. Reduce over the steps and any other axes, as with .any() or .max()."
+        )
+    return array[()]
+
+
+def _to_column(name: str, values: list[object]) -> HostArray:
+    """With no values it is a mask, which can be compared and combined like any other column."""
+    if len({issubclass(kind, str) for kind in set(map(type, values))}) > 1:
+        raise ValueError(
+            f"columns[{name!r}] gave strings for some episodes, and numbers for others. Give one "
+            "kind: for a missing value, an empty string or NaN."
+        )
+    return np.array(values) if values else np.zeros(0, bool)
+
+
+def _all_returns(snapshot: Snapshot, *, progress: bool) -> Floats:
+    """The return of every episode of a snapshot with one reward a row, read all lanes at a time.
 
     Each is summed alone: differences of a running total would spread one NaN over a whole lane.
     """

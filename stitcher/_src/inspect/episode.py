@@ -1,5 +1,6 @@
 """One finished episode. Nothing is decoded until it is asked for."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from stitcher._src.base.arrays import HostArray, Ints, PyTree
+from stitcher._src.base.arrays import Floats, HostArray, Ints, PyTree
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.units import format_bytes
 from stitcher._src.device.values import read_any_leaf
@@ -16,10 +17,13 @@ from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.locations import locate
 from stitcher._src.index.names import REMAPS
 from stitcher._src.index.remaps import read_remaps
-from stitcher._src.index.schema import DerivedLeaf, Leaf
+from stitcher._src.index.schema import DerivedLeaf, Leaf, Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect import html
 from stitcher._src.inspect.lazy import LazyArray, select_rows
+from stitcher._src.relabel.relabeler import has_one_reward
+
+_MOST_PARTS = 64  # Of a reward, for each to be shown with a return of its own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,13 +91,18 @@ class Episode:
         return self._tree("obs")
 
     @property
+    def states(self) -> PyTree:
+        """`[length + 1, ...]`: `obs` and then `final_obs`. Where that is not known, just `obs`."""
+        return self._tree("obs", state_count(self))
+
+    @property
     def action(self) -> PyTree:
         """`[length, ...]`: a_t."""
         return self._tree("action")
 
     @property
     def reward(self) -> PyTree:
-        """`[length]`: the stored reward for a_t."""
+        """`[length]`, or with the tree and shapes that it was added in: the reward for a_t."""
         return self._tree("reward")
 
     @property
@@ -146,11 +155,13 @@ class Episode:
         return dtype is not None and "id" in (dtype.names or ())
 
     def _repr_html_(self) -> str:
+        parts = part_names(self._snapshot.schema)
         facts = {
             "steps": f"{self.length:,}, from time {self.start:,} of lane {self.lane}"
             + (f", after {self.evicted:,} evicted" if self.evicted else ""),
             "return": f"{total_reward(self):.6g}",
-            "ending": ("terminated" if self.terminated else "truncated")
+            **{name: f"{x:.6g}" for name, x in zip(parts, part_returns(self), strict=False)},
+            "ending": ending(self)
             + (", with" if self._range.has_final else ", without")
             + " a final observation",
         }
@@ -177,9 +188,9 @@ class Episode:
             ),
         )
 
-    def _tree(self, name: str) -> PyTree:
+    def _tree(self, name: str, count: int | None = None) -> PyTree:
         def lazy(leaf: Leaf) -> LazyArray:
-            shape = (self.length, *leaf.host_shape)
+            shape = (self.length if count is None else count, *leaf.host_shape)
             return LazyArray(shape, leaf.host_dtype, partial(self._rows, leaf))
 
         return jax.tree.map(lazy, self._snapshot.schema.fields[name].outline())
@@ -203,7 +214,31 @@ class Episode:
 
 
 def total_reward(episode: Episode) -> float:
-    return float(sum(np.asarray(episode.reward).real.astype(float).tolist()))
+    """Over all rows held, and all parts of a reward."""
+    return float(sum(part_returns(episode).tolist()))
+
+
+def part_returns(episode: Episode) -> Floats:
+    """The sum of each part of the rewards held."""
+    leaves = (np.asarray(x).real.astype(np.float64) for x in jax.tree.leaves(episode.reward))
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.concatenate([x.sum(axis=0).ravel() for x in leaves])
+
+
+def part_names(schema: Schema) -> tuple[str, ...]:
+    """The names of `part_returns` in a table. A plain reward has none, nor has a very large one."""
+    leaves = schema.reward.leaves
+    if has_one_reward(schema) or sum(math.prod(leaf.shape) for leaf in leaves) > _MOST_PARTS:
+        return ()
+    return tuple(
+        "return" + leaf.name.removeprefix("reward") + (str(list(index)) if index else "")
+        for leaf in leaves
+        for index in np.ndindex(leaf.shape)
+    )
+
+
+def ending(episode: Episode) -> str:
+    return "terminated" if episode.terminated else "truncated"
 
 
 def state_count(episode: Episode) -> int:

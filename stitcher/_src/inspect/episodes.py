@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from stitcher._src.base.arrays import HostArray
 from stitcher._src.device.deriving import check_unchanged, with_functions
 from stitcher._src.index import loading
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
 from stitcher._src.index.record import Record
 from stitcher._src.index.snapshot import Snapshot
-from stitcher._src.inspect import columns, html
-from stitcher._src.inspect.episode import Episode, make_episode
+from stitcher._src.inspect import html
+from stitcher._src.inspect.columns import Columns, Source, Table, make_table
+from stitcher._src.inspect.episode import Episode, make_episode, part_names
 from stitcher._src.inspect.sequence import EpisodeSequence
 from stitcher._src.inspect.summary import summarize
 from stitcher._src.packing.derived import Derive
@@ -63,12 +63,6 @@ class Episodes(EpisodeSequence):
             raise IndexError(f"There is no episode with the id {id}. {held}.")
         return self[id - ids.start]
 
-    def table(self, *, progress: bool = True) -> dict[str, HostArray]:
-        snapshot = whole_snapshot(self)
-        index = snapshot.finished if snapshot else EpisodeIndex()
-        returns = columns.returns(snapshot, progress=progress) if snapshot else np.zeros(0)
-        return columns.columns(self._ids, index) | {"return": returns}
-
     def to_zarr(self) -> "zarr.Group":
         """The arrays behind the episodes, still packed, as a read-only zarr-python group.
 
@@ -104,6 +98,12 @@ class Episodes(EpisodeSequence):
         )
         return html.of_summary("Episodes", summarize(self._snapshot, folder, settings))
 
+    def _table(self, columns: Columns, progress: bool) -> Table:
+        return make_table(as_sources(self), columns, progress=progress)
+
+    def _optional_columns(self) -> tuple[str, ...]:
+        return part_names(self._snapshot.schema) if self._snapshot else ()
+
     def _at(self, position: int) -> Episode:
         assert self._snapshot
         id = self._ids[position]
@@ -135,6 +135,14 @@ def whole_snapshot(episodes: Episodes) -> Snapshot | None:
     if snapshot and snapshot.finished.count != len(episodes):
         return loading.with_episodes(snapshot)
     return snapshot
+
+
+def as_sources(episodes: Episodes, store: str | None = None) -> list[Source]:
+    """All the episodes of a sequence, for a table. Before the first step, there is no source."""
+    if not (snapshot := whole_snapshot(episodes)):
+        return []
+    ids = snapshot.episode_ids
+    return [Source(snapshot, np.arange(ids.start, ids.stop), snapshot.finished.episodes, store)]
 
 
 def load_snapshot(folder: Folder, derive: Derive | None = None) -> Snapshot | None:

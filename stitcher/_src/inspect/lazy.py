@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partialmethod
 from math import prod
 from typing import Any
 
@@ -17,6 +18,8 @@ _ITERATION_BYTES = 2**22  # What a loop over the rows reads at once.
 @dataclass(frozen=True, eq=False)
 class LazyArray(NDArrayOperatorsMixin):
     """One leaf of an episode. Indexing reads a part; `np.asarray` and operators read it all.
+
+    So do the methods `any`, `all`, `sum`, `mean`, `min`, `max`, `argmin` and `argmax`.
 
     Attributes:
         shape: `[length, ...]`.
@@ -63,6 +66,14 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return np.asarray(self._read(np.arange(len(self))), dtype)
+
+    def _reduce(self, name: str, /, *args: Any, **options: Any) -> Any:
+        return getattr(np.asarray(self), name)(*args, **options)
+
+    any, all = partialmethod(_reduce, "any"), partialmethod(_reduce, "all")
+    sum, mean = partialmethod(_reduce, "sum"), partialmethod(_reduce, "mean")
+    min, max = partialmethod(_reduce, "min"), partialmethod(_reduce, "max")
+    argmin, argmax = partialmethod(_reduce, "argmin"), partialmethod(_reduce, "argmax")
 
 
 def select_rows(array: LazyArray, rows: Ints) -> LazyArray:
