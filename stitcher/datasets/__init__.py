@@ -41,7 +41,7 @@ def read(
     list of one name is the same as the name.
 
     Args:
-        source: A local file or folder, or the id of a Minari dataset that is on this machine.
+        source: A local file or folder, or the id of a local Minari dataset.
         format: One of `FORMATS`. By default, it is told from what the source holds.
         obs: The observations, s_t.
         action: The actions.
@@ -87,8 +87,8 @@ def _find(source: str | os.PathLike[str]) -> Path:
     path = local_path(source)
     if not path.exists() and not (path := _minari.installed(path)).exists():
         raise FileNotFoundError(
-            f"There is no file or folder {source}, and no Minari dataset of that id on this "
-            "machine. Nothing is downloaded."
+            f"There is no file or folder {source}, and no local Minari dataset of that id. "
+            "Nothing is downloaded."
         )
     return path.absolute()  # The caller may change folder between two episodes.
 

@@ -112,7 +112,7 @@ class Rows:
         self._cursors = [_Cursor(column) for column in leaves]
 
     def take(self, count: int) -> PyTree:
-        """The next rows, as new arrays in C order and this machine's byte order."""
+        """The next rows, as new arrays in C order and the native byte order."""
         return jax.tree.unflatten(self._structure, [x.take(count) for x in self._cursors])
 
 

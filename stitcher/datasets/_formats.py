@@ -17,19 +17,27 @@ _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
 class Reader(NamedTuple):
-    """A format's episodes, and the options that it takes beside those for fields."""
+    """A format.
+
+    Attributes:
+        options: Those that it takes, beside the ones for fields.
+        foreign: Arrays by which other formats mark endings, and which it would pass over.
+    """
 
     episodes: Callable[[Source], Iterator[Segment]]
     options: tuple[str, ...] = ()
+    foreign: tuple[str, ...] = ()
 
 
 READERS = {
     "minari": Reader(_minari.episodes),
     "d4rl": Reader(_flat.d4rl, _ENDINGS),
-    "ogbench": Reader(_flat.ogbench),
+    "ogbench": Reader(_flat.ogbench, foreign=("timeouts", "episode_starts")),
     "diffusion_policy": Reader(_flat.diffusion_policy),
     "stable_baselines": Reader(_flat.stable_baselines),
-    "dreamer": Reader(_dreamer.dreamer, ("terminated",)),
+    "dreamer": Reader(
+        _dreamer.dreamer, ("terminated",), ("terminals", "timeouts", "episode_starts")
+    ),
     "vault": Reader(_flat.vault, _ENDINGS),
     "stitcher": Reader(_flat.exported),
 }
@@ -59,6 +67,11 @@ def _read(source: Source, format: str) -> Iterator[Segment]:
         raise ValueError(
             f"{source.path} is read as {format}, which marks endings in its own way. Leave out "
             f"{option(unfit[0])}, or read flat arrays with flags by {option('format', 'd4rl')}."
+        )
+    if foreign := [name for name in reader.foreign if name in source]:
+        raise source.error(
+            f"marks episodes with {foreign[0]}, which the format {format} does not have. Leave "
+            f"out {option('format', format)}."
         )
     return reader.episodes(source)
 
@@ -119,7 +132,7 @@ def _detect(source: Source) -> str:
     if has("episode_index") and has("has_final"):
         return "stitcher"
     flags = has(*_flat.TERMINATED, *_flat.TRUNCATED)
-    if has(*_dreamer.MARKS) and has("action") and not flags:
+    if has(*_dreamer.MARKS) and has("action") and not (flags or has("episode_starts")):
         return "dreamer"
     if {"terminated", "truncated"} & source.options.keys():
         return "d4rl"

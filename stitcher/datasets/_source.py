@@ -78,10 +78,11 @@ class Source:
     def others(self, unwanted: Iterable[str]) -> list[str]:
         """The top-level names with rows of numbers that are not unwanted, and in no option."""
         taken = {*unwanted, *(name for names in self.options.values() for name in names)}
+        scalars = [(), (1,)] if any(x.shape[:1] > (1,) for x in self.columns.values()) else [()]
         tops = (
             str(keys[0])
             for keys, column in self.columns.items()
-            if column.problem or (column.shape and column.has_numbers)
+            if column.problem or (column.shape not in scalars and column.has_numbers)
         )
         return [name for name in dict.fromkeys(tops) if name not in taken]
 

@@ -155,7 +155,8 @@ def test_episode_ends_must_rise_within_the_rows(ends, fits, tmp_path):
 
 def test_dreamer_s_actions_and_rewards_lead_into_their_rows(tmp_path):
     for number, x in zip((2, 9, 10), EPISODES, strict=True):
-        more = {"log_entropy": np.append(0, x.reward), "seed": 3, "note": np.array([{}])}
+        more = {"log_entropy": np.append(0, x.reward), "seed": 3, "note": np.array([{}] * 2)}
+        more["score"] = np.array([x.reward.sum()])
         npz(tmp_path / f"episode {number}.NPZ", files.dreamer(x) | more)
     npz(tmp_path / "episode 3.npz", {k: x[:1] for k, x in files.dreamer(EPISODES[0]).items()})
     npz(tmp_path / "a_summary.npz", {"mean": np.zeros(3)})

@@ -136,6 +136,8 @@ def test_an_array_with_an_unknown_codec_matters_only_if_it_is_needed(tmp_path):
         ({}, {"format": "stable_baselines"}, "no array named 'episode_starts'. It holds: obs"),
         ({}, {"format": "ogbench", "truncated": "timeouts"}, "Leave out truncated="),
         ({}, {"obs": "pixels"}, r"no array named 'pixels'.*observations float32\[13, 2, 3\]"),
+        ({}, {"format": "ogbench"}, "with timeouts, which the format ogbench does not have"),
+        ({}, {"format": "dreamer"}, "with terminals, which the format dreamer does not have"),
         ({}, {"obs": 3}, "obs must be an array's name"),
         ({}, {"action": []}, "no array for action.*--action NAME"),
         ({}, {"next_obs": "observations", "final_obs": "observations"}, "not both"),
