@@ -1,9 +1,19 @@
 """A replay buffer that is obviously right: Python lists, one step of one lane at a time.
 
 A state is `(lane, time, kind)`, where kind is 1 for a row's observation and 2 for a `final_obs`.
+A reward is a number, or a list or dict of rewards, each of which is summed alone.
 """
 
 from dataclasses import dataclass, field
+
+
+def discounted_sum(rewards, gamma):
+    """The return of some steps, in the form of one step's reward."""
+    if isinstance(rewards[0], dict):
+        return {key: discounted_sum([x[key] for x in rewards], gamma) for key in rewards[0]}
+    if isinstance(rewards[0], list):
+        return [discounted_sum(own, gamma) for own in zip(*rewards, strict=True)]
+    return sum(gamma**step * reward for step, reward in enumerate(rewards))
 
 
 @dataclass
@@ -97,15 +107,27 @@ class Model:
 
     def strip(self, transition, length, drawable, *, across, unfinished):
         """The `length + 1` places from a transition on: a state or `None`, and its transition."""
-        episodes = [transition.episode]
-        if across:
-            others, first = self.finished + self.unfinished() * unfinished, episodes[0]
-            episodes += [e for e in others if e.lane == first.lane and e.start > first.start]
         places = []
-        for episode in episodes:
+        for episode in self.followed(transition, across=across, unfinished=unfinished):
             places += [*episode.states, None][: episode.rows + 1]
         places = (places[transition.step :] + [None] * (length + 1))[: length + 1]
         return [(state, drawable.get(state)) for state in places]
+
+    def is_full(self, transition, length, drawable, *, across, unfinished, relabels):
+        """Whether a window from this transition has no padding, whichever goal it is given."""
+        *earlier, last = self.followed(transition, across=across, unfinished=unfinished)
+        rows = [drawable[state] for state in last.states if state in drawable]
+        # Without a next state, a row is valid only under its own goal, which a first row keeps.
+        valid = [row.step for row in rows if row.next or not relabels or length == 1]
+        resets = len(earlier)
+        room = sum(episode.rows for episode in earlier) + resets + max(valid, default=-1) + 1
+        return transition.step + length <= room
+
+    def followed(self, transition, *, across, unfinished):
+        """The episodes that a window from this transition may pass through."""
+        first, others = transition.episode, self.finished + self.unfinished() * unfinished
+        later = [e for e in others if e.lane == first.lane and e.start > first.start]
+        return [first, *later] if across else [first]
 
     def stack(self, state, size, pad):
         """The frames that end in a state, with `None` for zeros."""

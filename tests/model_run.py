@@ -38,9 +38,22 @@ PICTURES = {
 WARNINGS = "ignore:Segments have no final_obs", "ignore:Episodes out", "ignore:The packing of"
 
 
-def reward_fn(achieved, goal, extras):
+def for_each_agent(x):
+    """As many agents as some runs have lanes, steps in a return and frames in a stack."""
+    return x.__array_namespace__().stack([x, 1 - x, 4 * x], axis=-1)
+
+
+REWARDS = {
+    "one": lambda x: x,
+    "shaped": for_each_agent,
+    "tree": lambda x: {"team": x + 2, "agents": [for_each_agent(x), -x[..., None]]},
+}
+
+
+def reward_fn(achieved, goal, extras, rewards="one"):
     """Depends on all three arguments, and on their order."""
-    return (3 * achieved[:, 1] - goal[:, 1] + 1000 * extras["cost"]).astype(np.float32)
+    number = 3 * achieved[:, 1] - goal[:, 1] + 1000 * extras["cost"]
+    return REWARDS[rewards](number.astype(np.float32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +62,7 @@ class TwoAhead(Relabeler):
 
     done_fn: GoalFunction | None = None
     jit: bool = True
+    rewards: str = "one"
     achieved, desired, k, fraction, strategy_name = "id", None, 3, None, "two ahead"
 
     def draw_goals(self, snapshot, episode, time, wanted, uniform):
@@ -61,15 +75,17 @@ class TwoAhead(Relabeler):
         return TrajectoryGoals(rows.has_next, goal, ahead, rows.lane, rows.start)
 
     def score(self, rows):
-        return score_with(rows, reward_fn, self.done_fn, goal_ends_episode=False)
+        rewards = functools.partial(reward_fn, rewards=self.rewards)
+        return score_with(rows, rewards, self.done_fn, goal_ends_episode=False)
 
 
 @functools.cache
-def relabeler(strategy, **options):
+def relabeler(strategy, rewards, **options):
     if strategy == "two ahead":
-        return TwoAhead(**options)
+        return TwoAhead(rewards=rewards, **options)
     options |= {"remaps": False} if strategy == "no remaps" else {"strategy": strategy}
-    return strategy and stitcher.Hindsight(reward_fn, achieved="id", k=3, **options)
+    function = functools.partial(reward_fn, rewards=rewards)
+    return strategy and stitcher.Hindsight(function, achieved="id", k=3, **options)
 
 
 @dataclass(kw_only=True)
@@ -80,6 +96,7 @@ class Run:
     own_goals: bool
     unfinished: bool
     pictures: str
+    rewards: str
     capacity: int
     prioritize: float | None
     path: str | None = None
@@ -104,7 +121,10 @@ class Run:
         )
 
     def relabel(self):
-        return relabeler(self.strategy)
+        return relabeler(self.strategy, self.rewards)
+
+    def stored_reward(self, time):
+        return REWARDS[self.rewards](np.asarray(np.float32(time) / 2))
 
     def own_goal(self, ids):
         return -ids
@@ -121,7 +141,7 @@ class Run:
         segment = stitcher.Segment(
             obs={"id": ids, "picture": picture(ids)},
             action=(time * 100 + lane).astype(np.int32),
-            reward=time.astype(np.float32) / 2,
+            reward=self.stored_reward(time),
             terminated=terminated,
             truncated=truncated,
             final_obs=final_obs if self.reset == "final_obs" else None,
@@ -227,14 +247,14 @@ class Run:
         assert np.array_equal(batch.extras["cost"], lane)
         assert np.array_equal(batch.discount, np.where(batch.terminated, 0, 0.5))
         own = ~batch.relabeled
-        assert np.array_equal(batch.reward[own], time[own] / 2)
+        assert_same_rows(batch.reward, self.stored_reward(time), own)
         if self.own_goals:
             assert np.array_equal(batch.goal[own], -batch.obs["id"][own])
         elif self.strategy:
             assert batch.relabeled.all()
         if self.strategy:
-            reward = reward_fn(batch.next_obs["id"], batch.goal, batch.extras)
-            assert np.array_equal(batch.reward[~own], reward[~own])
+            reward = reward_fn(batch.next_obs["id"], batch.goal, batch.extras, self.rewards)
+            assert_same_rows(batch.reward, reward, ~own)
 
         allowed, seen = {}, set()
         rows = jax.tree.map(np.ndarray.tolist, {**vars(batch), "obs": None, "next_obs": None})
@@ -257,6 +277,12 @@ class Run:
             assert seen == expected.keys()
 
 
+def assert_same_rows(actual, expected, rows):
+    assert jax.tree.all(
+        jax.tree.map(lambda x, y: np.array_equal(x[rows], y[rows]), actual, expected)
+    )
+
+
 runs = functools.partial(
     st.builds,
     lanes=st.sampled_from([1, 2, 3, 19]),
@@ -265,6 +291,7 @@ runs = functools.partial(
     own_goals=st.booleans(),
     unfinished=st.booleans(),
     pictures=st.sampled_from(list(PICTURES)),
+    rewards=st.sampled_from(["one", *REWARDS]),
     capacity=st.sampled_from([19, 20, 45, 150, 700, 10_000]),
     prioritize=st.sampled_from([None, None, 0.6]),
 )

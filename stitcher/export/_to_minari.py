@@ -19,7 +19,7 @@ from minari.storage.datasets_root_dir import get_dataset_path
 
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import HostArray
-from stitcher.episodes import Episode
+from stitcher.episodes import Episode, LazyArray
 from stitcher.export._exporting import Advance, final_obs_of, leaves_of, plain_dtype, rows_per_piece
 from stitcher.segment import PyTree
 
@@ -47,7 +47,16 @@ def declare(namespaces: Iterable[Path]) -> None:
 
 
 def spaces_of(episode: Episode, *given: Space | None) -> list[Space]:
-    """The spaces of observations and actions: those given, checked, or else the widest."""
+    """The spaces of observations and actions: those given, checked, or else the widest.
+
+    It raises a `ValueError` if Minari cannot hold such an episode.
+    """
+    if not isinstance(episode.reward, LazyArray):
+        labels = ", ".join("reward" + path for _, path in trees.paths(episode.reward))
+        raise ValueError(
+            f"Minari holds one array of rewards, and these episodes have a tree: {labels}. Use "
+            "to_zarr, which keeps it."
+        )
     result = []
     for name, tree, space in zip(
         ("observation_space", "action_space"), (episode.obs, episode.action), given, strict=True

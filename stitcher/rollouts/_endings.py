@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ def step_lane(
     """`(obs, state, reward, terminated, truncated, info)`, from a step of five values or of six."""
     result = tuple(env.step(key, state, action, *params))
     if len(result) == 6:
+        _check_one_ending(result[3:5])
         return result
     if len(result) != 5 or not isinstance(result[4], Mapping | None):
         raise ValueError(
@@ -30,11 +31,22 @@ def step_lane(
             "truncated, info) or (obs, state, reward, done, info), where info is a dict."
         )
     obs, state, reward, done, info = result
+    _check_one_ending([done])
     refuse_resetting_class(env)
     refuse_resetting_info(info or {})
     done = jnp.asarray(done, bool)
     truncated = done & _is_timeout(env, state, info or {}, *params)
     return obs, state, reward, done & ~truncated, truncated, info
+
+
+def _check_one_ending(flags: Sequence[PyTree]) -> None:
+    for flag in flags:
+        if isinstance(flag, Mapping) or jnp.asarray(flag).size != 1:
+            raise ValueError(
+                f"env.step gave ending flags with the shapes {jax.tree.map(jnp.shape, flag)}. "
+                "Rewards may differ by agent, but an episode ends for all at once. Wrap step to "
+                'give that one flag, such as done["__all__"], and put the others in info.'
+            )
 
 
 def _is_timeout(

@@ -34,7 +34,8 @@ class GymnasiumCollector:
         steps: The length of a segment, T.
         policy_state: The policy's first state, `[B, ...]`. A lane gets it back at each reset.
         record_state: Whether to store the policy's state before each segment, as `Segment.state`.
-        reward_fn: `Step -> [B]`: the reward to store in place of the environment's.
+        reward_fn: `Step -> [B]`, or any tree of `[B, ...]`: the reward to store in place of the
+            environment's.
         extras_fn: `Step -> tree`: the extras to store in place of the policy's.
 
     Raises:

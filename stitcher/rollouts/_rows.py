@@ -47,7 +47,7 @@ class Step:
     goal: PyTree
     extras: PyTree
     next_obs: PyTree
-    reward: Array
+    reward: PyTree
     terminated: Array
     truncated: Array
     info: PyTree

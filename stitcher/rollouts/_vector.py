@@ -67,7 +67,7 @@ class OptimisticResetVecEnvWrapper:
 
     def step(
         self, rng: jax.Array, state: PyTree, action: PyTree, params: PyTree = None
-    ) -> tuple[PyTree, PyTree, jax.Array, jax.Array, dict[str, PyTree]]:
+    ) -> tuple[PyTree, PyTree, PyTree, jax.Array, dict[str, PyTree]]:
         """Steps all lanes, and starts a new episode in those that end.
 
         Args:

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stitcher
+from model import discounted_sum
 from model_run import WARNINGS, Run, picture, programs, relabeler, reward_fn, run_beside_model, runs
 from stitcher import Window
 
@@ -41,7 +42,7 @@ class FormRun(Run):
         self.model.segments = set()
 
     def relabel(self):
-        return relabeler(self.strategy, done_fn=done_fn, jit=self.jit)
+        return relabeler(self.strategy, self.rewards, done_fn=done_fn, jit=self.jit)
 
     def own_goal(self, ids):
         """It changes every fourth step, and is reached in the middle of them."""
@@ -66,6 +67,7 @@ class FormRun(Run):
             if state[1] >= self.first_time
             and (start != "episode" or transition.step == 0)
             and (start != "segment" or state[1] in self.model.segments)
+            and self.may_start(transition)
         }
         if not allowed:
             with pytest.raises(stitcher.NotReady):
@@ -81,6 +83,15 @@ class FormRun(Run):
         assert seen == allowed or len(allowed) > BATCH // 20 or 0 < self.pool_rows < BATCH
         return None
 
+    def may_start(self, transition):
+        window = self.form.get("window")
+        if not (window and window.full):
+            return True
+        options = {"across": window.across, "unfinished": self.unfinished}
+        return self.model.is_full(
+            transition, window.length, self.expected, relabels=bool(self.strategy), **options
+        )
+
     def check_origin(self, row, transition):
         assert row.index[2] == transition.step
         if row.relabeled:
@@ -91,13 +102,17 @@ class FormRun(Run):
     def goal_of(self, state):
         return self.own_goal(np.array(state)).tolist() if self.own_goals else None
 
+    def own_reward(self, state):
+        return rows_of(self.stored_reward([state[1]]))[0]
+
     def outcome(self, state, transition, row):
         """The reward and the ending of one step, under the goal that its first row was given."""
-        reward, ending = state[1] / 2, transition.ending
+        reward, ending = self.own_reward(state), transition.ending
         if self.strategy and transition.next:
             arguments = np.array([transition.next]), np.array([row.goal])
             if row.relabeled or row.goal != self.goal_of(state):
-                reward = reward_fn(*arguments, {"cost": state[0]})[0]
+                new = reward_fn(*arguments, {"cost": state[0]}, self.rewards)
+                (reward,) = rows_of(new)
             ending = "terminated" if done_fn(*arguments, None)[0] else ending
         return reward, ending
 
@@ -111,30 +126,33 @@ class FormRun(Run):
         return self.model.strip(transition, length, self.expected, **options)
 
     def check_return(self, row, first):
-        total, steps = 0, 0
+        rewards = []
         for state, transition in self.strip(first, self.form["n_step"])[:-1]:
             if transition is None or (row.relabeled and not transition.next):
                 break
             if not row.relabeled and self.goal_of(state) != self.goal_of(first):
                 break
             reward, ending = self.outcome(state, transition, row)
-            total, steps, after = total + GAMMA**steps * reward, steps + 1, transition.next
+            rewards, after = [*rewards, reward], transition.next
             if ending:
                 break
-        assert row.reward == pytest.approx(total)
+        found, total = (jax.tree.flatten(x) for x in (row.reward, discounted_sum(rewards, GAMMA)))
+        assert found == (pytest.approx(total[0]), total[1])
         assert (row.terminated, row.truncated) == (ending == "terminated", ending == "truncated")
-        assert row.discount == pytest.approx(0 if row.terminated else GAMMA**steps)
+        assert row.discount == pytest.approx(0 if row.terminated else GAMMA ** len(rewards))
         assert (row.has_next, row.action) == (after is not None, first[1] * 100 + first[0])
         self.check_obs(row.obs, first)
         self.check_obs(row.next_obs, after)
 
     def check_window(self, row, first):
         window = self.form["window"]
-        strip = self.strip(first, len(row.reward), window.across)
+        strip = self.strip(first, len(row.valid), window.across)
         if window.length is None:
             assert sum(row.valid) >= self.expected[first].episode.rows - 1
         else:
-            assert len(row.reward) == window.length
+            assert len(row.valid) == window.length
+        if window.full and not window.across:
+            assert all(row.valid)
         segment_state = {"memory": first[0] + 100 * first[1]}
         assert row.state == (segment_state if window.start == "segment" else None)
         for i, (state, _) in enumerate(strip):
@@ -142,16 +160,16 @@ class FormRun(Run):
         for i, (state, transition) in enumerate(strip[:-1]):
             scored = row.relabeled or (self.strategy and state and self.goal_of(state) != row.goal)
             names = "action reward own_reward terminated truncated discount first last valid"
-            actual = [getattr(row, name)[i] for name in names.split()]
+            actual = [step_of(getattr(row, name), i) for name in names.split()]
             if transition is None or (scored and not transition.next):
-                assert not any(actual)
+                assert not any(jax.tree.leaves(actual))
                 continue
             reward, ending = self.outcome(state, transition, row)
             is_last = transition.episode in self.model.finished and not any(
                 s in self.expected for s in transition.episode.states[transition.step + 1 :]
             )
             assert actual == [
-                *(state[1] * 100 + state[0], reward, state[1] / 2),
+                *(state[1] * 100 + state[0], reward, self.own_reward(state)),
                 *(ending == "terminated", ending == "truncated", GAMMA * (ending != "terminated")),
                 *(transition.step == 0, is_last, True),
             ]
@@ -190,12 +208,20 @@ def rows_of(batch):
     return [structure.unflatten(row) for row in zip(*(x.tolist() for x in leaves), strict=True)]
 
 
-windows = st.builds(
-    Window, st.just(5), start=st.sampled_from(["any", "segment", "episode"]), across=st.booleans()
-)
+def step_of(field, i):
+    """Step `i` of a field of one window. Only a tree of rewards is a dict."""
+    if not isinstance(field, dict):
+        return field[i]
+    return {"team": field["team"][i], "agents": [x[i] for x in field["agents"]]}
+
+
+kinds = {"start": st.sampled_from(["any", "segment", "episode"]), "across": st.booleans()}
+windows = st.builds(Window, st.just(5), **kinds)
+full_windows = st.builds(Window, st.sampled_from([5, 2, 1]), **kinds, full=st.just(True))
 FORMS = {
     "n_step": st.fixed_dictionaries({"n_step": st.sampled_from([1, 3, 6])}),
     "window": st.fixed_dictionaries({"window": windows}),
+    "full": st.fixed_dictionaries({"window": full_windows}),
     "episode": st.just({"window": Window(None, start="episode")}),
     "passes": st.fixed_dictionaries({"newest": st.sampled_from([1, 8])}),
 }
@@ -203,7 +229,8 @@ FORMS = {
 
 @pytest.mark.parametrize("scale", [1, pytest.param(12, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("form", "examples"), [("n_step", 12), ("window", 20), ("episode", 4), ("passes", 6)]
+    ("form", "examples"),
+    [("n_step", 12), ("window", 20), ("full", 10), ("episode", 4), ("passes", 6)],
 )
 @pytest.mark.timeout(1800)
 def test_each_form_agrees_with_model(form, examples, scale):
@@ -218,7 +245,9 @@ def test_each_form_agrees_with_model(form, examples, scale):
 
 
 @pytest.mark.parametrize("scale", [1, pytest.param(12, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("form", "examples"), [("plain", 5), ("n_step", 4), ("window", 8)])
+@pytest.mark.parametrize(
+    ("form", "examples"), [("plain", 5), ("n_step", 4), ("window", 8), ("full", 4)]
+)
 @pytest.mark.timeout(1800)
 def test_each_form_of_pool_agrees_with_model(form, examples, scale):
     kind, options = Run, {"prioritize": st.none(), "pool_rows": st.sampled_from([3, 8192, 8192])}

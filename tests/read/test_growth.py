@@ -43,6 +43,8 @@ def test_a_first_batch_after_add_makes_no_array_with_a_place_for_each_episode(ca
         on_host(stack=4),
         on_host(window=stitcher.Window(4, across=True)),
         on_host(window=stitcher.Window(4, start="episode")),
+        on_host(window=stitcher.Window(1, full=True)),
+        on_host(window=stitcher.Window(4, across=True, full=True)),
         first_of_a_pass,
     ]
     for buffer in buffers:

@@ -10,7 +10,7 @@ import pytest
 
 import stitcher
 from helpers import assert_same_bits, counting, draw, filled, run_python, with_masks
-from stitcher import GoalSet, Hindsight
+from stitcher import GoalSet, Hindsight, cli
 
 replace = dataclasses.replace
 AGENTS = np.array([1, 10, 100], np.float32)
@@ -181,6 +181,14 @@ def test_a_reward_fn_of_another_form_is_refused(rewards, reward_fn, message):
         on_host.sample(4)
 
 
+def test_a_resumed_store_refuses_it_too(tmp_path):
+    filled(segment(scores), relabel=Hindsight(distance), path=tmp_path).close()
+    with filled(relabel=Hindsight(lambda a, g, e: a[:, 0]), path=tmp_path, resume=True) as buffer:
+        with pytest.raises(ValueError, match="reward_fn returned the shapes"):
+            buffer.add(segment(scores, 5, 10))
+        assert buffer.stats().added_steps == 15
+
+
 def test_a_goal_set_needs_a_reward_fn_of_the_stored_form():
     class WithCost(GoalSet):
         def reward_fn(self, achieved, goal, extras=None):
@@ -213,3 +221,12 @@ X = np.zeros((5, 3), np.float32)
 def test_rewards_and_flags_that_cannot_be_stored(fields, message):
     with pytest.raises(ValueError, match=message):
         filled(replace(segment(shaped), **fields))
+
+
+def test_the_tools_that_read_a_store(tmp_path, capsys):
+    with filled(segment(tree, 0, 400), path=tmp_path) as buffer:
+        assert buffer.stats().transitions == 1200
+    for command in ("info", "verify", "advise"):
+        assert not cli.main([command, str(tmp_path)])
+    assert "reward['own'][0]" in capsys.readouterr().out
+    assert "reward['own'][0]" in str(stitcher.advise(segment(tree, 0, 400)))

@@ -28,7 +28,7 @@ class LastRows(NamedTuple):
 
 
 class EndingsSelector(Selector):
-    def distributions(self, stores, start, first_times):
+    def distributions(self, stores, start, first_times, full):
         return [LastRows(store.snapshot.finished.episodes) for store in stores]
 
 

@@ -291,3 +291,20 @@ def test_a_missing_minari_says_what_to_install(monkeypatch):
     monkeypatch.delattr(export, "_to_minari", raising=False)
     with pytest.raises(ImportError, match=r'pip install "\.\[minari\]"'):
         export.to_minari([], "out-v0")
+
+
+@pytest.mark.usefixtures("_pieces")
+def test_rewards_with_a_shape_or_a_tree(tmp_path):
+    each = np.stack([rows(0, np.float32), rows(10, np.float32), rows(20, np.float32)], axis=-1)
+    (episode,) = as_minari(of_leaves(rows(0), reward=each), tmp_path).iterate_episodes()
+    assert_same_bits(episode.rewards, each[:, 0])
+
+    tree = of_leaves(rows(0), reward={"each": each, "team": rows(7)})
+    data = as_zarr(tree, tmp_path)
+    assert_same_bits(data["reward.each"].values, each[:, 0])
+    assert_same_bits(data["reward.team"].values, rows(7)[:, 0])
+    with pytest.raises(
+        ValueError, match=r"a tree: reward\['each'\], reward\['team'\]. Use to_zarr"
+    ):
+        as_minari(tree, tmp_path / "other")
+    assert not (tmp_path / "other").exists()

@@ -23,15 +23,23 @@ class Window:
         start: The first row is drawn uniformly among `"any"` rows, those that begin a
             `"segment"` with a stored state, or those that begin an `"episode"`.
         across: Whether a window goes on into the lane's next episodes. Otherwise it is padded.
+        full: Whether to draw only windows with no padding. All their rows are valid or, with
+            `across`, all but those at resets. Episodes that are too short are left out.
     """
 
     length: int | None
     _: KW_ONLY
     start: Start = "any"
     across: bool = False
+    full: bool = False
 
     def __post_init__(self) -> None:
         check_choice("start", self.start, get_args(Start))
+        if self.full and self.length is None:
+            raise ValueError(
+                "Window(full=True) needs a length, since episodes differ in theirs. Give one, and "
+                "only episodes at least that long are drawn."
+            )
         if self.length is not None or self.start != "episode" or self.across:
             length = check_int("A window's length", self.length, 1, MAX_LENGTH)
             object.__setattr__(self, "length", length)

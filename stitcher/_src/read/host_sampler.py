@@ -24,6 +24,7 @@ from stitcher._src.read.footprint import check_fits
 from stitcher._src.read.gather import RowRandom, gather
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.read.request import BatchSpec, Request
+from stitcher._src.read.selectors.full_windows import Full
 from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
 from stitcher._src.read.stored_batch import StoredBatch
 from stitcher._src.relabel.relabeler import Relabeler
@@ -218,6 +219,8 @@ class HostSampler:
     def not_ready(self, spec: BatchSpec) -> NotReady:
         """The error that says why there is nothing to draw."""
         snapshots = [store.snapshot for store in self.provider.stores()]
+        if (full := self._full(spec)) and self.drawable:
+            return self._none_is_full(spec, full, snapshots)
         steps = sum(snapshot.running.states for snapshot in snapshots)
         episodes = sum(snapshot.running.count for snapshot in snapshots)
         message = f"There is nothing to draw: {steps} steps wait in {episodes} unfinished episodes."
@@ -266,7 +269,27 @@ class HostSampler:
         if held:
             spec.check_schema(held[0].snapshot.schema)
         first_times = [spec.first_time(store.snapshot.oldest_step) for store in readable]
-        return self.selector.distributions(held, spec.start, first_times)
+        return self.selector.distributions(held, spec.start, first_times, self._full(spec))
+
+    def _full(self, spec: BatchSpec) -> Full | None:
+        return Full.of(spec.window, relabels=self.relabel is not None)
+
+    def _none_is_full(self, spec: BatchSpec, full: Full, snapshots: Sequence[Snapshot]) -> NotReady:
+        unfinished = self.selector.unfinished
+        longest = max(
+            full.longest(x, spec.first_time(x.oldest_step), unfinished=unfinished)
+            for x in snapshots
+        )
+        what = "lane" if full.across else "episode"
+        after = f" from the start of any {spec.start} that is held" * (spec.start != "any")
+        fixes = ["a shorter window", "full=False"] + ["across=True"] * (not full.across)
+        if not unfinished and any(x.running.count for x in snapshots):
+            fixes.append("unfinished=True")
+        return NotReady(
+            f"No {what} is long enough for a full window of {full.length:,} rows{after}: the "
+            f"longest {what} has {longest:,} that such a window can use. Wait for more steps, or "
+            f"pass {', '.join(fixes[:-1])} or {fixes[-1]}."
+        )
 
 
 def places_by_store(store_of_row: Ints) -> list[tuple[int, Ints]]:

@@ -59,6 +59,7 @@ class BatchSpec:
         steps = f"n_step={self.n_step}"
         if window:
             steps = f"window={window.length} start={window.start} across={bool(window.across)}"
+            steps += " full" * bool(window.full)
         return f"{steps} stack={self.stack} pad={self.pad}"
 
     def check_schema(self, schema: Schema) -> None:

@@ -111,6 +111,8 @@ def validate(
         raise ValueError(f"{error} {_SKIPPED}") from None
     if schema.from_store:
         schema = with_functions(schema.with_structures(structures), settings.functions)
+        if settings.relabel:
+            check_rewards(settings.relabel, schema)
     return ValidSegment(schema, steps, SegmentArrays(leaves, state, finals, flags, derived))
 
 

@@ -16,6 +16,7 @@ from stitcher._src.read.gather import (
 )
 from stitcher._src.read.pool.layout import PoolLayout, Stretches
 from stitcher._src.read.provider import StoreSnapshot
+from stitcher._src.read.selectors.full_windows import Full
 from stitcher._src.read.selectors.selector import Selection
 from stitcher._src.read.sequences import along_lanes, step_flags
 
@@ -38,6 +39,9 @@ def read_stretches(
 
     middle = np.s_[:, layout.before : layout.before + layout.stretch_rows]
     can_start = valid[middle] & (time[middle] >= spec.first_time(snapshot.oldest_step))
+    if full := Full.of(spec.window, relabels=layout.relabel is not None):
+        limit = full.limit(snapshot, episode.take(middle), unfinished=unfinished)
+        can_start &= time[middle] < limit
     flat = Selection(EpisodeRanges(*map(np.ravel, episode.take(middle))), time[middle].ravel())
     has_next = np.ravel(can_start & flags.has_next[middle])
     numbers = RowRandom.draw(random, can_start.size)

@@ -4,7 +4,7 @@ The writer knows nothing of it. Before each draw or update, the weights catch up
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,12 +14,16 @@ from stitcher._src.base.ranges import expand, slices
 from stitcher._src.base.window import Start
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.provider import StoreSnapshot
+from stitcher._src.read.selectors.full_windows import Full, lane_ends
 from stitcher._src.read.selectors.priorities import Priorities, Table
 from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
 from stitcher._src.read.selectors.sum_tree import SumTree
 
 _LEAST_PRIORITY = 1e-8  # No row is ever out of reach.
 _ROWS_AT_ONCE = 2**20  # It bounds the memory of catching up.
+_FULL_KINDS = 8  # The weights of so many kinds of full window are kept, those that were used last.
+
+_Kind: TypeAlias = Start | tuple[Start, Full]  # Of first row.
 
 
 class PrioritizedSelector(Selector):
@@ -31,19 +35,24 @@ class PrioritizedSelector(Selector):
         super().__init__(unfinished=unfinished)
         self._exponent, self._highest = exponent, 1.0
         # For each store, the weights of all its rows, and of each kind of first row in use.
-        self._weights: dict[Hashable, dict[Start, _RowWeights]] = {}
+        self._weights: dict[Hashable, dict[_Kind, _RowWeights]] = {}
 
     @property
     def exponent(self) -> float:
         return self._exponent
 
     def distributions(
-        self, stores: Sequence[StoreSnapshot], start: Start, first_times: Sequence[int]
+        self,
+        stores: Sequence[StoreSnapshot],
+        start: Start,
+        first_times: Sequence[int],
+        full: Full | None = None,
     ) -> list[RowDistribution]:
+        kind: _Kind = (start, full) if full else start
         return [
-            _ByWeight(store.snapshot, weights[start], weights[start].first_cell(first))
+            _ByWeight(store.snapshot, weights[kind], weights[kind].first_cell(first))
             for store, weights, first in zip(
-                stores, self._catch_up(stores, start), first_times, strict=True
+                stores, self._catch_up(stores, kind), first_times, strict=True
             )
         ]
 
@@ -58,8 +67,11 @@ class PrioritizedSelector(Selector):
                 self._highest = max(self._highest, highest)
 
     def priorities(self) -> Priorities | None:
-        """Those of a buffer's store, not copied and not caught up. `None` before the first use."""
-        tables = {start: x.table() for start, x in self._weights.get(None, {}).items()}
+        """Those of a buffer's store, not copied and not caught up. `None` before the first use.
+
+        The weights of full windows are left out, since they follow from those of all rows.
+        """
+        tables = {start: x.table() for start, x in self._saved_weights().items()}
         if not tables:
             return None
         return Priorities(self._exponent, bool(self.unfinished), self._highest, tables)
@@ -71,19 +83,26 @@ class PrioritizedSelector(Selector):
 
     def track_changes(self) -> None:
         """Has `priorities` say which cells are set from now on. That takes a byte for each."""
-        for weights in self._weights[None].values():
+        for weights in self._saved_weights().values():
             weights.changed = np.zeros(len(weights.tree.weights), bool)
 
+    def _saved_weights(self) -> "dict[Start, _RowWeights]":
+        return {kind: x for kind, x in self._weights.get(None, {}).items() if isinstance(kind, str)}
+
     def _catch_up(
-        self, stores: Sequence[StoreSnapshot], start: Start
-    ) -> "list[dict[Start, _RowWeights]]":
-        """Each store's weights, up to date, and among them those for this kind of start."""
+        self, stores: Sequence[StoreSnapshot], wanted: _Kind
+    ) -> "list[dict[_Kind, _RowWeights]]":
+        """Each store's weights, up to date, and among them those for this kind of first row."""
         self._weights = {name: self._weights.get(name, {}) for _, name, _ in stores}
         for snapshot, name, _ in stores:
             kinds = self._weights[name]
-            for kind in ("any", start):
+            for kind in ("any", wanted):
                 if kind not in kinds:
                     kinds[kind] = _RowWeights(snapshot.schema.lanes, kind, snapshot.oldest_step)
+            if isinstance(wanted, tuple):
+                kinds[wanted] = kinds.pop(wanted)
+                for kind in [x for x in kinds if isinstance(x, tuple)][:-_FULL_KINDS]:
+                    del kinds[kind]
             for kind, weights in kinds.items():
                 new = self._highest if kind == "any" else kinds["any"]
                 weights.catch_up(snapshot, self.unfinished, new)
@@ -94,9 +113,11 @@ class _RowWeights:
     """A sum tree with a *cell* for each time and lane. Rows that cannot be picked weigh 0."""
 
     changed: Mask | None = None  # The cells that were set since they were saved, if they were.
+    _full: Full | None = None  # Not every pickle has it.
 
-    def __init__(self, lanes: int, start: Start, oldest_step: int) -> None:
-        self.tree, self._lanes, self._start = SumTree(1), lanes, start
+    def __init__(self, lanes: int, kind: _Kind, oldest_step: int) -> None:
+        self.tree, self._lanes = SumTree(1), lanes
+        self._start, self._full = kind if isinstance(kind, tuple) else (kind, None)
         self._base = oldest_step  # The time of cell 0.
         self._oldest_step = oldest_step
         # How far it has caught up: in finished episodes, and in each lane's time.
@@ -131,26 +152,25 @@ class _RowWeights:
         self._slide(snapshot.oldest_step, snapshot.time)
         if self._seen is snapshot.lanes:
             return
-        episodes = snapshot.episodes(unfinished=unfinished, first_id=self._next_id)
-        low = np.maximum(
-            np.maximum(episodes.start, self._next_time[episodes.lane]), self._oldest_step
-        )
-        high = snapshot.finished.drawable_stop(episodes)
+        lanes, first, high = self._new_runs(snapshot, unfinished)
+        low = np.maximum(np.maximum(first, self._next_time[lanes]), self._oldest_step)
         for part in slices(np.maximum(high - low, 0), _ROWS_AT_ONCE):
             which, time = expand(low[part], high[part])
-            lane = episodes.lane[part][which]
+            lane = lanes[part][which]
             if self._start != "any":
                 if self._start == "segment":
                     starts = snapshot.segment_starts
                     keep = np.searchsorted(starts, time, "right") > np.searchsorted(starts, time)
+                elif self._full and self._full.across:
+                    keep = time == snapshot.episode_at(time, lane).start
                 else:
-                    keep = time == episodes.start[part][which]
+                    keep = time == first[part][which]
                 time, lane = time[keep], lane[keep]
             weights = (
                 new.tree.weights[new.cells(time, lane)] if isinstance(new, _RowWeights) else new
             )
             self._set(self.cells(time, lane), weights)
-        np.maximum.at(self._next_time, episodes.lane, high)
+        np.maximum.at(self._next_time, lanes, high)
         self._next_id, self._seen = snapshot.episode_ids.stop, snapshot.lanes
 
     def update(self, time: Ints, lane: Ints, weights: Floats) -> float:
@@ -160,6 +180,20 @@ class _RowWeights:
         held[held] = self.tree.weights[cells[held]] > 0
         self._set(cells[held], weights[held])
         return float(weights[held].max(initial=0))
+
+    def _new_runs(self, snapshot: Snapshot, unfinished: bool) -> tuple[Ints, Ints, Ints]:
+        """The lane, the start and the stop of some runs of rows, among which are all new ones.
+
+        A run is an episode or, for full windows across episodes, a lane. The rows in a lane that
+        cannot be drawn weigh 0 among all rows, and so here.
+        """
+        if (full := self._full) and full.across:
+            limit = lane_ends(snapshot, full, unfinished=unfinished).limit
+            return np.arange(self._lanes), np.zeros_like(limit), limit
+        episodes = snapshot.episodes(unfinished=unfinished, first_id=self._next_id)
+        index = snapshot.finished
+        stop = full.limit_within(index, episodes) if full else index.drawable_stop(episodes)
+        return episodes.lane, episodes.start, stop
 
     def _set(self, cells: Ints, weights: ArrayLike) -> None:
         self.tree.set(cells, weights)

@@ -8,6 +8,7 @@ from stitcher._src.base.arrays import Floats, Ints
 from stitcher._src.base.window import Start
 from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.read.provider import StoreSnapshot
+from stitcher._src.read.selectors.full_windows import Full
 
 
 class Selection(NamedTuple):
@@ -49,13 +50,18 @@ class Selector(ABC):
 
     @abstractmethod
     def distributions(
-        self, stores: Sequence[StoreSnapshot], start: Start, first_times: Sequence[int]
+        self,
+        stores: Sequence[StoreSnapshot],
+        start: Start,
+        first_times: Sequence[int],
+        full: Full | None = None,
     ) -> list[RowDistribution]:
         """For each store, a distribution over the rows that can be drawn.
 
         Args:
             start: What a row must be the first of: a `"segment"`, an `"episode"`, or `"any"`.
             first_times: For each store, the earliest time step that a row may have.
+            full: If given, a row must also start such a window with no padding.
         """
 
     def update(

@@ -10,17 +10,23 @@ from stitcher._src.base.window import Start
 from stitcher._src.index.episode_index import COLUMNS, EpisodeIndex, EpisodeRanges
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.provider import StoreSnapshot
+from stitcher._src.read.selectors.full_windows import Full, lane_ends
 from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
 
 
 class UniformSelector(Selector):
     def distributions(
-        self, stores: Sequence[StoreSnapshot], start: Start, first_times: Sequence[int]
+        self,
+        stores: Sequence[StoreSnapshot],
+        start: Start,
+        first_times: Sequence[int],
+        full: Full | None = None,
     ) -> list[RowDistribution]:
+        kind = _BeforeLaneEnds if full and full.across else _SomeRows
         return [
             _AllRows(snapshot, self.unfinished)
-            if start == "any" and first == snapshot.oldest_step
-            else snapshot.cached(_SomeRows, start, first, self.unfinished)
+            if start == "any" and first == snapshot.oldest_step and not full
+            else snapshot.cached(kind, start, first, self.unfinished, full)
             for (snapshot, _, _), first in zip(stores, first_times, strict=True)
         ]
 
@@ -40,17 +46,22 @@ class _AllRows(NamedTuple):
 
 
 class _SomeRows:
-    """The rows from `first_time` on at which a window may start, counted episode by episode."""
+    """The rows from `first_time` on at which a window may start, counted episode by episode.
 
-    def __init__(self, snapshot: Snapshot, start: Start, first_time: int, unfinished: bool) -> None:
-        self._start, self._first_time = start, first_time
+    With `full`, the window must fit in its episode.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, start: Start, first_time: int, unfinished: bool, full: Full | None
+    ) -> None:
+        self._start, self._first_time, self._full = start, first_time, full
         self._finished, self._segment_starts = snapshot.finished, snapshot.segment_starts
         self._running = snapshot.running if unfinished else EpisodeIndex()
         self._finished_totals = self._totals(self._finished)
         self._running_totals = self._finished_totals[-1] + self._totals(self._running)
         self.total = int(self._running_totals[-1])
 
-    def at(self, positions: Floats) -> Selection:
+    def at(self, positions: Floats | Ints) -> Selection:
         numbers = positions.astype(np.int64)
         columns = np.empty((COLUMNS, len(numbers)), np.int64)
         from_end, is_running = np.empty_like(numbers), numbers >= self._finished_totals[-1]
@@ -66,10 +77,25 @@ class _SomeRows:
         time = self._segment_starts[found] if self._start == "segment" else found
         return Selection(episodes, time)
 
-    def _bounds(self, episodes: EpisodeRanges) -> tuple[Ints, Ints]:
+    def count(self, episodes: EpisodeRanges, limit: Ints | None = None) -> Ints:
+        """How many rows each episode has, in all or before the time `limit`."""
+        low, high = self._bounds(episodes, limit)
+        return np.maximum(high - low, 0)
+
+    def totals_after(self, positions: Ints) -> Ints:
+        """The rows up to the end of the episodes at these rising places in `Snapshot.episodes`."""
+        ended, running = np.split(positions + 1, [np.searchsorted(positions, self._finished.count)])
+        running_totals = self._running_totals[running - self._finished.count]
+        return np.concatenate([self._finished_totals[ended], running_totals])
+
+    def _bounds(self, episodes: EpisodeRanges, limit: Ints | None = None) -> tuple[Ints, Ints]:
         """The range of each episode's rows: in time steps, or in segments if it starts at those."""
         low = np.maximum(episodes.start, self._first_time)
         high = self._finished.drawable_stop(episodes)
+        if self._full:
+            high = self._full.limit_within(self._finished, episodes)
+        if limit is not None:
+            high = np.minimum(high, limit)
         if self._start == "episode":
             high = np.minimum(high, episodes.start + 1)
         elif self._start == "segment":
@@ -81,13 +107,33 @@ class _SomeRows:
 
         Like the index's own memory, the array is shared, and is written only beyond its count.
         """
-        key = _SomeRows, self._start, self._first_time
+        key = _SomeRows, self._start, self._first_time, self._full
         counted, totals = index.memo.get(key, (0, np.zeros(1, np.int64)))
         if counted < index.count:
             if len(totals) <= index.count:
                 totals = np.pad(totals[: counted + 1], (0, index.count * 5 // 4 - counted))
-            low, high = self._bounds(index.episodes.take(slice(counted, None)))
-            new = totals[counted] + np.cumsum(np.maximum(high - low, 0))
-            totals[counted + 1 : index.count + 1] = new
+            new = self.count(index.episodes.take(slice(counted, None)))
+            totals[counted + 1 : index.count + 1] = totals[counted] + np.cumsum(new)
             index.memo[key] = index.count, totals
         return np.asarray(totals[: index.count + 1])
+
+
+class _BeforeLaneEnds:
+    """`_SomeRows` without those from which a window across episodes would run off its lane.
+
+    Those rows change with every step, so they stay in the running totals, and are skipped.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, start: Start, first_time: int, unfinished: bool, full: Full
+    ) -> None:
+        self._rows = rows = snapshot.cached(_SomeRows, start, first_time, unfinished, None)
+        limit, episodes, positions = lane_ends(snapshot, full, unfinished=unfinished)
+        unfit = rows.count(episodes) - rows.count(episodes, limit[episodes.lane])
+        self._skipped = np.append(0, np.cumsum(unfit))
+        self._gaps = rows.totals_after(positions) - self._skipped[1:]  # The rows left before each.
+        self.total = rows.total - int(self._skipped[-1])
+
+    def at(self, positions: Floats) -> Selection:
+        numbers = positions.astype(np.int64)
+        return self._rows.at(numbers + self._skipped[np.searchsorted(self._gaps, numbers, "right")])
