@@ -1,50 +1,35 @@
 """Each replay buffer, set up as its documentation advises, behind the same three calls.
 
-A class imports its library when it is made, so that a process holds one library alone.
+Those that `stitcher memory` measures too are in the package. A class imports its library when it is
+made, so that a process holds one library alone.
+
+Rows are arrays `[T, B, ...]`: obs, next_obs, final_obs, position, next_position, action, reward
+and done.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-BATCH = 256
-# Arrays `[T, B, ...]`: obs, next_obs, final_obs, position, next_position, action, reward, done.
-Rows = Mapping[str, np.ndarray]
-
-
-class Library:
-    """Holds `steps` of each lane. `sample` gives 256 rows with `obs` and `next_obs`, ready."""
-
-    compresses = False
-
-    def __init__(self, example: Rows, steps: int, env: str) -> None:
-        self.lanes, self.shape = example["obs"].shape[1], example["obs"].shape[2:]
-        self.dtype, self.steps, self.size = example["obs"].dtype, steps, steps * self.lanes
-
-    def add(self, rows: Rows) -> None:
-        raise NotImplementedError
-
-    def settle(self) -> None:
-        """Returns when all that was added is stored."""
-
-    def sample(self) -> Any:
-        raise NotImplementedError
-
-    def disk_bytes(self) -> int | None:
-        return None
-
-    def stored_bytes(self) -> int | None:
-        """What the library itself says that it holds."""
-        return None
+from stitcher.memory._peers import (
+    BATCH,
+    Cpprb,
+    Flashbax,
+    Library,
+    Rows,
+    Sb3Her,
+    TorchRl,
+    TorchRlCompressed,
+)
 
 
 class Copy(Library):
     """A limit: a ring of raw frames in NumPy, and nothing else."""
 
-    def __init__(self, example: Rows, steps: int, env: str) -> None:
-        super().__init__(example, steps, env)
+    def __init__(self, example: Rows, steps: int) -> None:
+        super().__init__(example, steps)
         self.ring, self.time = np.empty((steps, self.lanes, *self.shape), self.dtype), 0
         self.rng = np.random.default_rng(0)
 
@@ -61,14 +46,14 @@ class Copy(Library):
 class Codec(Library):
     """A limit: our codec and chunks on every core, on frames alone, with nothing around it."""
 
-    def __init__(self, example: Rows, steps: int, env: str) -> None:
+    def __init__(self, example: Rows, steps: int) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
         from numcodecs import Zstd
 
         from stitcher_storage import Layout, encoding, parallel
 
-        super().__init__(example, steps, env)
+        super().__init__(example, steps)
         layout = Layout.for_lanes(self.dtype.name, self.shape, self.lanes, max_rows=8)
         self.length, self.cores = layout.chunk_rows, parallel.cores()
         self.zstd, self.pool = Zstd(), ThreadPoolExecutor(self.cores)
@@ -108,7 +93,7 @@ class Stitcher(Library):
 
         import stitcher
 
-        super().__init__(example, steps, env)
+        super().__init__(example, steps)
         self.packing = stitcher.craftax.packing(env) if packed else None
         self.unpack, self.template = unpack, None
         self.buffer = stitcher.EpisodeBuffer(
@@ -163,149 +148,15 @@ class Stitcher(Library):
         return self.buffer.stats().stored_bytes
 
 
-class Flashbax(Library):
-    """The flat buffer, jitted, with its state donated. It stores a frame once."""
-
-    def __init__(self, example: Rows, steps: int, env: str) -> None:
-        import flashbax
-        import jax
-
-        super().__init__(example, steps, env)
-        buffer = flashbax.make_flat_buffer(self.size, self.lanes, BATCH, True, self.lanes)
-        self.names = ("obs", "position", "action", "reward", "done")
-        self.state = buffer.init({name: example[name][0, 0] for name in self.names})
-        self.write = jax.jit(
-            lambda state, rows: buffer.add(state, jax.tree.map(lambda x: x.swapaxes(0, 1), rows)),
-            donate_argnums=0,
-        )
-        self.read = jax.jit(lambda state, i: buffer.sample(state, jax.random.key(i)))
-        self.ready, self.draws = jax.block_until_ready, 0
-
-    def add(self, rows: Rows) -> None:
-        self.state = self.write(self.state, {name: rows[name] for name in self.names})
-
-    def settle(self) -> None:
-        self.ready(self.state)
-
-    def sample(self) -> Any:
-        self.draws += 1
-        return self.ready(self.read(self.state, self.draws))
-
-
-class Cpprb(Library):
-    """With `next_of`, which stores a frame once. That needs one lane's steps in a row."""
-
-    def __init__(self, example: Rows, steps: int, env: str) -> None:
-        from cpprb import ReplayBuffer
-
-        super().__init__(example, steps, env)
-        fields = {"obs": {"shape": self.shape, "dtype": self.dtype}, "position": {"shape": 2}}
-        fields |= {"action": {"dtype": np.int32}, "reward": {}, "done": {}}
-        self.buffer = ReplayBuffer(self.size, fields, next_of="obs")
-
-    def add(self, rows: Rows) -> None:
-        # Its best case: a whole segment in one call, though lanes then pair with their neighbours.
-        names = ("obs", "next_obs", "position", "action", "reward", "done")
-        self.buffer.add(**{n: rows[n].reshape(-1, *rows[n].shape[2:]) for n in names})
-
-    def sample(self) -> Any:
-        return self.buffer.sample(BATCH)
-
-
-class Sb3(Library):
-    """Stable-Baselines3's `HerReplayBuffer`: `future`, 4 goals, with a position as the goal."""
-
-    def __init__(self, example: Rows, steps: int, env: str) -> None:
-        from types import SimpleNamespace
-
-        from gymnasium import spaces
-        from stable_baselines3 import HerReplayBuffer
-
-        super().__init__(example, steps, env)
-        goal = spaces.Box(0, 255, (2,), np.int32)
-        frame = spaces.Box(0, 255, self.shape, self.dtype)
-        space = spaces.Dict(observation=frame, achieved_goal=goal, desired_goal=goal)
-        rewards = SimpleNamespace(env_method=lambda _, a, g, *rest, **__: [(a == g).all(-1)])
-        self.buffer = HerReplayBuffer(
-            self.size, space, spaces.Discrete(64), rewards, "cpu", n_envs=self.lanes
-        )
-
-    def add(self, rows: Rows) -> None:
-        for t, position in enumerate(rows["position"]):
-            obs, after = (
-                {"observation": frames[t], "achieved_goal": places[t], "desired_goal": position}
-                for frames, places in (
-                    (rows["obs"], rows["position"]),
-                    (rows["next_obs"], rows["next_position"]),
-                )
-            )
-            row = rows["action"][t], rows["reward"][t], rows["done"][t]
-            self.buffer.add(obs, after, *row, [{}] * self.lanes)
-
-    def sample(self) -> Any:
-        return self.buffer.sample(BATCH)
-
-
-class TorchRl(Library):
-    """A `LazyTensorStorage` of transitions, each with its next frame."""
-
-    def __init__(self, example: Rows, steps: int, env: str) -> None:
-        from torchrl.data import ReplayBuffer
-
-        super().__init__(example, steps, env)
-        self.buffer = ReplayBuffer(storage=self.storage(), batch_size=BATCH)
-
-    def storage(self) -> Any:
-        from torchrl.data import LazyTensorStorage
-
-        return LazyTensorStorage(self.size)
-
-    def add(self, rows: Rows) -> None:
-        import torch
-        from tensordict import TensorDict
-
-        names = ("obs", "next_obs", "position", "action", "reward", "done")
-        tensors = {name: torch.from_numpy(rows[name]).flatten(0, 1) for name in names}
-        self.buffer.extend(TensorDict(tensors, batch_size=[rows["done"].size]))
-
-    def sample(self) -> Any:
-        return self.buffer.sample()
-
-
-class TorchRlCompressed(TorchRl):
-    """A `CompressedListStorage`, given zstd: before Python 3.14 it would use the slower zlib."""
-
-    compresses = True
-
-    def storage(self) -> Any:
-        import torch
-        import zstandard
-        from torchrl.data import CompressedListStorage
-
-        squeeze, expand = zstandard.ZstdCompressor(3), zstandard.ZstdDecompressor()
-
-        def compress(tensor: Any) -> Any:
-            data = squeeze.compress(tensor.reshape(-1).numpy())
-            return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-        def decompress(data: Any, metadata: Any) -> Any:
-            raw = bytearray(expand.decompress(data.numpy()))
-            return torch.frombuffer(raw, dtype=metadata["dtype"]).reshape(metadata["shape"])
-
-        return CompressedListStorage(
-            self.size, compression_fn=compress, decompression_fn=decompress
-        )
-
-
 class Reverb(Library):
     """A server in this process, with a trajectory writer for each lane. Items share frames."""
 
     compresses = True
 
-    def __init__(self, example: Rows, steps: int, env: str) -> None:
+    def __init__(self, example: Rows, steps: int) -> None:
         import reverb
 
-        super().__init__(example, steps, env)
+        super().__init__(example, steps)
         selectors = reverb.selectors.Uniform(), reverb.selectors.Fifo()
         table = reverb.Table("steps", *selectors, self.size, reverb.rate_limiters.MinSize(1))
         self.server = reverb.Server([table])
@@ -334,11 +185,12 @@ class Entry(NamedTuple):
     """One way to run a library.
 
     Attributes:
+        make: Takes some rows and the steps of a lane. Ours also takes `env`.
         module: What must be installed for it.
         packed_input: Whether it is given Craftax's frames already packed, and not raw.
     """
 
-    make: Callable[[Rows, int, str], Library]
+    make: Callable[..., Library]
     module: str
     packed_input: bool = False
 
@@ -349,9 +201,9 @@ LIBRARIES = {
     "stitcher, packed by the CPU": Entry(partial(Stitcher, packed=True), "stitcher"),
     "flashbax": Entry(Flashbax, "flashbax"),
     "cpprb": Entry(Cpprb, "cpprb"),
-    "SB3 HER": Entry(Sb3, "stable_baselines3"),
-    "TorchRL": Entry(TorchRl, "torchrl"),
-    "TorchRL compressed": Entry(TorchRlCompressed, "torchrl"),
+    "SB3 HER": Entry(Sb3Her, "stable_baselines3"),
+    "TorchRL": Entry(partial(TorchRl, pairs=True), "torchrl"),
+    "TorchRL compressed": Entry(partial(TorchRlCompressed, pairs=True), "torchrl"),
     "Reverb": Entry(Reverb, "reverb"),
     "memory copy": Entry(Copy, "numpy"),
     "bare codec": Entry(Codec, "numcodecs"),

@@ -1,11 +1,10 @@
 """One library in a process of its own. It answers each request on its input with a line of JSON.
 
-It needs NumPy, psutil and that library alone, so it can run under another Python.
+It needs NumPy, psutil, lazy-loader and that library alone, so it can run under another Python.
 """
 
 import ctypes
 import fcntl
-import gc
 import json
 import os
 import socket
@@ -13,13 +12,14 @@ import struct
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
-from benchmarks.peers.libraries import LIBRARIES, Rows
+from benchmarks.peers.libraries import LIBRARIES, Rows, Stitcher
+from stitcher.memory._resident import held, resident
 
 SEGMENT = 8
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
@@ -32,41 +32,44 @@ class Worker:
             p.stem: np.asarray(np.load(p, mmap_mode="c")) for p in Path(folder).glob("*.npy")
         }
         self.steps, self.lanes = self.data["done"].shape
-        self.make, self.env, self.time = LIBRARIES[name].make, env, 0
+        make, module, _ = LIBRARIES[name]
+        self.make, self.time = partial(make, env=env) if module == "stitcher" else make, 0
 
     def fill(self, laps: int = 1) -> dict[str, Any]:
         """Fills a buffer that holds so many laps of the recording, and measures its memory.
 
         A small one goes first, to leave out what a library loads.
         """
-        small = self.make(self._rows(0), 2 * SEGMENT, self.env)
+        small = self.make(self._rows(0), 2 * SEGMENT)
         small.add(self._rows(0))
         small.settle()
-        peak = start = _held()
+        peak = start = held()
         filling = True
 
         def watch() -> None:
             nonlocal peak
             while filling:
-                peak = max(peak, _resident())
+                peak = max(peak, resident())
                 time.sleep(0.005)
 
         (watcher := threading.Thread(target=watch)).start()
         try:
-            self.library = self.make(self._rows(0), laps * self.steps, self.env)
+            self.library = self.make(self._rows(0), laps * self.steps)
             self.add(laps * self.steps // SEGMENT)
         finally:
             filling = False
         watcher.join()
-        resident, size = _held(), laps * self.steps * self.lanes
-        disk, stored = self.library.disk_bytes(), self.library.stored_bytes()
+        end, size = held(), laps * self.steps * self.lanes
+        disk = stored = None
+        if isinstance(self.library, Stitcher):
+            disk, stored = self.library.disk_bytes(), self.library.stored_bytes()
         _reuse_freed_memory()
         return {
-            "resident": (resident - start) / size,
-            "peak": (max(peak, resident) - start) / size,
+            "resident": (end - start) / size,
+            "peak": (max(peak, end) - start) / size,
             "disk": disk and disk / size,
             "stored": stored and stored / size,
-            "working set": stored and (resident - start - stored) / 1e6,
+            "working set": stored and (end - start - stored) / 1e6,
             "compresses": self.library.compresses,
         }
 
@@ -118,20 +121,6 @@ def _reuse_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**30)
         mallopt(_M_TOP_PAD, 2**26)  # A thread's heap, which is otherwise unmapped when it is empty.
         mallopt(_M_MMAP_MAX, 0)
-
-
-def _held() -> int:
-    """Resident bytes, once the allocator has given back what is free."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-    return _resident()
-
-
-def _resident() -> int:
-    """Without the recording, which is mapped from files."""
-    memory = psutil.Process().memory_info()
-    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def main() -> None:

@@ -1,0 +1,34 @@
+"""The `pack` and `chunk_steps` that a store was written with, for tools that write it again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stitcher._src.base.arrays import Key, PyTree
+from stitcher._src.index.names import steps_array
+from stitcher._src.index.snapshot import Snapshot
+from stitcher_storage import Layout
+
+
+def nested(choices: Mapping[tuple[Key, ...], Any]) -> PyTree:
+    """Dicts with each choice at its keys, as `pack=` takes them."""
+    if not choices or () in choices:
+        return choices.get(())
+    tops = dict.fromkeys(keys[0] for keys in choices)
+    return {top: nested({k[1:]: x for k, x in choices.items() if k[0] == top}) for top in tops}
+
+
+def chunk_steps(snapshot: Snapshot) -> int | None:
+    """A store does not record it. So this is the first that gives its chunks, `None` if it can."""
+
+    def gives_its_chunks(steps: int | None) -> bool:
+        for leaf in snapshot.schema.leaves:
+            has = snapshot.arrays[steps_array(leaf)].layout
+            options: Any = {"max_rows": has.shard_rows, "padded": bool(leaf.patched)}
+            gets = Layout.for_lanes(
+                has.dtype, has.row_shape, has.lanes, chunk_rows=steps, **options
+            )
+            if (gets.chunk_rows, gets.chunk_lanes) != (has.chunk_rows, has.chunk_lanes):
+                return False
+        return True
+
+    return next((x for x in (None, *(2**i for i in range(13))) if gives_its_chunks(x)), None)

@@ -1,0 +1,150 @@
+"""The arguments of every command."""
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn
+
+from stitcher.cli import _making, _reading, _sizing
+from stitcher.cli._printing import printable
+
+_SORT_KEYS = ("id", "lane", "start", "length", "return")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="stitcher", description="Read, measure and make episode stores.")
+    commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(
+        run: Callable[[argparse.Namespace], int | None],
+        help: str,
+        *,
+        data: bool = True,
+        slow: bool = True,
+        path: tuple[str, str] = ("PATH", "the folder or URL of a store, or of several"),
+    ) -> argparse.ArgumentParser:
+        sub = commands.add_parser(run.__name__.strip("_"), help=help, description=help)
+        sub.set_defaults(run=run)
+        sub.add_argument("path", metavar=path[0], help=path[1])
+        if data:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        if slow:
+            sub.add_argument("-q", "--quiet", action="store_true", help="show no progress bar")
+        return sub
+
+    command(_reading.info, "Print the counts, and the bytes of each leaf.", slow=False)
+    _add_selection(command(_reading.episodes, "List the finished episodes."))
+
+    show = command(_reading.show, "Draw an episode, as a filmstrip or an animation.", data=False)
+    show.add_argument("id", type=int, help="the episode's id")
+    show.add_argument("-o", "--output", help="a .png or .gif file (default: episode-ID.png)")
+    show.add_argument("--force", action="store_true", help="replace that file if it exists")
+    show.add_argument("--key", help="the leaf of obs to draw, with dots between nested keys")
+    show.add_argument("--frames", type=_positive, help="at most this many (default: 8, or 500)")
+    show.add_argument("--fps", type=float, default=10, help="frames a second (default: 10)")
+    _add_derive(show)
+
+    command(_reading.verify, "Read the whole store, and list what is damaged.")
+
+    frames = "PATH", "a store, a folder of stores, or a .npy or .npz file of frames"
+    text = "Try packings and chunk lengths on a store, a .npy or a .npz file."
+    _add_frames(command(_sizing.advise, text, path=frames))
+    text = (
+        "Measure the bytes a step of a store or of frames, with each packing and in other buffers."
+    )
+    _add_memory(command(_sizing.memory, text, path=frames))
+
+    export = command(_reading.export, "Write episodes as plain Zarr, or as a Minari dataset.")
+    target = export.add_mutually_exclusive_group(required=True)
+    target.add_argument("--zarr", metavar="FOLDER", help="a new folder, for xarray")
+    target.add_argument("--minari", metavar="DATASET_ID", help="such as craftax/random-v0")
+    export.add_argument("--root", metavar="FOLDER", help="where Minari keeps its datasets")
+    _add_derive(export)
+    _add_selection(export)
+
+    copy = command(_making.copy, "Write chosen episodes to a new store. Damaged ones are skipped.")
+    _add_new_store(copy, "NEW", ("own", "auto", "none"))
+    _add_derive(copy)
+    _add_selection(copy)
+
+    source = "SOURCE", "a file, a folder, or the id of a Minari dataset on this machine"
+    import_ = command(_making.import_, "Make a store of another tool's data set.", path=source)
+    _add_new_store(import_, "STORE", ("auto", "none"))
+    _add_array_names(import_)
+    return top
+
+
+def _add_new_store(parser: argparse.ArgumentParser, name: str, packs: tuple[str, ...]) -> None:
+    add = parser.add_argument
+    add("target", metavar=name, help="a new or empty folder")
+    add("--pack", choices=packs, default=packs[0], help=f"the packing (default: {packs[0]})")
+    add("--chunk-steps", type=_positive, metavar="N", help="the steps in a chunk: a power of two")
+
+
+def _add_array_names(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading the source").add_argument
+    add("--format", help="such as d4rl or ogbench (default: by what the source holds)")
+    for name, help in _making.TREES.items():
+        add(f"--{name.replace('_', '-')}", nargs="*", metavar="NAME", help=help)
+    for name, help in _making.FLAGS.items():
+        add(f"--{name}", metavar="NAME", help=help)
+
+
+def _add_frames(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--key", help="the array of a .npz file (default: the largest)")
+    parser.add_argument(
+        "--lane-axis",
+        action=argparse.BooleanOptionalAction,
+        help="whether a file's frames are [T, B, ...] and not [T, ...] (default: by their shape)",
+    )
+
+
+def _add_memory(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--plot", metavar="FILE", help="also draw a .pdf, .svg or .png file")
+    add("--force", action="store_true", help="replace that file if it exists")
+    add("--steps", type=_positive, metavar="N", help="at most N (default: 131,072, or 1 GiB)")
+    add("--only", nargs="+", metavar="ROW", help="only these rows, such as own auto flashbax")
+    add("--no-resident", dest="resident", action="store_false", help="only stored bytes: quicker")
+    add("--goals", type=int, metavar="K", help="stored goals a step (default: the store's, or 4)")
+    _add_frames(parser)
+
+
+def _add_derive(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--derive",
+        type=_key_and_name,
+        action="append",
+        default=[],
+        metavar="KEY=MODULE:NAME",
+        help="the function of a derived key of obs, or KEY=None to leave it out; may be repeated",
+    )
+
+
+def _add_selection(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("choosing episodes").add_argument
+    add("--ids", type=int, nargs="+", metavar="ID", help="only these")
+    add("--lane", type=int, help="only those of this lane")
+    add("--min-length", type=int, default=0, metavar="N", help="only those of N steps or more")
+    add("--min-return", type=float, metavar="R", help="only those with a return of R or more")
+    add("--ending", choices=("terminated", "truncated"), help="only those that ended so")
+    add("--sort", choices=_SORT_KEYS, default="id", help="the order (default: id)")
+    add("--reverse", action="store_true", help="largest first")
+    add("-n", "--limit", type=_positive, metavar="N", help="only the first N, in that order")
+
+
+def _key_and_name(text: str) -> tuple[str, str]:
+    key, _, name = text.rpartition("=")
+    if not key or not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=MODULE:NAME")
+    return key, name
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

@@ -1,0 +1,83 @@
+"""The commands that make a new store: `import` and `copy`."""
+
+import argparse
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from stitcher.cli._choosing import functions
+from stitcher.cli._printing import print_json, print_lines
+
+if TYPE_CHECKING:
+    from stitcher.cli._new_store import NewStore
+
+# The options of `datasets.read` that take any number of names, and those that take one.
+TREES = {
+    "obs": "the observations",
+    "action": "the actions",
+    "reward": "the rewards; with no NAME, zeros",
+    "goal": "the goal that the agent was given",
+    "extras": "other arrays to keep",
+    "next_obs": "the next observation, at every row",
+    "final_obs": "the next observation, at rows with a flag",
+}
+FLAGS = {
+    "terminated": "the flag of a step that reached a terminal state",
+    "truncated": "the flag of a step after which the episode was cut off",
+}
+
+
+def import_(args: argparse.Namespace) -> None:
+    from stitcher import datasets
+    from stitcher.cli._new_store import check_target, new_store
+
+    target = check_target(args.target, args.path)
+    options = {name: getattr(args, name) for name in (*TREES, *FLAGS)}
+    settings = {
+        "autoreset": "same_step",
+        "pack": "auto" if args.pack == "auto" else None,
+        "chunk_steps": args.chunk_steps,
+    }
+    with (
+        contextlib.closing(datasets.read(args.path, args.format, **options)) as episodes,
+        new_store(target, settings, "Importing", None, progress=not args.quiet) as store,
+    ):
+        for episode in episodes:
+            store.add(episode)
+        if not store.episodes:
+            raise ValueError(f"{args.path} holds no episode, so no store was made.")
+    _report(args, store, {}, [])
+
+
+def copy(args: argparse.Namespace) -> None:
+    from stitcher.cli._copying import Chosen, settings_of
+    from stitcher.cli._new_store import check_target, new_store
+
+    target, derive = check_target(args.target, args.path), functions(args.derive)
+    chosen = Chosen(args, derive)
+    settings, notes = settings_of(chosen.stores(), args)
+    settings["derive"] = {key: x for key, x in derive.items() if x is not None} or None
+    with new_store(target, settings, "Copying", chosen.steps, progress=not args.quiet) as store:
+        for episode in chosen:
+            with chosen.skipping(episode.store, episode.id):
+                store.add(episode)
+        if not store.episodes:
+            raise chosen.nothing_to_copy()
+    damaged = chosen.damaged()
+    if damaged:
+        notes.append(f"Skipped {len(damaged):,} damaged episodes: {' '.join(map(str, damaged))}")
+    if chosen.evicted:
+        notes.append(f"Skipped {chosen.evicted:,} episodes that the writer evicted meanwhile.")
+    _report(args, store, {"damaged_episodes": damaged, "evicted_episodes": chosen.evicted}, notes)
+
+
+def _report(
+    args: argparse.Namespace, store: "NewStore", more: dict[str, Any], notes: list[str]
+) -> None:
+    nbytes, load = store.stored_bytes, store.arguments()
+    if args.json:
+        counts = {"episodes": store.episodes, "steps": store.steps, "stored_bytes": nbytes}
+        print_json({"target": args.target, **counts, "arguments": load, **more, "notes": notes})
+        return
+    wrote = f"Wrote {store.episodes:,} episodes of {store.steps:,} steps to {args.target}"
+    print_lines(f"{wrote}, in {nbytes / store.steps:,.1f} bytes a step.")
+    print_lines("\n".join([f"To load or resume it, give EpisodeBuffer: {load}", *notes]))

@@ -1,0 +1,122 @@
+"""Writes episodes to a new store, which appears in one step or not at all."""
+
+import contextlib
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from stitcher._src.api.buffer import EpisodeBuffer
+from stitcher._src.base.segment import Segment
+from stitcher._src.inspect.episode import Episode
+from stitcher._src.inspect.summary import read_summary
+from stitcher._src.packing.parts import Packing
+from stitcher._src.packing.source import source
+from stitcher._src.write.stitching import MAX_TIME
+from stitcher.cli._printing import printable
+from stitcher.export._exporting import _sync, staged
+from stitcher_storage import local_path, locate
+
+_LEAST_STEPS = 2**15  # A smaller capacity would cut the longest chunks short.
+_USUAL_STEPS = 2**18
+
+
+class NewStore:
+    """A buffer on disk that evicts nothing, and counts of what was added to it.
+
+    Args:
+        settings: Arguments of `EpisodeBuffer`.
+        steps: About how many there will be, if that is known. It sets the size of the files.
+    """
+
+    def __init__(
+        self, folder: Path, settings: dict[str, Any], steps: int | None, bar: "tqdm[Any]"
+    ) -> None:
+        self._folder, self._settings, self._bar = folder, settings, bar
+        self._capacity = _USUAL_STEPS if steps is None else max(steps, _LEAST_STEPS)
+        self._buffer = EpisodeBuffer(self._capacity, path=folder, **settings)
+        self.episodes = self.steps = self.stored_bytes = 0
+
+    def add(self, episode: Episode | Segment) -> None:
+        steps = len(episode if isinstance(episode, Episode) else episode.terminated)
+        rows = self.steps + steps + self.episodes + 1  # Each final observation may take one.
+        if rows > MAX_TIME:
+            raise ValueError(f"One store takes {MAX_TIME:,} steps of episodes. Choose fewer.")
+        if rows > self._capacity:  # From the start, it would cost each array an index of 64 kB.
+            self.close()
+            self._capacity = MAX_TIME
+            self._buffer = EpisodeBuffer(MAX_TIME, path=self._folder, resume=True, **self._settings)
+        self._buffer.add_episode(episode, timeout=None)
+        self.episodes, self.steps = self.episodes + 1, self.steps + steps
+        self._bar.update(steps)
+
+    def close(self) -> None:
+        self._buffer.close(timeout=None)
+
+    def arguments(self) -> str:
+        """As Python, those with which an `EpisodeBuffer` takes all of the store."""
+        autoreset, pack, derive = (self._settings.get(x) for x in ("autoreset", "pack", "derive"))
+        text = f"capacity={self._buffer.stats().steps}, autoreset={autoreset!r}"
+        text += f", pack={_source(pack)}" * bool(pack)
+        functions = ", ".join(f"{key!r}: ..." for key in derive or ())
+        return text + f", derive={{{functions}}}" * bool(derive)
+
+
+def check_target(name: str, source: str) -> Path:
+    """Refuses a folder that could not become the store, before any work is done."""
+    if not name:
+        raise ValueError("The new store's path is empty. Name a new folder.")
+    target, source = Path(os.path.realpath(local_path(name))), source.removeprefix("file://")
+    if source and target.is_relative_to(os.path.realpath(Path(source).expanduser())):
+        raise ValueError(f"{name} is the source or lies inside it. Choose a folder elsewhere.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileExistsError(f"{name} already exists. Delete it first, or choose another name.")
+    if target.is_mount() or target == Path.cwd():
+        raise ValueError(f"{name} is in use, and cannot be replaced. Name a new folder in it.")
+    return target
+
+
+@contextlib.contextmanager
+def new_store(
+    target: Path, settings: dict[str, Any], title: str, steps: int | None, *, progress: bool
+) -> Iterator[NewStore]:
+    """The store is at `target` if the block ends well, and nowhere if not."""
+    with _published(target) as folder, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default", UserWarning)
+        with (
+            tqdm(desc=title, total=steps, unit="step", disable=not progress) as bar,
+            contextlib.closing(NewStore(folder, settings, steps, bar)) as store,
+        ):
+            yield store
+        store.stored_bytes = read_summary(locate(folder)).stats.stored_bytes
+    for warning in caught:
+        print("stitcher: warning:", printable(str(warning.message)), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _published(target: Path) -> Iterator[Path]:
+    """`staged`, which here may replace an empty folder, and takes back the folders that it made."""
+    made = [parent for parent in target.parents if not parent.exists()]
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".writing-", dir=target.parent) as scratch:
+            with staged(Path(scratch, "store")) as folder:
+                yield folder
+            Path(scratch, "store").rename(target)  # It fails if that is not empty by now.
+        _sync(target.parent)
+    except BaseException:
+        for parent in made:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+        raise
+
+
+def _source(pack: Any) -> str:
+    if isinstance(pack, dict):
+        return "{" + ", ".join(f"{key!r}: {_source(x)}" for key, x in pack.items()) + "}"
+    return source(pack) if isinstance(pack, Packing) else repr(pack)

@@ -1,0 +1,74 @@
+"""The commands that say what steps would cost."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stitcher.cli._printing import print_json, print_lines
+
+if TYPE_CHECKING:
+    from stitcher._src.inspect.frame_files import Frames
+
+
+def advise(args: argparse.Namespace) -> None:
+    import stitcher
+    from stitcher._src.inspect.advice_samples import SAMPLE_BYTES, SAMPLE_STEPS
+    from stitcher._src.inspect.frame_files import read_frames
+
+    file, reading = Path(args.path).expanduser(), None
+    if file.is_file() or (file.suffix.lower() in (".npy", ".npz") and not file.is_dir()):
+        frames = read_frames(
+            file, key=args.key, lane_axis=args.lane_axis, steps=SAMPLE_STEPS, nbytes=SAMPLE_BYTES
+        )
+        advice = stitcher.advise(frames.array, lane_axis=frames.lane_axis, progress=not args.quiet)
+        reading = _reading(frames)
+    elif args.key is not None or args.lane_axis is not None:
+        raise ValueError("--key and --lane-axis are for a .npy or .npz file, not for a store.")
+    else:
+        advice = stitcher.advise(stitcher.open(args.path), progress=not args.quiet)
+    if args.json:
+        print_json(advice.to_json() | {"reading": reading})
+    else:
+        print_lines(f"{reading}\n{advice}" if reading else str(advice))
+
+
+def memory(args: argparse.Namespace) -> None:
+    from stitcher.memory import measure
+
+    plot = args.plot and _plot_file(args.plot, force=args.force)
+    options = {x: getattr(args, x) for x in ("steps", "only", "resident", "goals", "key")}
+    report = measure(args.path, lane_axis=args.lane_axis, progress=not args.quiet, **options)
+    if args.json:
+        print_json(report.to_json())
+    else:
+        print_lines(str(report))
+    if plot:
+        report.save_plot(plot)
+
+
+def _plot_file(name: str, *, force: bool) -> Path:
+    """Checks now what would otherwise fail after minutes of measuring."""
+    import stitcher.plots  # noqa: F401  # It says what to install.
+    from stitcher_storage import local_path
+
+    file = local_path(name)
+    if file.suffix.lower() not in (".pdf", ".svg", ".png"):
+        raise ValueError(f"{file} must end in .pdf, .svg or .png.")
+    if not file.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {file.parent} for the plot. Make it first.")
+    if file.exists() and not force:
+        raise FileExistsError(f"{file} exists. Name another file, or pass --force.")
+    return file
+
+
+def _reading(frames: "Frames") -> str:
+    """How a file's frames were read, and how to change that."""
+    steps, *rest = frames.shape
+    count = rest.pop(0) if frames.lane_axis else 1
+    lanes = "one lane" if count == 1 else f"{count:,} lanes"
+    change = "If axis 1 counts environments, pass --lane-axis."
+    if frames.lane_axis:
+        change = "If axis 1 is part of a frame, pass --no-lane-axis."
+    name = "the file" if frames.key is None else repr(frames.key)
+    other = "" if frames.key is None else " For another array, pass --key."
+    return f"Read {name} as {steps:,} steps of {lanes}, in frames of {tuple(rest)}. {change}{other}"

@@ -1,0 +1,70 @@
+"""Who is measured, and how each is set up."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib.util import find_spec
+
+from stitcher import _own_settings
+from stitcher._src.base import trees
+from stitcher._src.base.arrays import Key
+from stitcher._src.index.schema import Field, Schema
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.inspect.advice import Advice
+from stitcher.memory._ours import Setup
+from stitcher.memory._peers import PEERS
+from stitcher.memory._report import Row
+
+OURS = "episode-stitcher"
+PACKINGS = ("none", "own", "auto", "advised")
+NAMES = (*PACKINGS, *PEERS)
+
+
+def contenders(
+    names: list[str], store: Snapshot | None, goals: int | None, advise: Callable[[], Advice]
+) -> Iterator[tuple[Row, Setup | str | None]]:
+    """A row to fill in for each, and what to run for it, if it can be run."""
+    plain = Setup(None, None, goals, _goal_key(store.schema) if store else None)
+    for name in names:
+        if peer := PEERS.get(name):
+            row = Row(name=name, library=peer.package, settings=peer.settings)
+            lacking = replace(row, missing=f"not installed: pip install {peer.package}")
+            yield (row, name) if find_spec(peer.module) else (lacking, None)
+            continue
+        if name == "own" and store:
+            setup, text = _own(store, plain)
+        elif name == "advised":
+            try:
+                advice = advise()
+            except ValueError as error:
+                yield Row(name=name, library=OURS, settings="", missing=str(error)), None
+                continue
+            setup = replace(plain, pack=advice.pack, chunk_steps=advice.chunk_steps)
+            text = "what `stitcher advise` prints"
+        else:
+            setup = replace(plain, pack="auto" if name == "auto" else None)
+            text = f"pack={setup.pack!r}"
+        text += f", chunk_steps={setup.chunk_steps}" * bool(setup.chunk_steps)
+        yield Row(name=name, library=OURS, settings=text), setup
+
+
+def _own(store: Snapshot, plain: Setup) -> tuple[Setup, str]:
+    """For an `"auto"` leaf, that is the plan which the store has."""
+    obs = store.schema.obs
+    pairs = zip(trees.paths(obs.build(obs.leaves)), obs.leaves, strict=True)
+    packings = {keys: leaf.packing for (keys, _), leaf in pairs if leaf.packing}
+    text = "the store's packing" if packings else "no packing, as in the store"
+    text += ", which is lossy" * (not all(x.lossless for x in packings.values()))
+    pack, steps = _own_settings.nested(packings), _own_settings.chunk_steps(store)
+    return replace(plain, pack=pack, chunk_steps=steps), text
+
+
+def _goal_key(schema: Schema) -> Key | None:
+    """The key of `obs` that the store's goal is like. A buffer packs the two alike."""
+
+    def kind(field: Field) -> object:
+        return [(leaf.shape, leaf.dtype, leaf.auto or leaf.packing) for leaf in field.leaves]
+
+    keys = trees.keys(schema.obs.build(schema.obs.leaves))
+    if not schema.goal.leaves or schema.goal.description == schema.obs.description:
+        return None
+    return next((key for key in keys if kind(schema.obs.part(key)) == kind(schema.goal)), None)

@@ -1,0 +1,137 @@
+"""An `EpisodeBuffer` in RAM, as a contender."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from stitcher._src.api.buffer import EpisodeBuffer
+from stitcher._src.base import trees
+from stitcher._src.base.arrays import DType, HostArray, Ints, Key, PyTree
+from stitcher._src.base.ranges import expand
+from stitcher._src.base.segment import Segment
+from stitcher._src.device import allocator
+from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.index.schema import Schema
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.inspect.summary import read_summary
+from stitcher._src.relabel.hindsight import Hindsight
+from stitcher._src.relabel.relabeler import Remaps
+from stitcher.memory._steps import FINAL_ROW, REMAPS, TERMINATED, Steps
+from stitcher_storage import locate
+
+_DEFAULT_CHUNK_STEPS = 128  # The most, for large rows.
+
+
+def _never_called(*arguments: Any) -> Any:
+    raise AssertionError("Nothing is sampled.")
+
+
+@dataclass(frozen=True, eq=False)
+class _Goals(Hindsight):
+    """Stores the goals that the steps came with, or else `k` future ones. It runs no user's code.
+
+    Attributes:
+        known: `[length, lanes, k]`.
+    """
+
+    known: HostArray | None = None
+
+    @property
+    def remap_dtype(self) -> DType | None:
+        return super().remap_dtype if self.known is None else self.known.dtype
+
+    def check_schema(self, schema: Schema) -> None:
+        return
+
+    def draw_remaps(
+        self, snapshot: Snapshot, episodes: EpisodeRanges, first_row: Ints, seed: int
+    ) -> Iterator[Remaps]:
+        if self.known is None:
+            return super().draw_remaps(snapshot, episodes, first_row, seed)
+        which, time = expand(first_row, episodes.stop)
+        return iter([Remaps(self.known[time % len(self.known), episodes.lane[which]])])
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The arguments of a buffer.
+
+    Attributes:
+        goals: How many to store for each step. `None` stores those of the steps, if any.
+        goal_key: The key of `obs` whose packing a goal gets, if it is like that part.
+    """
+
+    pack: PyTree
+    chunk_steps: int | None
+    goals: int | None
+    goal_key: Key | None
+
+
+class Ours:
+    """Makes one buffer after another, of the same steps."""
+
+    def __init__(self, steps: Steps, setup: Setup) -> None:
+        self._steps, self._setup = steps, setup
+        self._packed: dict[tuple[int, int], Segment] = {}
+        self._buffer: EpisodeBuffer | None = None
+
+    def start(self, length: int) -> None:
+        steps, setup, known = self._steps, self._setup, None
+        if setup.goals is None and REMAPS in steps.columns:
+            known = steps.whole(REMAPS)
+        k = setup.goals or 0 if known is None else known.shape[-1]
+        goals = _Goals(_never_called, known, achieved=setup.goal_key, k=k or 1, remaps=bool(k))
+        # A chunk is at most an eighth of the capacity, and must not be shorter than in a real run.
+        least = 8 * max(setup.chunk_steps or 0, _DEFAULT_CHUNK_STEPS)
+        self._buffer = EpisodeBuffer(
+            max(length, least) * steps.lanes,
+            autoreset="same_step",
+            relabel=goals,
+            pack=setup.pack,
+            chunk_steps=setup.chunk_steps,
+        )
+
+    def add(self, start: int, stop: int) -> None:
+        assert self._buffer is not None
+        segment = self._packed.get((start, stop)) or self._segment(start, stop)
+        # Packing is slow on a CPU, so it is done once. "auto" plans from a first that is raw.
+        if self._setup.pack and start and (start, stop) not in self._packed:
+            segment = self._packed[start, stop] = jax.device_get(self._buffer.pack(segment))
+        self._buffer.add(segment, copy=False)
+        self._buffer.wait()
+
+    def finish(self) -> None:
+        assert self._buffer is not None
+        self._buffer.truncate()  # Running episodes have no goals yet.
+
+    def release(self) -> object:
+        """Gives the buffer away, closed, so that its writer's working memory is free."""
+        buffer, self._buffer = self._buffer, None
+        assert buffer is not None
+        buffer.close()
+        allocator.give_back()
+        return buffer
+
+    def stored_bytes(self, scratch: Path) -> int:
+        """As files, where no row waits uncompressed for its chunk to fill."""
+        assert self._buffer is not None
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            self._buffer.save(folder)
+            return read_summary(locate(folder)).stats.stored_bytes
+
+    def _segment(self, start: int, stop: int) -> Segment:
+        steps = self._steps
+
+        def tree(field: str, read: Any = steps.read) -> PyTree:
+            structure = trees.flatten(trees.stand_in(steps.trees[field]))[1]
+            return structure.unflatten(read(name, start, stop) for name in steps.leaves[field])
+
+        flags = steps.read(TERMINATED, start, stop), steps.done(start, stop)
+        fields = {field: tree(field) for field in steps.trees}
+        segment = Segment(terminated=flags[0], truncated=flags[1], **fields)
+        has_finals = FINAL_ROW in steps.columns
+        return replace(segment, final_obs=tree("obs", steps.final)) if has_finals else segment

@@ -1,0 +1,122 @@
+"""What `measure` found, as a table, as JSON and as a plot."""
+
+import os
+import textwrap
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+RAW = "raw"
+METHOD = {
+    "steps": "Every contender gets the same raw steps: episodes in a random order, end to end. A "
+    "peer that does not compress gets only their first 64 MiB, since values do not matter to it.",
+    "raw": "All leaves and final observations, as plain arrays.",
+    "stored": "For stitcher, the shard files of a store that holds each step once: all leaves, "
+    "final observations, goals, episodes and indexes. For a peer, its arrays or compressed items. "
+    "Peers store no goals and, but for SB3 HER, no final observations.",
+    "resident": "In a new process, on the CPU: what a large buffer adds to resident memory, less "
+    "what a small one adds, over the steps between them. So no fixed cost counts. These buffers "
+    "replay the steps in laps. No chunk holds a step twice, so that does not help compression.",
+    "noise": "Resident is measured twice. This is half the difference, and at least 512 KiB over "
+    "the steps between the two buffers. It leaves out the error of taking a sample.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One way to keep the steps. Sizes are bytes a step, or `None` if they were not measured.
+
+    Attributes:
+        name: `"raw"`; a packing of ours: `"none"`, `"own"`, `"auto"` or `"advised"`; or a peer.
+        library: The package, or `None` for raw.
+        settings: How it was set up.
+        stored: What its chunks or arrays take.
+        resident: What each further step adds to a process's memory.
+        noise: How far `resident` may be off.
+        resident_steps: The sizes of the two buffers that `resident` is the slope between.
+        missing: Why a size was not measured.
+    """
+
+    name: str
+    library: str | None
+    settings: str
+    stored: float | None = None
+    resident: float | None = None
+    noise: float | None = None
+    resident_steps: tuple[int, int] | None = None
+    missing: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"stitcher, {self.name}" if self.library == "episode-stitcher" else self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Bytes a step, for each way to keep some steps. `print` gives a table.
+
+    Attributes:
+        source: Where the steps came from.
+        steps: How many different ones were used.
+        lanes: How many lanes they were laid out in.
+        rows: Each `Row`, by its name.
+        notes: What was assumed or left out, as sentences.
+        versions: Of Python and of the packages.
+    """
+
+    source: str
+    steps: int
+    lanes: int
+    rows: dict[str, Row]
+    notes: tuple[str, ...]
+    versions: dict[str, str]
+
+    def to_json(self) -> dict[str, Any]:
+        """All attributes, with `rows` as a list, and the `method`."""
+        rows = list(map(asdict, self.rows.values()))
+        return asdict(self) | {"rows": rows, "unit": "bytes a step", "method": METHOD}
+
+    def plot(self) -> "Figure":
+        """A Matplotlib figure, one column of a paper wide. It leaves out rows with no size."""
+        from stitcher.memory._plot import draw
+
+        return draw(self)
+
+    def save_plot(self, file: str | os.PathLike[str]) -> None:
+        """Writes `plot` with TrueType fonts, since publishers refuse Matplotlib's usual Type 3.
+
+        Args:
+            file: It ends in `.pdf`, `.svg` or `.png`.
+        """
+        figure = self.plot()
+        import matplotlib
+
+        with matplotlib.rc_context({"pdf.fonttype": 42}):
+            figure.savefig(Path(file).expanduser(), dpi=300)
+
+    def __str__(self) -> str:
+        raw = self.rows[RAW].stored or 0
+        cells = [["bytes a step", "stored", "raw / stored", "resident", "noise", ""]]
+        for row in self.rows.values():
+            ratio = f"{raw / row.stored:,.1f}x" if row.stored else ""
+            sizes = map(number, (row.stored, row.resident, row.noise))
+            text = "; ".join(filter(None, [row.settings * bool(row.stored), row.missing]))
+            cells.append([row.label, next(sizes), ratio, *sizes, text])
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        table = (
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, sizes, widths[1:]), text]).rstrip()
+            for name, *sizes, text in cells
+        )
+        head = f"{self.steps:,} steps of {self.source}"
+        notes = (textwrap.fill(x, 100, break_long_words=False) for x in self.notes)
+        return "\n".join([head, "", *table, "", *notes]).rstrip()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def number(size: float | None) -> str:
+    return "" if size is None else f"{size:,.{int(abs(size) < 99.95)}f}"

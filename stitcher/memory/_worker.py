@@ -1,0 +1,139 @@
+"""Measures one contender. `main` runs it in a process that holds no other."""
+
+import os
+import pickle
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stitcher.memory._peers import PEERS, Library
+from stitcher.memory._resident import held
+from stitcher.memory._steps import Steps
+
+if TYPE_CHECKING:
+    from stitcher.memory._ours import Ours, Setup
+
+GROWTH_BYTES = 2**26  # What the larger buffer should hold, to stand out from the allocator's noise.
+_LEAST_SEGMENTS = 8
+_NOISE_BYTES = 2**19  # Two readings may agree by chance, so no less is claimed.
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to measure.
+
+    Attributes:
+        contender: A `Setup` of ours, or a peer's name.
+        seconds: About the most that filling the larger buffer may take.
+    """
+
+    steps: Steps
+    contender: "Setup | str"
+    scratch: Path
+    resident: bool
+    seconds: float
+
+
+class _Theirs:
+    """A peer, with the methods of `Ours`."""
+
+    _library: Library
+
+    def __init__(self, steps: Steps, name: str) -> None:
+        self._steps, self._make = steps, PEERS[name].make
+
+    def start(self, length: int) -> None:
+        self._library = self._make(self._steps.as_bytes(0, 1), length)
+
+    def add(self, start: int, stop: int) -> None:
+        self._library.add(self._steps.as_bytes(start, stop))
+        self._library.settle()
+
+    def finish(self) -> None:
+        return
+
+    def stored_bytes(self, scratch: Path) -> int:
+        return self._library.stored_bytes()
+
+    def release(self) -> object:
+        return vars(self).pop("_library")
+
+
+def run(job: Job) -> dict[str, Any]:
+    """The fields of a `Row` that are measured."""
+    steps, length = job.steps, job.steps.length
+    contender: Ours | _Theirs
+    if isinstance(job.contender, str):
+        contender = _Theirs(steps, job.contender)
+        if not PEERS[job.contender].compresses:  # Its bytes do not depend on the values.
+            fits = GROWTH_BYTES // (steps.step_bytes * steps.lanes * steps.segment_length)
+            length = min(length, max(fits, 2) * steps.segment_length)
+    else:
+        from stitcher.memory import _ours
+
+        contender = _ours.Ours(steps, job.contender)
+    _fill(contender, steps, length)
+    stored = contender.stored_bytes(job.scratch) / (length * steps.lanes)
+    contender.release()
+    result: dict[str, Any] = {"stored": stored}
+    if job.resident:
+        result |= _resident(contender, job, stored)
+    return result
+
+
+def _resident(contender: "Ours | _Theirs", job: Job, stored: float) -> dict[str, Any]:
+    """What a large buffer adds to the process beyond a small one, so that no fixed cost counts.
+
+    None is freed meanwhile: the next would reuse its pages, and seem smaller than it is.
+    """
+    steps, segment = job.steps, job.steps.segment_length
+    seconds = statistics.median(_fill(contender, steps, 4 * segment))
+    contender.release()
+    wanted = GROWTH_BYTES / (stored * segment * steps.lanes)
+    segments = max(int(min(wanted, job.seconds / seconds)), _LEAST_SEGMENTS)
+    small, large = segments // 4 * segment, segments * segment
+    kept, sizes = [], []
+    for length in (small, small, large, large, small):  # The first takes up what is free by now.
+        _fill(contender, steps, length)
+        kept.append(contender.release())
+        sizes.append(held())
+    grown = [after - before for before, after in pairwise(sizes)]
+    more = (large - small) * steps.lanes
+    up, down = (grown[1] - grown[0]) / more, (grown[2] - grown[3]) / more
+    return {
+        "resident": (up + down) / 2,
+        "noise": max(abs(up - down) / 2, _NOISE_BYTES / more),
+        "resident_steps": (small * steps.lanes, large * steps.lanes),
+    }
+
+
+def _fill(contender: "Ours | _Theirs", steps: Steps, length: int) -> list[float]:
+    """A new buffer with `length` steps a lane, lap after lap. Gives the seconds of each `add`."""
+    contender.start(length)
+    seconds = []
+    for start, stop in _segments(steps, length):
+        before = time.perf_counter()
+        contender.add(start, stop)
+        seconds.append(time.perf_counter() - before)
+    contender.finish()
+    return seconds
+
+
+def _segments(steps: Steps, length: int) -> Iterator[tuple[int, int]]:
+    start = 0
+    while length:
+        stop = min(start + min(steps.segment_length, length), steps.length)
+        yield start, stop
+        start, length = stop % steps.length, length - (stop - start)
+
+
+def main() -> None:
+    """Replaces the job in a file with its result."""
+    file = Path(sys.argv[1])  # In a private folder, from the process that started this one.
+    file.write_bytes(pickle.dumps(run(pickle.loads(file.read_bytes()))))
+    os._exit(0)  # Some libraries take long to take their buffers apart.
