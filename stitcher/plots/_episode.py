@@ -270,9 +270,9 @@ def _height(image: Pixels, width: float) -> float:
 def _write_below(axes: Axes, goal: str, unlocks: list[str], width: float) -> None:
     lines = [(goal, BLUE)] * bool(goal) + [(text, DARK_ORANGE) for text in unlocks]
     for row, (text, colour) in enumerate(lines):
-        place = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "top"}
-        style = {"fontsize": min(9, width * 110 / len(text)), "color": colour, "parse_math": False}
-        axes.annotate(text, (0, 0), (0, -5 - row * _LINE * 72), **place, **style)
+        place, size = (0, -5 - row * _LINE * 72), min(9, width * 110 / len(text))
+        note = axes.annotate(text, (0, 0), place, "axes fraction", "offset points", va="top")
+        note.set(fontsize=size, color=colour, parse_math=False)
 
 
 def _show(axes: Axes, image: Pixels, title: str, width: float, border: str | None = None) -> None:

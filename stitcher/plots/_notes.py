@@ -48,7 +48,7 @@ class Notes:
         """For each state, its row's goal in words, or "". The final state has the last row's."""
         if not is_small(self._plain, leading=1):
             return [""] * len(steps)
-        leaves, structure = jax.tree.flatten(self._plain)
+        leaves, structure = trees.flatten(self._plain)
         rows = zip(*(x[np.minimum(steps, len(x) - 1)] for x in leaves), strict=True)
         return [f"goal: {goal_name(structure.unflatten(x), self._names, digits=3)}" for x in rows]
 

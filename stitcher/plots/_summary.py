@@ -24,8 +24,10 @@ def goal_summary(summary: GoalSummary) -> Figure:
     goals, rest = most_drawn(summary)
     figure = new_figure(11, max(4.6, 1 + 0.24 * len(goals)))
     figure.suptitle(f"Goals of {summary.rows:,} drawn rows", fontsize=11, color=INK)
-    left, right = figure.subfigures(1, 2)
-    rows, distances = right.subfigures(2, 1, height_ratios=[1, 1.7])
+    grid = figure.add_gridspec(1, 2)
+    left, right = (figure.add_subfigure(grid[i]) for i in range(2))
+    stacked = right.add_gridspec(2, 1, height_ratios=[1, 1.7])
+    rows, distances = (right.add_subfigure(stacked[i]) for i in range(2))
     never = sum(not share for share in summary.goals.values())
     title = "New goals" + (f", and {never:,} more that are never drawn" if never and goals else "")
     others = f"; all other goals have {percent(rest)}" if rest else ""
@@ -42,7 +44,7 @@ def goal_summary(summary: GoalSummary) -> Figure:
     return figure
 
 
-def _percent_tick(share: float, position: int) -> str:
+def _percent_tick(share: float, position: float) -> str:
     return f"{100 * share:g}%"
 
 

@@ -10,7 +10,7 @@ import pytest
 import stitcher
 from helpers import counting, filled, with_masks
 from stitcher.packing import Bits
-from stitcher_storage import decoding
+from stitcher_storage import Array
 
 SWEEP = "stitcher._src.inspect.sweep"
 
@@ -41,14 +41,14 @@ COLUMNS = {
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """How many chunks have been decoded, by the shape of their rows and their leading axes."""
-    decode, counts = decoding.decode, Counter()
+    """How many chunks have been taken from RAM to be decoded, by the kind of their array."""
+    frames, counts = Array._frames, Counter()
 
-    def counted(layout, frames):
-        counts[layout.dtype, layout.row_shape, layout.dims[0]] += len(frames)
-        return decode(layout, frames)
+    def counted(array, chunks):
+        counts[array.layout.dtype, array.layout.row_shape, array.layout.dims[0]] += len(chunks)
+        return frames(array, chunks)
 
-    monkeypatch.setattr(decoding, "decode", counted)
+    monkeypatch.setattr(Array, "_frames", counted)
     return counts
 
 
@@ -84,6 +84,15 @@ def test_what_the_last_action_unlocks_counts(tmp_path):
         assert [e.id for e in episodes[episodes.table(columns=columns)["made"]]] == [0, 2]
         assert episodes.to_pandas(columns=columns)["made"].tolist() == [True, False, True]
     assert buffer.episodes[0].states["mask"][:, 1].tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
+def test_whole_episodes_may_lack_a_final_observation(autoreset):
+    buffer, obs = filled(autoreset=autoreset), np.array([1, 2], np.int32)
+    for final in (None, np.int32(10), None, np.int32(20)):
+        buffer.add_episode(stitcher.Segment(obs, None, obs, obs < 0, final_obs=final))
+    table = buffer.episodes.table({"sum": lambda e: e.states.sum()})
+    assert table["sum"].tolist() == [3, 13, 3, 23]
 
 
 def test_derived_and_planned_leaves_give_columns(tmp_path):
@@ -129,16 +138,13 @@ def test_memory_does_not_grow_with_the_leaf(monkeypatch):
 
 @pytest.mark.slow
 def test_many_short_episodes_are_read_in_a_few_calls(monkeypatch):
-    episodes, decode, calls = (
-        filled(counting(0, 2000, lanes=250), capacity=10**6).episodes,
-        decoding.decode,
-        [],
-    )
-    monkeypatch.setattr(decoding, "decode", lambda *a: calls.append(1) or decode(*a))
+    episodes = filled(counting(0, 2000, lanes=250), capacity=10**6).episodes
+    read, calls = Array.read, []
+    monkeypatch.setattr(Array, "read", lambda *a: calls.append(1) or read(*a))
     table = episodes.table({"final": lambda e: e.states[-1, 0]})
     assert len(episodes) == 100_000
     assert np.array_equal(table["final"], -1 - 1000 * (table["start"] + 4) - table["lane"])
-    assert len(calls) < 1000
+    assert len(calls) < 20
 
 
 def test_a_function_cannot_change_what_the_next_one_reads():

@@ -9,7 +9,11 @@ from helpers import ROOT
 # For each notebook: how many pictures it draws, and some of what it prints.
 EXPECTED = {
     "1_rollout": (2, r"16,384 in 32 lanes.*relabeled rows: (7|8)\d%"),
-    "2_episodes": (3, r"65,536 in 32 lanes.*collect_wood.*image/gif.*IntSlider"),
+    "2_episodes": (
+        6,
+        r"65,536 in 32 lanes.*selected episodes.*image/gif.*no goal ahead.*wake_up"
+        r".*is step \d+ of episode \d+.*IntSlider",
+    ),
     "3_memory": (2, r"\d{3} episodes are identical.*1,\d{3},\d{3} steps take \d\d MB"),
 }
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
@@ -75,7 +76,7 @@ def goal_summary(
             drawn, has_goal = sampler.retry(attempt)
         (batch,) = deliver([drawn], request, relabel)
         assert isinstance(batch, Batch)
-        found = jax.device_get(_describe(batch, has_goal, relabel, counts.are_ids))
+        found = _describe(batch, has_goal, relabel, counts.are_ids)
         counts.add(jax.tree.map(partial(_head, rows - first), found))
     return counts.summary(rows, all_ids)
 
@@ -133,8 +134,8 @@ def _describe(batch: Batch, has_goal: Mask, relabel: Relabeler, are_ids: bool) -
         goal, reached = programs.run(_at_goal, batch, relabel, are_ids)
     else:
         goal, reached = _at_goal(jax.device_get(batch), relabel, are_ids)
-    own = jax.device_get((batch.relabeled, has_goal, batch.index, batch.goal_index))
-    return ScoredGoals(*own, goal, batch.reward, reached)
+    found: PyTree = batch.relabeled, has_goal, batch.index, batch.goal_index, goal, batch.reward
+    return ScoredGoals._make(jax.device_get((*found, reached)))
 
 
 def _at_goal(batch: Batch, relabel: Relabeler, are_ids: bool) -> tuple[PyTree, PyTree]:
@@ -149,7 +150,7 @@ def _at_goal(batch: Batch, relabel: Relabeler, are_ids: bool) -> tuple[PyTree, P
 
 
 def _without_keys(x: Array) -> Array:
-    return jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
 
 
 def _head(rows: int, x: HostArray) -> HostArray:

@@ -29,7 +29,7 @@ class EpisodeList(list[Episode], Tabular):
     _optional: tuple[str, ...] = ()
 
     @overload
-    def __getitem__(self, index: SupportsIndex) -> Episode: ...
+    def __getitem__(self, index: SupportsIndex) -> Episode: ...  # type: ignore[overload-overlap]
     @overload
     def __getitem__(self, index: slice | Sequence[int] | HostArray) -> "EpisodeList": ...
     def __getitem__(self, index: Any) -> "Episode | EpisodeList":
@@ -39,7 +39,7 @@ class EpisodeList(list[Episode], Tabular):
             return get(index)
         return selection(map(get, positions(index, len(self))), self._optional)
 
-    def __add__(self, other: list[Any]) -> "EpisodeList":
+    def __add__(self, other: list[Any]) -> "EpisodeList":  # type: ignore[override]
         if not isinstance(other, list):
             return NotImplemented
         return selection([*self, *other], self._optional)

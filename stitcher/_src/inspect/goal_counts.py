@@ -34,7 +34,7 @@ def goal_name(goal: PyTree, names: Sequence[str] | None, digits: int | None = No
     leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(goal)]
     is_id = len(leaves) == 1 and leaves[0].shape == () and leaves[0].dtype.kind in "iu"
     if names is not None and is_id and 0 <= leaves[0] < len(names):
-        return names[leaves[0]]
+        return names[int(leaves[0])]
     words = []
     for (keys, _), leaf in zip(trees.paths(goal), leaves, strict=True):
         is_rounded = digits and leaf.dtype.kind == "f"
@@ -53,7 +53,7 @@ class _Distinct:
 
     def add(self, goals: PyTree, goal_index: HostArray) -> None:
         """Counts some goals, with NumPy leaves `[N, ...]`. A large one is named by its state."""
-        leaves, structure = jax.tree.flatten(goals)
+        leaves, structure = trees.flatten(goals)
         for row, (time, lane, _) in enumerate(goal_index.tolist()):
             values = [leaf[row, ...] for leaf in leaves]
             key = hashlib.sha256(b"".join(x.tobytes() for x in values)).digest()
