@@ -120,7 +120,7 @@ def _like_stored(new: PyTree, stored: PyTree, shape: tuple[int, ...]) -> PyTree:
             f"{expected}. It must give the tree and the shapes of the stored reward, with a value "
             "for each agent or objective. It can read those that no goal changes from extras."
         )
-    return jax.tree.structure(stored).unflatten(theirs[keys] for keys in ours)
+    return jax.tree.unflatten(jax.tree.structure(stored), [theirs[keys] for keys in ours])
 
 
 def _one_for_each_row(name: str, result: Array, shape: tuple[int, ...]) -> Array:

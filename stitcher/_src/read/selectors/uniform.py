@@ -1,6 +1,6 @@
 """Picks every row with the same chance."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,8 @@ class UniformSelector(Selector):
         first_times: Sequence[int],
         full: Full | None = None,
     ) -> list[RowDistribution]:
-        kind = _BeforeLaneEnds if full and full.across else _SomeRows
+        across = full and full.across
+        kind: Callable[..., RowDistribution] = _BeforeLaneEnds if across else _SomeRows
         return [
             _AllRows(snapshot, self.unfinished)
             if start == "any" and first == snapshot.oldest_step and not full
@@ -80,7 +81,8 @@ class _SomeRows:
     def count(self, episodes: EpisodeRanges, limit: Ints | None = None) -> Ints:
         """How many rows each episode has, in all or before the time `limit`."""
         low, high = self._bounds(episodes, limit)
-        return np.maximum(high - low, 0)
+        rows: Ints = np.maximum(high - low, 0)
+        return rows
 
     def totals_after(self, positions: Ints) -> Ints:
         """The rows up to the end of the episodes at these rising places in `Snapshot.episodes`."""
