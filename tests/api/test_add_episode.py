@@ -174,7 +174,7 @@ GOOD, LONG = episode(1, 4), episode(2, 60)
         ({"terminated": np.zeros(0), "truncated": None}, "has no rows"),
         ({"action": [1, 2, 3, 4]}, r"action\[0\] is a int"),
         ({"action": np.zeros(4, np.float32)}, "action has dtype float32; expected int32"),
-        ({"obs": GOOD.obs[:, :7]}, r"obs has rows of shape \(7,\); expected \(40,\)"),
+        ({"obs": GOOD.obs[:, :7], "final_obs": None}, r"rows of shape \(7,\); expected \(40,\)"),
         ({"final_obs": GOOD.obs}, r"final_obs has shape \(4, 40\); expected one observation"),
         ({"final_obs": GOOD.final_obs / 2}, "obs has dtype float64; expected int32"),
         ({"extras": {"x": GOOD.reward}}, r"extras\['x'\] is new"),
@@ -193,6 +193,8 @@ def test_other_things_are_refused():
     buffer = of_episodes([GOOD])
     with pytest.raises(TypeError, match="not a list. For several"):  # noqa: RUF043
         buffer.add_episode([GOOD])
+    with pytest.raises(ValueError, match="a segment of one lane"):
+        of_episodes([counting(0, 5, lanes=1)])
     with pytest.raises(ValueError, match="add_episode is being traced"):
         jax.jit(buffer.add_episode)(GOOD)
     buffer.close()

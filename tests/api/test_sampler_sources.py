@@ -67,6 +67,14 @@ def test_rows_are_uniform_whatever_the_lengths_and_repeats():
     assert stats.chisquare(list(counts.values())).pvalue > 1e-3
 
 
+def test_a_pass_counts_chosen_rows_alone():
+    chosen = filled(counting(0, 53)).episodes[[0, 7, 12]]
+    sampler = stitcher.Sampler(chosen)
+    for newest, expected in ((15, chosen), (10, chosen[1:])):
+        rows = [row for x in sampler.passes(4, newest=newest) for row in x.index[:, :2].tolist()]
+        assert sorted(map(tuple, rows)) == sorted(rows_of(expected))
+
+
 def test_goals_come_from_chosen_episodes_alone():
     chosen = filled(counting(0, 33), relabel=FUTURE).episodes[[1, 6]]
     anywhere = stitcher.Hindsight(same_first_column, strategy="random")

@@ -37,7 +37,7 @@ def test_every_public_name_is_documented():
 
 def public_callables():
     """The functions and classes that users call, and the methods of those classes."""
-    modules = ("", ".craftax", ".export", ".packing", ".plots", ".rollouts")
+    modules = ("", ".craftax", ".datasets", ".export", ".memory", ".packing", ".plots", ".rollouts")
     values = [stitcher.buffer.InJit, stitcher.episodes.Collection]
     for module in (importlib.import_module(f"stitcher{name}") for name in modules):
         values += filter(callable, (getattr(module, name) for name in module.__all__))

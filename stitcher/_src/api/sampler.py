@@ -27,8 +27,8 @@ class Sampler(Reader):
     `EpisodeBuffer`. A batch's lanes are numbered through the stores, in the order in which they
     were found, and at first by name.
 
-    Unless it is over a buffer, it pickles, for a spawned worker, if its `relabel` and `derive` do.
-    The copy keeps the priorities and the random state, so several copies draw the same batches:
+    Over stores on disk, it pickles, for a spawned worker, if its `relabel` and `derive` do. The
+    copy keeps the priorities and the random state, so several copies draw the same batches:
     give each worker a sampler with its own `seed`.
 
     Args:

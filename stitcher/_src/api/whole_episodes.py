@@ -90,6 +90,7 @@ class WholeEpisode:
         length, ending = _length_and_ending(episode)
         fields = {name: _tree_of_rows(name, getattr(episode, name), length) for name in FIELDS}
         final_obs, state = (_tree_of_rows(x, getattr(episode, x)) for x in ("final_obs", "state"))
+        _check_no_lane(episode)
         _check_final(episode.final_obs, episode.obs)
         return cls(fields, final_obs, state, length, ending)
 
@@ -208,6 +209,16 @@ def _check_length(label: str, x: Array, length: int) -> None:
             f"{label} has shape {x.shape}; expected {length} rows, as terminated has. "
             + "Pass the last observation as final_obs, and the others as obs. " * is_final
             + "Nothing was added."
+        )
+
+
+def _check_no_lane(episode: Segment) -> None:
+    """Columns `[L, 1]` are welcome, but not a rollout's segment of one lane."""
+    leaves = jax.tree.leaves(replace(episode, final_obs=None, state=None))
+    if all(x.shape[1:2] == (1,) for x in leaves) and any(x.shape[2:] for x in leaves):
+        raise ValueError(
+            "Every leaf is [L, 1, ...], so this looks like a segment of one lane. Take that axis "
+            "away, with x[:, 0]. If it belongs to the rows, give the flags as [L]."
         )
 
 

@@ -16,8 +16,8 @@ from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.derived import Derive
 from stitcher._src.read import rereading
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
-from stitcher._src.read.request import BatchSpec
 from stitcher._src.relabel.relabeler import Relabeler, has_own_goals
+from stitcher._src.relabel.trial import check_relabeling
 from stitcher_storage import Evicted
 
 
@@ -34,6 +34,8 @@ class ChosenEpisodes(SnapshotProvider):
 
     An episode that is chosen twice counts once.
     """
+
+    has_gaps = True
 
     def __init__(
         self, choices: Iterable[Choice], relabel: Relabeler | None, derive: Derive
@@ -72,13 +74,6 @@ class ChosenEpisodes(SnapshotProvider):
         assert isinstance(store.name, int)
         return int(self._ids[store.name][position])
 
-    def check_spec(self, spec: BatchSpec) -> None:
-        if spec.window and spec.window.across:
-            raise ValueError(
-                "Window(across=True) follows a lane through time, and chosen episodes have gaps "
-                "between them. Lay them end to end first: add each to a new buffer by add_episode."
-            )
-
     def poll(self) -> None:
         return
 
@@ -97,8 +92,7 @@ def _with_only(choices: Sequence[Choice], relabel: Relabeler | None, derive: Der
     """The snapshot of some choices, with those episodes alone and no running one."""
     whole = with_segment_starts(choices[0].snapshot)
     schema = rereading.reader_schema(whole.schema, relabel, derive)
-    if relabel:
-        relabel.check_schema(schema)
+    check_relabeling(relabel, schema)
     episodes = EpisodeRanges(*np.array([choice.columns for choice in choices], np.int64).T)
     snapshot = replace(
         rereading.without_remaps(whole),

@@ -21,6 +21,7 @@ from stitcher._src.read import rereading
 from stitcher._src.read.pace import pace_for
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.relabel.relabeler import Relabeler, has_own_goals
+from stitcher._src.relabel.trial import check_relabeling
 from stitcher_storage import Commit, Evicted, Folder, Mark, open_arrays
 
 _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
@@ -207,8 +208,7 @@ class StoreFollower(SnapshotProvider):
         schema = rereading.reader_schema(record.schema(), self._relabel, self._derive)
         found = rereading.shared_format(schema) | {"autoreset": record.settings()["autoreset"]}
         if self._shared_format is None:
-            if self._relabel:
-                self._relabel.check_schema(schema)
+            check_relabeling(self._relabel, schema)
             self._shared_format = found
         if found != self._shared_format:
             raise ValueError(

@@ -12,6 +12,7 @@ from stitcher._src.packing.derived import Derive
 from stitcher._src.read import rereading
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.relabel.relabeler import Relabeler, has_own_goals
+from stitcher._src.relabel.trial import check_relabeling
 from stitcher_storage import Evicted
 
 
@@ -34,8 +35,7 @@ class LiveStore(SnapshotProvider):
     def schema_for(self, stored: Schema) -> Schema:
         if (schemas := self._schemas) is None or schemas[0] is not stored:
             ours = rereading.reader_schema(stored, self._relabel, self._derive)
-            if self._relabel:
-                self._relabel.check_schema(ours)
+            check_relabeling(self._relabel, ours)
             schemas = self._schemas = stored, ours
         return schemas[1]
 

@@ -63,12 +63,16 @@ def _jobs(
     lanes = sum(store.snapshot.schema.lanes for store in stores)
     rows = [np.zeros((3, 0), np.int64)]
     for i, (snapshot, _, _) in enumerate(stores):
-        first = max(snapshot.time + (-steps // lanes), spec.first_time(snapshot.oldest_step))
+        newest = 0 if sampler.provider.has_gaps else snapshot.time + (-steps // lanes)
+        first = max(newest, spec.first_time(snapshot.oldest_step))
         time, lane = _rows_from(snapshot, first)
         rows.append(np.array([np.full_like(time, i), time, lane]))
     store, time, lane = np.concatenate(rows, axis=1)
     if not len(time):
         raise sampler.not_ready(spec)
+    if sampler.provider.has_gaps and len(time) > steps:  # Only chosen rows count as steps.
+        kept = time >= np.partition(time, -steps)[-steps]
+        store, time, lane = store[kept], time[kept], lane[kept]
     if request.placement:  # Refuses a last batch that the devices cannot share.
         Placement.of(request.placement.sharding, (len(time) % request.size,))
     size = _padded_size(request, len(time))

@@ -24,7 +24,13 @@ class StoreSnapshot(NamedTuple):
 
 
 class SnapshotProvider(ABC):
-    """Offers the newest snapshot of each of some stores, and never an older one than before."""
+    """Offers the newest snapshot of each of some stores, and never an older one than before.
+
+    Attributes:
+        has_gaps: Whether its snapshots list only some of their stores' episodes.
+    """
+
+    has_gaps = False
 
     @property
     def name(self) -> str:
@@ -65,7 +71,11 @@ class SnapshotProvider(ABC):
 
     def check_spec(self, spec: BatchSpec) -> None:
         """Raises a `ValueError` if such a batch can never be drawn from these stores."""
-        return
+        if self.has_gaps and spec.window and spec.window.across:
+            raise ValueError(
+                "Window(across=True) follows a lane through time, and chosen episodes have gaps "
+                "between them. Lay them end to end first: add each to a new buffer by add_episode."
+            )
 
     def episode_id(self, store: StoreSnapshot, position: int) -> int:
         """That of the episode at a position in the store's `finished` index."""

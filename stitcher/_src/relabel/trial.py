@@ -9,7 +9,14 @@ from stitcher._src.relabel.relabeler import Relabeler, has_one_reward
 from stitcher._src.relabel.transitions import Origin, RowFlags, Transitions, own_goal, to_batch
 
 
-def check_rewards(relabel: Relabeler, schema: Schema) -> None:
+def check_relabeling(relabel: Relabeler | None, schema: Schema) -> None:
+    """Raises a `ValueError` if segments like these cannot be relabeled so."""
+    if relabel:
+        relabel.check_schema(schema)
+        _check_rewards(relabel, schema)
+
+
+def _check_rewards(relabel: Relabeler, schema: Schema) -> None:
     """Raises a `ValueError` unless new rewards have the tree and the shapes of the stored ones.
 
     It traces the user's functions, and runs none. So with `jit=False`, the first batch must tell.

@@ -21,13 +21,13 @@ from stitcher._src.packing.packed import Value, is_packed
 from stitcher._src.packing.parts import Packing
 from stitcher._src.packing.patched import Patched
 from stitcher._src.relabel.relabeler import takes_whole_states
-from stitcher._src.relabel.trial import check_rewards
+from stitcher._src.relabel.trial import check_relabeling
 from stitcher._src.write.pack import leaf_packings
 from stitcher._src.write.settings import AUTO, Settings
 from stitcher._src.write.spot_checks import check_carried, without_derived
 from stitcher_storage.layout import MAX_LANES, MAX_ROW_AXES, MAX_ROW_BYTES
 
-_SKIPPED = "Nothing was added. If you skip this segment, call truncate() before the next."
+_SKIPPED = " If you skip this segment, call truncate() before the next."
 _MISSING_AXIS = (
     "For the steps [T] of one environment, add a lane axis to every leaf: x[:, None]. For one step "
     "of the environments [B], add a time axis: x[None]."
@@ -108,11 +108,11 @@ def validate(
         for leaf, x in zip(schema.derived, derived, strict=True):
             check_carried(leaf.key, leaf.label, x, leaf.checked_recipe(), (steps, lanes))
     except ValueError as error:
-        raise ValueError(f"{error} {_SKIPPED}") from None
+        skipped = "" if schema.whole_episodes else _SKIPPED
+        raise ValueError(f"{error} Nothing was added.{skipped}") from None
     if schema.from_store:
         schema = with_functions(schema.with_structures(structures), settings.functions)
-        if settings.relabel:
-            check_rewards(settings.relabel, schema)
+        check_relabeling(settings.relabel, schema)
     return ValidSegment(schema, steps, SegmentArrays(leaves, state, finals, flags, derived))
 
 
@@ -152,9 +152,7 @@ def _infer(segment: Segment, lanes: int, settings: Settings, with_derived: set[s
     schema = Schema(lanes, fields, state, segment.final_obs is not None, awaits_plans)
     in_goal = "goal" in with_derived or takes_whole_states(settings.relabel)
     schema = with_functions(schema, settings.functions, in_goal=in_goal)
-    if settings.relabel:
-        settings.relabel.check_schema(schema)
-        check_rewards(settings.relabel, schema)
+    check_relabeling(settings.relabel, schema)
     return schema
 
 
@@ -171,6 +169,9 @@ def _match(
         label = "final_" + leaf.label if name == "final_obs" else leaf.label
         _check_array(label, x)
         expected = (*lead, *leaf.shape)
+        if x.shape != expected and schema.whole_episodes:  # Their lane axis is our own.
+            found = x.shape[len(lead) :]
+            raise ValueError(f"{label} has rows of shape {found}; expected {leaf.shape}.")
         if x.shape != expected:
             swapped = x.shape[: len(lead)] == lead[::-1] != lead
             hint = " It looks like [B, T]: swap the first two axes." if swapped else ""
