@@ -25,7 +25,7 @@ def parser() -> argparse.ArgumentParser:
         *,
         data: bool = True,
         slow: bool = True,
-        path: tuple[str, str] = ("PATH", "the folder or URL of a store, or of several"),
+        path: tuple[str, str] = ("path", "the folder or URL of a store, or of several"),
     ) -> argparse.ArgumentParser:
         sub = commands.add_parser(run.__name__.strip("_"), help=help, description=help)
         sub.set_defaults(run=run)
@@ -50,7 +50,7 @@ def parser() -> argparse.ArgumentParser:
 
     command(_reading.verify, "Read the whole store, and list what is damaged.")
 
-    frames = "PATH", "a store, a folder of stores, or a .npy or .npz file of frames"
+    frames = "path", "a store, a folder of stores, or a .npy or .npz file of frames"
     text = "Try packings and chunk lengths on a store, a .npy or a .npz file."
     _add_frames(command(_sizing.advise, text, path=frames))
     text = (
@@ -67,13 +67,13 @@ def parser() -> argparse.ArgumentParser:
     _add_selection(export)
 
     copy = command(_making.copy, "Write chosen episodes to a new store. Damaged ones are skipped.")
-    _add_new_store(copy, "NEW", ("own", "auto", "none"))
+    _add_new_store(copy, "new", ("own", "auto", "none"))
     _add_derive(copy)
     _add_selection(copy)
 
-    source = "SOURCE", "a file, a folder, or the id of a Minari dataset on this machine"
+    source = "source", "a file, a folder, or the id of a Minari dataset on this machine"
     import_ = command(_making.import_, "Make a store of another tool's data set.", path=source)
-    _add_new_store(import_, "STORE", ("auto", "none"))
+    _add_new_store(import_, "store", ("auto", "none"))
     _add_array_names(import_)
     return top
 

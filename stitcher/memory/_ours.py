@@ -84,7 +84,8 @@ class Ours:
         if setup.goals is None and REMAPS in steps.columns:
             known = steps.whole(REMAPS)
         k = setup.goals or 0 if known is None else known.shape[-1]
-        goals = _Goals(_never_called, known, achieved=setup.goal_key, k=k or 1, remaps=bool(k))
+        options: Any = {"achieved": setup.goal_key, "k": k or 1, "remaps": bool(k)}
+        goals = _Goals(_never_called, known, jit=False, **options)  # So it is not traced either.
         # A chunk is at most an eighth of the capacity, and must not be shorter than in a real run.
         least = 8 * max(setup.chunk_steps or 0, _DEFAULT_CHUNK_STEPS)
         self._buffer = EpisodeBuffer(
@@ -93,6 +94,7 @@ class Ours:
             relabel=goals,
             pack=setup.pack,
             chunk_steps=setup.chunk_steps,
+            queue_bytes=2**24,
         )
 
     def add(self, start: int, stop: int) -> None:
@@ -101,8 +103,9 @@ class Ours:
         # Packing is slow on a CPU, so it is done once. "auto" plans from a first that is raw.
         if self._setup.pack and start and (start, stop) not in self._packed:
             segment = self._packed[start, stop] = jax.device_get(self._buffer.pack(segment))
-        self._buffer.add(segment, copy=False)
-        self._buffer.wait()
+        self._buffer.add(segment, copy=False, timeout=None)
+        if not start:
+            self._buffer.wait(None)  # The first may compile, which must not count as a slow fill.
 
     def finish(self) -> None:
         assert self._buffer is not None

@@ -1,10 +1,11 @@
 """Measures one contender. `main` runs it in a process that holds no other."""
 
+import contextlib
 import os
 import pickle
-import statistics
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from stitcher.memory._ours import Ours, Setup
 
 GROWTH_BYTES = 2**26  # What the larger buffer should hold, to stand out from the allocator's noise.
-_LEAST_SEGMENTS = 8
+_LEAST_SEGMENTS, _TRIAL_SEGMENTS = 8, 64
 _NOISE_BYTES = 2**19  # Two readings may agree by chance, so no less is claimed.
 
 
@@ -64,6 +65,14 @@ class _Theirs:
         return vars(self).pop("_library")
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A buffer warns of what would harm training, such as no final_obs. Nothing trains here."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        yield
+
+
+@_quietly()
 def run(job: Job) -> dict[str, Any]:
     """The fields of a `Row` that are measured."""
     steps, length = job.steps, job.steps.length
@@ -92,9 +101,10 @@ def _resident(contender: "Ours | _Theirs", job: Job, stored: float) -> dict[str,
     None is freed meanwhile: the next would reuse its pages, and seem smaller than it is.
     """
     steps, segment = job.steps, job.steps.segment_length
-    seconds = statistics.median(_fill(contender, steps, 4 * segment))
-    contender.release()
     wanted = GROWTH_BYTES / (stored * segment * steps.lanes)
+    trial = max(min(steps.length // segment, int(wanted), _TRIAL_SEGMENTS), 4)
+    seconds = _fill(contender, steps, trial * segment) / (trial - 1)
+    contender.release()
     segments = max(int(min(wanted, job.seconds / seconds)), _LEAST_SEGMENTS)
     small, large = segments // 4 * segment, segments * segment
     kept, sizes = [], []
@@ -106,22 +116,22 @@ def _resident(contender: "Ours | _Theirs", job: Job, stored: float) -> dict[str,
     more = (large - small) * steps.lanes
     up, down = (grown[1] - grown[0]) / more, (grown[2] - grown[3]) / more
     return {
-        "resident": (up + down) / 2,
-        "noise": max(abs(up - down) / 2, _NOISE_BYTES / more),
+        "resident": (mean := (up + down) / 2),
+        "noise": max(abs(up - down) / 2, _NOISE_BYTES / more, stored - mean),
         "resident_steps": (small * steps.lanes, large * steps.lanes),
     }
 
 
-def _fill(contender: "Ours | _Theirs", steps: Steps, length: int) -> list[float]:
-    """A new buffer with `length` steps a lane, lap after lap. Gives the seconds of each `add`."""
+def _fill(contender: "Ours | _Theirs", steps: Steps, length: int) -> float:
+    """A new buffer with `length` steps a lane, lap after lap. Gives the seconds after one `add`."""
     contender.start(length)
-    seconds = []
-    for start, stop in _segments(steps, length):
-        before = time.perf_counter()
+    segments = _segments(steps, length)
+    contender.add(*next(segments))
+    before = time.perf_counter()
+    for start, stop in segments:
         contender.add(start, stop)
-        seconds.append(time.perf_counter() - before)
     contender.finish()
-    return seconds
+    return time.perf_counter() - before
 
 
 def _segments(steps: Steps, length: int) -> Iterator[tuple[int, int]]:

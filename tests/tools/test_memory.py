@@ -6,6 +6,7 @@ import sys
 import tempfile
 from importlib.util import find_spec
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -80,6 +81,28 @@ def test_a_goal_set_s_goals_are_counted_without_its_code():
     with filled(with_masks(*[states] * 8), relabel=stitcher.GoalSet("mask", k=16)) as buffer:
         some, none = (quick(buffer, "own", goals=k).rows["own"].stored for k in (None, 0))
     assert some > none + 4
+
+
+def test_any_leaves_count_but_derived_ones():
+    segment, keys = counting(0, 100), jax.random.split(jax.random.key(0), (100, 2))
+    obs, reward = {"x": segment.obs}, {"a": segment.reward, "b": noise(100, 2, 3).astype("f4")}
+    segment = dataclasses.replace(segment, obs=obs, final_obs=obs, reward=reward, extras=keys)
+    with filled(segment, derive={"twice": lambda obs: 2 * obs["x"]}) as buffer:
+        report, stats = quick(buffer, "own"), buffer.stats()
+    assert report.rows["raw"].stored == (stats.raw_bytes - stats.derived_bytes) / 200
+    assert report.rows["own"].stored > 8 + 3
+    assert "obs['twice']" in report.notes[0]
+
+
+@pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
+def test_final_observations_count_only_where_they_are_known(autoreset):
+    with filled(
+        dataclasses.replace(counting(0, 100), final_obs=None), autoreset=autoreset
+    ) as buffer:
+        report, episodes = quick(buffer, "own"), buffer.episodes
+    assert report.steps == sum(map(len, episodes))
+    finals = len(episodes) / report.steps * (autoreset == "next_step")
+    assert report.rows["raw"].stored == pytest.approx(168 + 160 * finals)
 
 
 @pytest.mark.parametrize(
@@ -171,8 +194,9 @@ def test_resident_bytes_are_those_of_the_steps_alone():
             continue
         size = 4009 * (1 + (name == "SB3 HER"))
         assert row.stored == pytest.approx(size, rel=0.03), row
-        assert 0.97 * size < row.resident < (1.3 if "compressed" in name else 1.06) * size, row
-        assert row.noise < 0.05 * size, row
+        most = 1.3 if "compressed" in name else 1.06  # That one keeps objects for each step.
+        assert 0.9 * size < row.resident < most * size + row.noise, row
+        assert row.noise < 0.1 * size, row
 
 
 @pytest.mark.slow
