@@ -128,10 +128,7 @@ def settings_of(
         settings["pack"] = "auto"
     notes = []
     if any(record["strategy"] for record in records):
-        notes.append(
-            "Stored goals are not copied, so a buffer takes the copy with no relabel=. "
-            "Sampler(path, relabel=...) draws new goals from it."
-        )
+        notes.append("Stored goals are not copied. Any relabel= draws new ones when it samples.")
     if any(snapshot.schema.state.leaves for snapshot in snapshots):
         notes.append("Recurrent states are not copied.")
     return settings, notes

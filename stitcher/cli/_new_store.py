@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +18,7 @@ from stitcher._src.packing.parts import Packing
 from stitcher._src.packing.source import source
 from stitcher._src.write.stitching import MAX_TIME
 from stitcher.cli._printing import printable
-from stitcher.export._exporting import _sync, staged
+from stitcher.export._exporting import staged
 from stitcher_storage import local_path, locate
 
 _LEAST_STEPS = 2**15  # A smaller capacity would cut the longest chunks short.
@@ -100,15 +99,11 @@ def new_store(
 
 @contextlib.contextmanager
 def _published(target: Path) -> Iterator[Path]:
-    """`staged`, which here may replace an empty folder, and takes back the folders that it made."""
+    """`staged`, which here also takes back the folders that it made."""
     made = [parent for parent in target.parents if not parent.exists()]
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".writing-", dir=target.parent) as scratch:
-            with staged(Path(scratch, "store")) as folder:
-                yield folder
-            Path(scratch, "store").rename(target)  # It fails if that is not empty by now.
-        _sync(target.parent)
+        with staged(target, ".writing-", if_empty=True) as folder:
+            yield folder
     except BaseException:
         for parent in made:
             with contextlib.suppress(OSError):

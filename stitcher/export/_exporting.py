@@ -83,18 +83,24 @@ def progress_bar(steps: int, shown: bool) -> Iterator[Advance]:
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
-    """A hidden folder that becomes `target` if the block ends well, and is removed if not."""
-    _refuse_existing(target)
+def staged(target: Path, prefix: str = ".exporting-", *, if_empty: bool = False) -> Iterator[Path]:
+    """A hidden folder that becomes `target` if the block ends well, and is removed if not.
+
+    Args:
+        if_empty: Whether it may take the place of an empty folder. Renaming fails on any other.
+    """
+    if not if_empty:
+        _refuse_existing(target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=target.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as scratch:
         folder = Path(scratch, "export")  # Unlike `scratch`, it has the usual permissions.
         folder.mkdir()
         yield folder
         for parent, _, files in os.walk(folder):
             for name in [*files, "."]:
                 _sync(Path(parent, name))
-        _refuse_existing(target)
+        if not if_empty:
+            _refuse_existing(target)
         folder.rename(target)
     _sync(target.parent)
 

@@ -25,7 +25,7 @@ from stitcher._src.inspect import collection
 from stitcher._src.inspect.advice import Advice, advise
 from stitcher._src.inspect.advice_samples import SAMPLE_STEPS
 from stitcher._src.inspect.episode import Episode
-from stitcher._src.inspect.frame_files import _is_picture, read_frames
+from stitcher._src.inspect.frame_files import is_picture, read_frames
 from stitcher._src.relabel.relabeler import MAX_K
 from stitcher.memory import _worker
 from stitcher.memory._contenders import NAMES, OURS, contenders
@@ -135,7 +135,7 @@ def _open(
         return OfEpisodes(source), text, most, partial(advise, source, progress=False)
     if lane_axis is None:
         x: Any = max(jax.tree.leaves(source), key=np.size, default=0)
-        lane_axis = np.ndim(x) > 2 and not _is_picture(x.shape[1:], x.dtype)
+        lane_axis = np.ndim(x) > 2 and not is_picture(x.shape[1:], x.dtype)
     frames = OfFrames(source, lane_axis=lane_axis)
     lanes = f"{frames.lanes:,} lanes (axis 1)" if lane_axis else "one lane"
     adviser = partial(advise, source, lane_axis=lane_axis, progress=False)

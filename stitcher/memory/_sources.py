@@ -16,10 +16,10 @@ from stitcher._src.base.units import format_bytes
 from stitcher._src.index.remaps import read_remaps
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.advice_samples import (
-    _TYPICAL_ACTIONS,
-    _TYPICAL_LENGTH,
-    _TYPICAL_REWARDS,
     SAMPLE_STEPS,
+    TYPICAL_ACTIONS,
+    TYPICAL_LENGTH,
+    TYPICAL_REWARDS,
 )
 from stitcher._src.inspect.episode import Episode, state_count
 from stitcher.memory._steps import DONE, FINAL, FINAL_ROW, REMAPS, TERMINATED, Steps, write_columns
@@ -168,8 +168,8 @@ class OfFrames(Source):
         self._length, lanes = shape[0], shape[1] if lane_axis else 1
         self.available = self._length * lanes
         note = (
-            f"Frames show no more, so this assumes {_TYPICAL_ACTIONS} actions, rare rewards, and "
-            f"episodes of {_TYPICAL_LENGTH} steps with final observations. A store shows yours."
+            f"Frames show no more, so this assumes {TYPICAL_ACTIONS} actions, rare rewards, and "
+            f"episodes of {TYPICAL_LENGTH} steps with final observations. A store shows yours."
         )
         super().__init__(
             {"obs": trees.describe(frames, "frames"), "action": trees.LEAF, "reward": trees.LEAF},
@@ -186,11 +186,11 @@ class OfFrames(Source):
             start, lane = place // self.lanes * length, place % self.lanes
             runs = {n: np.asarray(x[start : start + length, lane]) for n, x in self._arrays.items()}
             count = min(length, self._length - start)
-            done = (time + 1 + np.arange(count)) % _TYPICAL_LENGTH == 0
+            done = (time + 1 + np.arange(count)) % TYPICAL_LENGTH == 0
             time += count
             yield {n: x.astype(x.dtype.newbyteorder("="), copy=False) for n, x in runs.items()} | {
-                "action": rng.integers(0, _TYPICAL_ACTIONS, count, np.int32),
-                "reward": (rng.random(count) < _TYPICAL_REWARDS).astype(np.float32),
+                "action": rng.integers(0, TYPICAL_ACTIONS, count, np.int32),
+                "reward": (rng.random(count) < TYPICAL_REWARDS).astype(np.float32),
                 DONE: done,
                 TERMINATED: done,
                 FINAL_ROW: np.full(count, -1),

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import stitcher
-from helpers import FUTURE, assert_same_bits, contents, counting, draw, filled
+from helpers import FUTURE, assert_same_bits, contents, counting, draw, filled, pairs, with_masks
 from stitcher import packing
 from stitcher._src.api import whole_episodes
 
@@ -103,6 +103,28 @@ def test_a_store_of_episodes_is_resumed_and_remembers_how_it_is_fed(autoreset, t
         assert_holds(buffer.episodes, episodes)
     assert_holds(stitcher.open(tmp_path), episodes)
     assert stitcher.verify(tmp_path, progress=False).damaged_files == {}
+
+
+def test_episodes_with_no_stored_goals_are_loaded_and_resumed_with_any(tmp_path):
+    of_episodes([episode(1, 3)], path=tmp_path).close()
+    with of_episodes([episode(2, 3)], path=tmp_path, resume=True, relabel=FUTURE) as buffer:
+        batch = draw(buffer)
+    expected = {(i + t, i + g) for i in (100, 200) for g in range(4) for t in range(g)}
+    assert pairs(batch.obs[:, 0], batch.goal[:, 0]) == expected
+    assert stitcher.verify(tmp_path, progress=False).ok
+    assert draw(of_episodes([], load=tmp_path)).goal is None
+
+    of_episodes([episode(1, 3)], path=tmp_path / "goals", relabel=FUTURE).close()
+    with pytest.raises(ValueError, match="written with the strategy 'future'"):
+        of_episodes([], load=tmp_path / "goals")
+
+
+def test_a_loaded_goal_set_counts_its_rarity(tmp_path):
+    episodes = filled(with_masks([set(), {0, 1}], *[[set(), {0}]] * 15)).episodes
+    of_episodes(episodes, path=tmp_path).close()
+    goals = stitcher.GoalSet("mask", rarity=1, fraction=1)
+    batch = draw(of_episodes([], load=tmp_path, relabel=goals), 4096)
+    assert batch.goal[batch.index[:, 0] == 0].mean() == pytest.approx(16 / 17, abs=0.05)
 
 
 def test_a_buffer_of_segments_takes_no_episode():

@@ -22,7 +22,7 @@ from stitcher_storage import floor_pow2
 SAMPLE_BYTES, SAMPLE_STEPS = 2**28, 64  # The most to try, and the least of a lane.
 LONGEST_RUN = 256
 _SAMPLE_ROWS, _EPISODES, _FINALS = 2**14, 512, 256
-_TYPICAL_LENGTH, _TYPICAL_ACTIONS, _TYPICAL_REWARDS = 200, 8, 0.02
+TYPICAL_LENGTH, TYPICAL_ACTIONS, TYPICAL_REWARDS = 200, 8, 0.02
 
 
 @dataclass(frozen=True)
@@ -73,16 +73,16 @@ def take_sample(frames: PyTree, *, lane_axis: bool) -> StoreSample:
         return _of_segment(frames, lane_axis=lane_axis)
     leaves, lanes = _of_trees({"obs": frames}, lane_axis=lane_axis)
     rng, shape = np.random.default_rng(0), leaves[0].runs.shape[:2]
-    action = rng.integers(0, _TYPICAL_ACTIONS, shape, np.int32)
-    reward = (rng.random(shape) < _TYPICAL_REWARDS).astype(np.float32)
+    action = rng.integers(0, TYPICAL_ACTIONS, shape, np.int32)
+    reward = (rng.random(shape) < TYPICAL_REWARDS).astype(np.float32)
     leaves = [replace(leaf, finals=_any_rows(leaf.runs)) for leaf in leaves]
     leaves += [LeafSample(x, (), x, rows) for x, rows in (("action", action), ("reward", reward))]
     assumed = (
-        f"Frames show no more, so this assumes {_TYPICAL_ACTIONS} actions, rare rewards, and "
-        f"episodes of {_TYPICAL_LENGTH} steps with final observations. A Segment shows yours."
+        f"Frames show no more, so this assumes {TYPICAL_ACTIONS} actions, rare rewards, and "
+        f"episodes of {TYPICAL_LENGTH} steps with final observations. A Segment shows yours."
     )
-    lengths = rng.integers(1, 2 * _TYPICAL_LENGTH, _EPISODES)
-    return StoreSample(tuple(leaves), lanes, lengths, 1 / _TYPICAL_LENGTH, {}, (assumed,))
+    lengths = rng.integers(1, 2 * TYPICAL_LENGTH, _EPISODES)
+    return StoreSample(tuple(leaves), lanes, lengths, 1 / TYPICAL_LENGTH, {}, (assumed,))
 
 
 def _of_segment(segment: Segment, *, lane_axis: bool) -> StoreSample:

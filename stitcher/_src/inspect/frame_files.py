@@ -91,10 +91,10 @@ def _has_lanes(frames: Header, beside: Iterable[Shape]) -> bool:
     others = [other for other in beside if other != shape and other[:1] == shape[:1]]
     if len(shape) < 3 or any(other[:2] != shape[:2] for other in others):
         return False
-    return shape[:2] in others or not _is_picture(shape[1:], frames.dtype)
+    return shape[:2] in others or not is_picture(shape[1:], frames.dtype)
 
 
-def _is_picture(shape: Shape, dtype: DType) -> bool:
+def is_picture(shape: Shape, dtype: DType) -> bool:
     def are_sides(height: int, width: int) -> bool:
         return min(height, width) >= 32 and max(height, width) <= 2 * min(height, width)
 

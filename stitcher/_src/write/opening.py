@@ -1,7 +1,7 @@
 """Starts a `Stitcher`: new in RAM, new on disk, or from a store that exists. And saves one."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -10,6 +10,7 @@ from stitcher._src.base.random_stream import Purpose, RandomStream
 from stitcher._src.device.deriving import check_all_given, check_unchanged, with_functions
 from stitcher._src.index.checkpoint import roll_back
 from stitcher._src.index.loading import with_episodes
+from stitcher._src.index.names import REMAPS
 from stitcher._src.index.record import Record, attributes
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
@@ -102,7 +103,9 @@ def _starting_point(
     if commit and _has_steps(commit):
         record = Record(commit, folder)
         stored = record.schema()
-        settings.check_continues(record.settings())
+        settings.check_continues(
+            record.settings(), any_goals=_takes_any_goals(stored, commit.arrays)
+        )
         check_all_given(schema := _with_functions(stored, settings))
         if stored.derived:
             check_unchanged(record.snapshot(schema, open_arrays(folder, commit)), stored)
@@ -131,6 +134,10 @@ def _go_on(
     arrays = open_arrays(folder, commit)
     own_goals = has_own_goals(schema, settings.relabel)
     snapshot = with_episodes(record.snapshot(schema, arrays, has_own_goals=own_goals))
+    if settings.relabel and _takes_any_goals(schema, arrays):
+        same = record.settings()["strategy"] == settings.relabel.strategy_name
+        if not same or snapshot.goal_counts is None:
+            snapshot = replace(snapshot, goal_counts=settings.relabel.count_goals(snapshot))
     if token:  # Before anything is rolled back, since the user may have made warnings errors.
         _warn_of_lost_steps(token, snapshot, folder, settings)
     store = make_store(folder, commit)
@@ -140,6 +147,11 @@ def _go_on(
         stitcher.truncate()
     stitcher.enforce_limits()
     return stitcher
+
+
+def _takes_any_goals(schema: Schema, arrays: Container[str]) -> bool:
+    """So it is with a data set that was imported: its goals are drawn when sampling."""
+    return schema.whole_episodes and REMAPS not in arrays
 
 
 def _with_functions(stored: Schema, settings: Settings) -> Schema:

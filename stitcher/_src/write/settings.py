@@ -85,10 +85,14 @@ class Settings:
             "pack": pack or None,
         }
 
-    def check_continues(self, stored: Mapping[str, Any]) -> None:
-        """Raises a `ValueError` that names the first setting that differs from a store's."""
+    def check_continues(self, stored: Mapping[str, Any], *, any_goals: bool) -> None:
+        """Raises a `ValueError` that names the first setting that differs from a store's.
+
+        Args:
+            any_goals: Whether the strategy and `k` may differ.
+        """
         for name, value in self.to_json().items():
-            if stored[name] != value:
+            if stored[name] != value and not (any_goals and name in ("strategy", "k")):
                 what = "packing (pack=)" if name == "pack" else name
                 raise ValueError(
                     f"The store was written with the {what} {stored[name]!r}, but this buffer has "
