@@ -20,9 +20,9 @@ METHOD = {
     "resident": "In a new process, on the CPU: what a large buffer adds to resident memory, less "
     "what a small one adds, over the steps between them. So no fixed cost counts. These buffers "
     "replay the steps in laps. No chunk holds a step twice, so that does not help compression.",
-    "noise": "Resident is measured twice. This is half the difference, and no less than 512 KiB "
-    "over the steps between the two buffers, or than what resident falls short of stored. It "
-    "leaves out the error of taking a sample.",
+    "noise": "Resident is the median of three rounds. This is its distance to the nearer of the "
+    "others, and no less than 512 KiB over the steps between the two buffers, or than what "
+    "resident falls short of stored. It leaves out the error of taking a sample.",
 }
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from stitcher.memory._peers import PEERS, Library
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 GROWTH_BYTES = 2**26  # What the larger buffer should hold, to stand out from the allocator's noise.
 _LEAST_SEGMENTS, _TRIAL_SEGMENTS = 8, 64
+_ROUNDS = 3  # Now and then, one finds some 10 MB that the allocator had kept. The median does not.
 _NOISE_BYTES = 2**19  # Two readings may agree by chance, so no less is claimed.
 
 
@@ -108,16 +110,19 @@ def _resident(contender: "Ours | _Theirs", job: Job, stored: float) -> dict[str,
     segments = max(int(min(wanted, job.seconds / seconds)), _LEAST_SEGMENTS)
     small, large = segments // 4 * segment, segments * segment
     kept, sizes = [], []
-    for length in (small, small, large, large, small):  # The first takes up what is free by now.
+    for length in (small, *(small, large) * _ROUNDS):  # The first takes up what is free by now.
         _fill(contender, steps, length)
         kept.append(contender.release())
         sizes.append(held())
     grown = [after - before for before, after in pairwise(sizes)]
     more = (large - small) * steps.lanes
-    up, down = (grown[1] - grown[0]) / more, (grown[2] - grown[3]) / more
+    rounds = [(b - a) / more for a, b in zip(grown[::2], grown[1::2], strict=True)]
+    resident = median(rounds)
     return {
-        "resident": (mean := (up + down) / 2),
-        "noise": max(abs(up - down) / 2, _NOISE_BYTES / more, stored - mean),
+        "resident": resident,
+        "noise": max(
+            median(abs(x - resident) for x in rounds), _NOISE_BYTES / more, stored - resident
+        ),
         "resident_steps": (small * steps.lanes, large * steps.lanes),
     }
 

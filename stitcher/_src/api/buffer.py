@@ -166,6 +166,7 @@ class EpisodeBuffer(Reader):
         Raises:
             ValueError: A shape, dtype, tree or flag is wrong, or the buffer is fed by `add`.
             PackingError: A value does not fit its packing. After either, nothing was added.
+            TimeoutError: Under a `RateLimit`, it was not added. A stalled writer still adds it.
         """
         timeout = self._engine.check_call("add_episode", timeout)
         self._engine.writer.check_open()
