@@ -121,7 +121,9 @@ def test_soak_of_50_times_the_capacity(path, steps):
     prefetch = 8 if steps == 64 else 128
     laps = np.array(json.loads(run_python(SOAK, path or "", steps, prefetch, timeout=1100)))
     early, late = laps[10:25].max(axis=0), laps[25:].max(axis=0)
-    # A leak of what passes through would be 25 times the capacity: 100 MB in the short run.
+    # In the long run, resident memory swings by 100 MB from lap to lap, so its peaks say little.
+    early[0], late[0] = np.median(laps[10:25, 0]), np.median(laps[25:, 0])
+    # A leak of what passes through would be 20 times the capacity: 80 MB in the short run.
     assert (late <= early * 1.05 + [40e6, 0, 8, 4, 0]).all(), (early, late)
 
 
