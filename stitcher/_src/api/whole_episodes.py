@@ -18,7 +18,7 @@ from stitcher._src.base.errors import PackingError
 from stitcher._src.base.segment import Segment
 from stitcher._src.device.deriving import with_functions
 from stitcher._src.device.placement import no_mesh
-from stitcher._src.index.boundaries import RUNNING, TRUNCATED
+from stitcher._src.index.boundaries import RUNNING, TERMINATED, TRUNCATED
 from stitcher._src.index.schema import FIELDS
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.packing.derived import Derive
@@ -107,8 +107,8 @@ class WholeEpisode:
 
         fields = {name: rows(name, getattr(episode, name)) for name in FIELDS}
         final_obs = None if episode.final_obs is None else rows("obs", episode.final_obs)
-        ending = endings_of([np.array([episode.terminated]), np.array([episode.truncated])])
-        return cls(fields, final_obs, None, episode.length, int(ending[0]))
+        ending = TERMINATED if episode.terminated else TRUNCATED
+        return cls(fields, final_obs, None, episode.length, ending)
 
     @property
     def has_final(self) -> bool:
