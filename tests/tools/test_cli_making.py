@@ -231,7 +231,9 @@ def test_only_a_new_or_empty_folder_outside_the_source_is_a_target(run, store, t
     assert_holds("empty", stitcher.open(store)[:1])
 
 
-def test_ctrl_c_leaves_nothing(store, tmp_path, monkeypatch, capsys):
+def test_ctrl_c_leaves_nothing(store, tmp_path, monkeypatch, capsys, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job may ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     before = contents(tmp_path)
     after_each_episode(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
     assert main(["copy", str(store), str(tmp_path / "a/new")]) == 130
