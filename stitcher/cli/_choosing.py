@@ -65,7 +65,8 @@ def in_order(table: "Table", keep: "Mask", args: argparse.Namespace) -> "HostArr
 
     rows = np.flatnonzero(keep)
     values = rows if args.sort == "id" else table[args.sort][rows]  # Under a root, store by store.
-    return rows[np.argsort(-values if args.reverse else values, kind="stable")][: args.limit]
+    order: HostArray = rows[np.argsort(-values if args.reverse else values, kind="stable")]
+    return order[: args.limit]
 
 
 def functions(options: Sequence[tuple[str, str]]) -> "Derive":
