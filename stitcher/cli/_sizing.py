@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 def advise(args: argparse.Namespace) -> None:
     import stitcher
     from stitcher._src.inspect.advice_samples import SAMPLE_BYTES, SAMPLE_STEPS
-    from stitcher._src.inspect.frame_files import read_frames
+    from stitcher._src.inspect.frame_files import is_file_of_frames, read_frames
 
     file, reading = Path(args.path).expanduser(), None
-    if file.is_file() or (file.suffix.lower() in (".npy", ".npz") and not file.is_dir()):
+    if is_file_of_frames(file):
         frames = read_frames(
             file, key=args.key, lane_axis=args.lane_axis, steps=SAMPLE_STEPS, nbytes=SAMPLE_BYTES
         )

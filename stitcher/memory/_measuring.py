@@ -25,7 +25,7 @@ from stitcher._src.inspect import collection
 from stitcher._src.inspect.advice import Advice, advise
 from stitcher._src.inspect.advice_samples import SAMPLE_STEPS
 from stitcher._src.inspect.episode import Episode
-from stitcher._src.inspect.frame_files import is_picture, read_frames
+from stitcher._src.inspect.frame_files import is_file_of_frames, is_picture, read_frames
 from stitcher._src.relabel.relabeler import MAX_K
 from stitcher.memory import _worker
 from stitcher.memory._contenders import NAMES, OURS, contenders
@@ -113,7 +113,7 @@ def _open(
     name = None
     if isinstance(source, str | os.PathLike):
         name, file = str(source), Path(source).expanduser()
-        if file.is_file() or (file.suffix.lower() in (".npy", ".npz") and not file.is_dir()):
+        if is_file_of_frames(file):
             source, lane_axis, array = _frames_in(file, steps, lane_axis, key)
             name, key = f"{array!r} in {name}" if array else name, None
         else:

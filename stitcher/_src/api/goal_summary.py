@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
@@ -12,6 +11,7 @@ from stitcher._src.api.engine import Engine
 from stitcher._src.api.reader import Reader
 from stitcher._src.base.arrays import Array, HostArray, Mask, PyTree, namespace
 from stitcher._src.base.checks import check_int
+from stitcher._src.base.dtypes import without_keys
 from stitcher._src.base.random_stream import Purpose, RandomStream
 from stitcher._src.base.segment import Batch
 from stitcher._src.device.placement import no_mesh
@@ -146,11 +146,7 @@ def _at_goal(batch: Batch, relabel: Relabeler, are_ids: bool) -> tuple[PyTree, P
         achieved = namespace(mask).ones_like(mask)
     stored, every = Outcome(batch.reward, batch.terminated, batch.truncated), batch.has_next | True
     reached = relabel.score(ScoredRows(stored, achieved, every, batch.extras, goal, goal, every))
-    return jax.tree.map(_without_keys, goal), reached.reward
-
-
-def _without_keys(x: Array) -> Array:
-    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+    return jax.tree.map(without_keys, goal), reached.reward
 
 
 def _head(rows: int, x: HostArray) -> HostArray:

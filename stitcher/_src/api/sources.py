@@ -15,7 +15,7 @@ from stitcher._src.base.checks import check_int, check_shape, check_share
 from stitcher._src.base.errors import NotReady
 from stitcher._src.base.random_stream import Purpose, RandomStream
 from stitcher._src.base.segment import Segment
-from stitcher._src.device.placement import named
+from stitcher._src.device.placement import named, split_axes
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.read import mixing
 from stitcher._src.read.mixing import LANES_A_SOURCE, MAX_SOURCES, SHIFTS, Deal
@@ -55,8 +55,7 @@ class Sources:
         schemas = {i: engine.known_schema() for i, engine in self.engines.items()}
         trees_from = next((i for i, x in schemas.items() if x and not x.from_store), 0)
         shape, split = check_shape("batch_size", batch_size), named(sharding) if sharding else None
-        axes = tuple(jax.tree.leaves(tuple(split.spec))) if split else ()
-        return Deal(self.shares, shape, split, trees_from, bool(unpack), axes)
+        return Deal(self.shares, shape, split, trees_from, bool(unpack), split_axes(split))
 
     def luck(self) -> HostArray:
         """For one batch's `mix`."""
@@ -84,9 +83,9 @@ class Sources:
             raise ValueError("No source has priorities. Pass prioritize=0.6 to one, or to several.")
         if index.shape[-1:] != (3,):
             raise ValueError(f"index has the shape {index.shape}. Pass batch.index.")
-        xp, source = namespace(index), index[..., 1:2] // LANES_A_SOURCE
-        own = index - xp.concatenate([0 * source, source * LANES_A_SOURCE, 0 * source], axis=-1)
-        return {i: xp.where(source == i, own, -1) for i in weighted}
+        source = index[..., 1] // LANES_A_SOURCE
+        own = index - mixing.index_offset(source)
+        return {i: namespace(index).where(source[..., None] == i, own, -1) for i in weighted}
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import numpy as np
 
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import Array, HostArray, PyTree
-from stitcher._src.base.dtypes import is_prng_key
+from stitcher._src.base.dtypes import is_prng_key, without_keys
 from stitcher._src.base.errors import PackingError
 from stitcher._src.base.segment import Segment
 from stitcher._src.device.deriving import with_functions
@@ -251,4 +251,4 @@ def _with_spot_checks(segment: ValidSegment, seed: int) -> ValidSegment:
 
 
 def _in_numpy(x: Array) -> HostArray:
-    return np.asarray(jax.random.key_data(x) if is_prng_key(x) else x)
+    return np.asarray(without_keys(x))

@@ -21,6 +21,11 @@ def is_prng_key(x: Array) -> bool:
     return not isinstance(x.dtype, np.dtype)
 
 
+def without_keys(x: Array) -> Array:
+    """PRNG keys as their data, and any other array as it is."""
+    return jax.random.key_data(x) if is_prng_key(x) else x
+
+
 @functools.cache
 def dtype_name(dtype: DType) -> str:
     """The name under which a schema records a NumPy dtype, or `key<impl>` for PRNG keys."""

@@ -56,6 +56,11 @@ def named(sharding: Any) -> NamedSharding:
     )
 
 
+def split_axes(sharding: NamedSharding | None) -> tuple[str, ...]:
+    """The axes of the mesh over which a batch is split."""
+    return tuple(jax.tree.leaves(tuple(sharding.spec))) if sharding else ()
+
+
 @contextlib.contextmanager
 def no_mesh() -> Iterator[None]:
     """Lifts the user's `jax.set_mesh`, which would bind our own programs to its devices."""

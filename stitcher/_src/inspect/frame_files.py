@@ -45,6 +45,11 @@ class Header(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize if usable else 0
 
 
+def is_file_of_frames(path: Path) -> bool:
+    """Whether a path means such a file, and not a store. One that is missing goes by its name."""
+    return path.is_file() or (path.suffix.lower() in (".npy", ".npz") and not path.is_dir())
+
+
 def read_frames(
     path: Path, *, key: str | None, lane_axis: bool | None, steps: int, nbytes: int
 ) -> Frames:

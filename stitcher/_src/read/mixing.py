@@ -21,7 +21,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.base.arrays import Array, PyTree, namespace
 from stitcher._src.base.dtypes import move
 from stitcher._src.base.window import WindowBatch
 from stitcher._src.device.placement import Placement
@@ -100,6 +100,11 @@ def mix(
     return here(batches, luck, ready)
 
 
+def index_offset(source: Array) -> Array:
+    """`[..., 3]`: what a mixed batch adds to the index of a row from these sources."""
+    return namespace(source).stack([0 * source, source * LANES_A_SOURCE, 0 * source], axis=-1)
+
+
 def check_alike(sources: Mapping[int, Mapping[str, Any]], leading: int = 0) -> None:
     """Raises a `ValueError` that names the first leaf in which two sources differ.
 
@@ -148,11 +153,11 @@ def _mix_here(
         return jax.tree.map(lambda *xs: move(_join_and_take, xs, index), *parts)
 
     batch: AnyBatch = trees.flatten(model)[1].unflatten(map(join, _by_label(model)))
-    first_lane = jnp.stack([0 * source, source * LANES_A_SOURCE, 0 * source], axis=-1)
+    offset = index_offset(source)
     batch = replace(
         batch,
-        index=batch.index + first_lane,
-        goal_index=batch.goal_index + first_lane,
+        index=batch.index + offset,
+        goal_index=batch.goal_index + offset,
         weight=_balanced(deal, batch.weight, source) if weighted else None,
         source=source,
     )

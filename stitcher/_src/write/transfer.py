@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import Array, HostArray
-from stitcher._src.base.dtypes import is_prng_key
+from stitcher._src.base.dtypes import is_prng_key, without_keys
 from stitcher._src.device.bundle import Bundle
 from stitcher._src.device.lanes import Device, is_spread
 from stitcher._src.device.placement import no_mesh
@@ -161,7 +161,7 @@ def _to_stored(x: Value, packing: Packing | None) -> Value:
         return x
     if packing:
         return pack(x, packing, 2)
-    return jax.random.key_data(x) if is_prng_key(x) else x
+    return without_keys(x)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from stitcher._src.base.arrays import Array
 from stitcher._src.base.checks import check_int
 from stitcher._src.base.window import Window
-from stitcher._src.device.placement import Placement, named
+from stitcher._src.device.placement import Placement, named, split_axes
 from stitcher._src.index.schema import Field, Leaf, Schema
 from stitcher._src.read.request import BatchSpec, Pad, Request
 from stitcher._src.read.sequences import StepFlags
@@ -131,7 +131,7 @@ class PoolLayout:
     @cached_property
     def axes(self) -> tuple[str, ...]:
         """Those of the mesh that the stretches are split over."""
-        return tuple(jax.tree.leaves(tuple(self.sharding.spec))) if self.sharding else ()
+        return split_axes(self.sharding)
 
     @cached_property
     def shards(self) -> int:
