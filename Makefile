@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-all lint bench bench-quick bench-scale bench-gpu
+.PHONY: demo test test-all lint docs bench bench-quick bench-scale bench-gpu
 
 demo: $(VENV)/.craftax
 	$(RUN) examples/craftax_demo.py
@@ -23,6 +23,10 @@ lint: $(VENV)/.dev
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 	$(VENV)/bin/lint-imports --no-cache
+
+# mkdocstrings formats signatures with the ruff that it finds on the PATH.
+docs: $(VENV)/.dev
+	PATH="$(abspath $(VENV))/bin:$$PATH" $(RUN) -m mkdocs build
 
 bench: $(VENV)/.bench
 	$(RUN) -m benchmarks

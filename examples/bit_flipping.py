@@ -99,11 +99,25 @@ def learn(params: Tree, target: Tree, moments: Tree, batches: stitcher.Batch) ->
     return params, optax.incremental_update(params, target, 1 - POLYAK), moments
 
 
+@jax.jit
+def draw(pool: stitcher.Pool, key: jax.Array) -> stitcher.Batch:
+    return pool.sample(key, (UPDATES, BATCH), gamma=GAMMA)
+
+
 def train(
-    buffer: stitcher.EpisodeBuffer, n: int, cycles: int, seed: int, every: int = 50
+    buffer: stitcher.EpisodeBuffer,
+    n: int,
+    cycles: int,
+    seed: int,
+    every: int = 50,
+    pool_rows: int = 0,
+    reuse: int = 4,
 ) -> Iterator[tuple[int, float]]:
-    """Yields the cycle and the greedy policy's share of successes in 1,024 new episodes."""
-    key1, key2, train_key, test_key = jax.random.split(jax.random.key(seed), 4)
+    """Yields the cycle and the greedy policy's share of successes in 1,024 new episodes.
+
+    With `pool_rows`, batches come from a pool, which gets one new row for each `reuse` drawn.
+    """
+    key1, key2, train_key, test_key, pool_key = jax.random.split(jax.random.key(seed), 5)
     init = jax.nn.initializers.glorot_uniform()
     params = init(key1, (2 * n, HIDDEN)), jnp.zeros(HIDDEN), init(key2, (HIDDEN, n)), jnp.zeros(n)
     target, moments = params, OPTIMIZER.init(params)
@@ -111,13 +125,18 @@ def train(
         buffer, BitFlipping(n), explore, lanes=LANES, steps=SEGMENT, key=train_key
     )
     tester = Collector(None, BitFlipping(n), greedy, lanes=1024, steps=n, key=test_key)
-    steps = 0
+    _, like = jax.eval_shape(collector.rollout, collector.carry, params)
+    steps, pool = 0, buffer.pool(pool_rows, like) if pool_rows else None
     for cycle in range(1, cycles + 1):
         while steps < cycle * n:
             collector.collect(params)
             steps += SEGMENT
         buffer.wait()  # So that a seed always gives the same run.
-        batches = buffer.sample((UPDATES, BATCH), gamma=GAMMA)
+        if pool is None:
+            batches = buffer.sample((UPDATES, BATCH), gamma=GAMMA)
+        else:
+            pool = buffer.refill(pool, UPDATES * BATCH // reuse)
+            batches = draw(pool, jax.random.fold_in(pool_key, cycle))
         params, target, moments = learn(params, target, moments, batches)
         if cycle % every == 0 or cycle == cycles:
             tester.reset(jax.random.fold_in(test_key, cycle))
@@ -130,9 +149,12 @@ def main() -> None:
     parser.add_argument("--cycles", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--relabel", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--pool", type=int, default=0, help="rows on the device; 0 uses sample")
+    parser.add_argument("--reuse", type=int, default=4, help="rows drawn for each one refilled")
     args = parser.parse_args()
     with make_buffer(args.bits, args.relabel, args.seed) as buffer:
-        for cycle, success in train(buffer, args.bits, args.cycles, args.seed):
+        pooling = {"pool_rows": args.pool, "reuse": args.reuse}
+        for cycle, success in train(buffer, args.bits, args.cycles, args.seed, **pooling):
             print(f"cycle {cycle:5}  success {success:6.1%}", flush=True)
 
 

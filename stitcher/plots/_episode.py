@@ -135,7 +135,9 @@ def animation(
         steps: The most frames to show, evenly spaced, or a slice or list of steps.
         key: As for `filmstrip`.
         render: As for `filmstrip`.
-        names, achieved, desired: As for `filmstrip`.
+        names: As for `filmstrip`.
+        achieved: As for `filmstrip`.
+        desired: As for `filmstrip`.
         fps: Frames a second, at most 50.
         progress: Whether to show a bar, if it takes more than a second.
     """

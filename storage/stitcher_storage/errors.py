@@ -2,12 +2,12 @@
 
 
 class DamagedStore(OSError):
-    """A file of the store is missing, cut short or fails its checksum."""
+    """A file of the store is missing, fails its checksum, is out of date or is another store's."""
 
 
 class Evicted(LookupError):
-    """The rows existed when this view was taken, but the writer has since dropped them."""
+    """The rows existed when they were listed, but have since been evicted or rolled back."""
 
 
 class StoreLocked(OSError):
-    """Another buffer is writing to the store."""
+    """Another buffer writes to the store or has taken it over, or its folder is gone or moved."""

@@ -146,6 +146,32 @@ def test_hosts_agree_draw_their_own_rows_and_are_weighted_by_what_they_hold(tmp_
     assert check_counting(stitcher.open(tmp_path / "host-0")) == 120
 
 
+MANUAL = """
+import sys
+import jax
+options = {"coordinator_bind_address": sys.argv[2], "cluster_detection_method": "deactivate"}
+jax.distributed.initialize(sys.argv[2], 2, int(sys.argv[1]), **options)
+import manual
+imports = manual.blocks("docs/scaling.md", "python")[0].split("with ")[0]
+names = manual.run(manual.OVERVIEW, imports, manual.blocks("docs/scaling.md", "py")[0])
+batch = names["batch"]
+assert (batch.next_obs["position"] == batch.obs["position"] + batch.action).all()
+print(len(batch.action), len(batch.action.sharding.device_set), names["buffer"].stats().steps)
+"""
+
+
+def the_manual_on_two_hosts(root):
+    with ExitStack() as stack:
+        hosts = [stack.enter_context(python(MANUAL, i, ADDRESS, cwd=root)) for i in range(2)]
+        return [host.communicate()[0].splitlines()[-1] for host in hosts]
+
+
+@pytest.mark.slow
+def test_the_manual_s_code_gives_each_host_half_the_lanes(tmp_path):
+    assert isolated(the_manual_on_two_hosts, tmp_path) == [f"256 4 {20 * 8 * 32}"] * 2
+    assert list(stitcher.open(tmp_path / "runs/hosts").stores) == ["host-0", "host-1"]
+
+
 def killed_and_restarted(root):
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     options = [ROOT / "examples/data_parallel.py", "--root", root, "--hosts", 2]

@@ -1,38 +1,104 @@
-"""The code in the documentation runs, and the reference names all that is public."""
+"""The code in the manual runs, and its reference has all that is public."""
 
 import importlib
 import inspect
 import re
+import shlex
 
+import numpy as np
 import pytest
 
+import manual
 import stitcher
-from helpers import ROOT
+from helpers import ROOT, load_textures
 from stitcher._src.relabel.relabeler import Relabeler
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+pytestmark = pytest.mark.usefixtures("lenient_jax")
+
+# A block marked `py` needs a server, several processes or a slow library. These tests run them.
+RUN_BY = {
+    "README.md": ["project/test_docs.py"],
+    "docs/derive.md": ["project/test_docs.py"],
+    "docs/migrating.md": ["project/test_migrating.py"],
+    "docs/rollouts.md": ["tools/test_rollouts_craftax.py"],
+    "docs/sb3.md": ["tools/test_sb3.py"],
+    "docs/scaling.md": ["device/test_hosts.py", "storage/test_buckets.py"],
+    "docs/tutorial.md": ["project/test_docs.py"],
+}
+GUIDES = [page for page in manual.PAGES if manual.blocks(page, "python")]
+GUIDES.remove("docs/index.md")
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
-
-
-@pytest.mark.usefixtures("lenient_jax")
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_code_in_the_documentation_runs(page, tmp_path, monkeypatch):
-    """A page's code follows on from the README's."""
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(map(code_of, dict.fromkeys([PAGES[0], page])))
-    names = {}
-    exec(compile(code, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", GUIDES)
+def test_a_guide_s_code_runs(page):
+    names = manual.run(manual.OVERVIEW, *manual.blocks(page, "python"))
     assert isinstance(names["batch"], stitcher.Batch)
 
 
-def test_every_public_name_is_documented():
-    reference = (ROOT / "docs/reference.md").read_text()
-    methods = [name for name in dir(stitcher.EpisodeBuffer) if not name.startswith("_")]
-    names = [*stitcher.__all__, *stitcher.packing.__all__, *methods]
-    assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", reference)] == []
+def test_each_page_with_slow_code_has_a_test():
+    assert [page for page in manual.PAGES if manual.blocks(page, "py")] == list(RUN_BY)
+    for page, tests in RUN_BY.items():
+        assert all(f'blocks("{page}"' in (ROOT / "tests" / test).read_text() for test in tests)
+
+
+@pytest.mark.slow
+def test_the_readme_s_example_relabels_craftax():
+    batch = manual.run(*manual.blocks("README.md", "py"))["batch"]
+    assert batch.obs["symbolic"].shape == (256, 1345)
+    assert batch.relabeled.all()
+    assert np.array_equal(batch.reward, (batch.next_obs["position"] == batch.goal).all(-1))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_tutorial_s_agent_learns_and_resumes(capsys):
+    names = manual.run(*manual.blocks("docs/tutorial.md", "py"))
+    random, learned = np.mean(
+        np.array(re.findall(r"random +(\d+)% +learned +(\d+)%", capsys.readouterr().out), int), 0
+    )
+    assert learned > 2 * random > 0
+    assert names["buffer"].stats().added_steps == 310 * 8 * 64
+    assert commands("docs/tutorial.md") == [0]
+    assert len(capsys.readouterr().out.splitlines()) > 5
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_guide_s_scenes_give_pixels():
+    load_textures("Craftax-Classic-Pixels-v1")
+    names = manual.run(manual.OVERVIEW, *manual.blocks("docs/derive.md", "py"))
+    assert names["buffer"].stats().derived_bytes > 100 * names["buffer"].stats().stored_bytes
+
+
+def commands(page):
+    """Runs each `stitcher` command of a page, and gives their exit codes."""
+    lines = "".join(manual.blocks(page, "sh")).splitlines()
+    return [stitcher.cli.main(shlex.split(line, comments=True)[1:]) for line in lines]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("page", ["docs/cli.md", "docs/memory.md"])
+def test_a_guide_s_commands_run(page):
+    code = manual.OVERVIEW.replace("reward=jnp.zeros(64)", "reward=1.0 * done")
+    manual.run(code)["buffer"].save("runs/demo")
+    frames = np.random.default_rng(0).integers(2, size=(200, 64)).astype(np.float32)
+    np.save("frames.npy", frames)
+    np.savez("expert.npz", obs=frames, actions=frames, rewards=frames[:, 0], timeouts=frames[:, 1])
+    assert set(commands(page)) == {0}
+
+
+def test_every_public_name_is_in_the_reference():
+    """mkdocstrings takes in all that a listed module has in `__all__`, and a class's members."""
+    text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
+    listed = set(re.findall(r"^::: stitcher\.(\w+)$", text, re.M))
+    tools = {"datasets", "export", "memory", "plots", "rollouts", "sb3"}
+    assert {*stitcher.__all__, *tools} == listed
 
 
 def public_callables():

@@ -37,7 +37,7 @@ def test_twenty_bits_need_hindsight(capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_the_numpy_buffer_draws_what_the_library_does(monkeypatch):
-    from benchmarks.learning import NumpyBuffer
+    from benchmarks.learning.overhead import NumpyBuffer
 
     monkeypatch.setattr(bit_flipping, "CAPACITY", 64 * 64)
 

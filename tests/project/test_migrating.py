@@ -1,24 +1,16 @@
 """The code for people who come from other buffers, run on those buffers and checked."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
 
-from helpers import ROOT
+import manual
 
 pytestmark = pytest.mark.usefixtures("lenient_jax")
 
 
 def run(fence):
-    """The names that the page's blocks of one kind leave, after the README's first."""
-    readme, page = ((ROOT / name).read_text() for name in ("README.md", "docs/migrating.md"))
-    blocks = re.findall(r"^```python\n(.*?)^```", readme, re.M | re.S)[:1]
-    blocks += re.findall(rf"^```{fence}\n(.*?)^```", page, re.M | re.S)
-    names = {}
-    exec(compile("\n".join(blocks), "migrating.md", "exec"), names)
-    return names
+    return manual.run(manual.OVERVIEW, *manual.blocks("docs/migrating.md", fence))
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tensorstore as ts
 
+import manual
 import stitcher
 from fixtures import format_v1
 from helpers import (
@@ -209,3 +210,14 @@ def test_damage_is_named_and_other_people_s_files_are_left_alone(bucket):
         filled(path=bucket("theirs"))
     with pytest.raises(ValueError, match="Expected a URL"):
         filled(path="nowhere://bucket")
+
+
+@pytest.mark.usefixtures("lenient_jax")
+def test_the_manual_s_code_fills_a_bucket(s3):
+    spec, (_, code) = s3.spec("walk"), manual.blocks("docs/scaling.md", "py")
+    code = code.replace("http://127.0.0.1:9000", spec["endpoint"]).replace("runs", spec["bucket"])
+    names = manual.run(manual.OVERVIEW, code)
+    assert len(names["episodes"]) == len(names["buffer"].episodes)
+    batch, steps = draw(names["sampler"]), np.asarray(names["segment"].obs["position"])
+    assert np.array_equal(batch.obs["position"], steps[batch.index[:, 0], batch.index[:, 1]])
+    assert s3.count("PUT") > 1

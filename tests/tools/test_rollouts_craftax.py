@@ -1,7 +1,6 @@
 """`stitcher.craftax.Env` in a `Collector`, against Craftax itself stepped in a plain loop."""
 
 import importlib.util
-import re
 import sys
 
 import jax
@@ -9,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import manual
 import stitcher
-from helpers import ROOT, load_textures
+from helpers import load_textures
 from stitcher.rollouts import Collector
 
 pytestmark = [pytest.mark.usefixtures("lenient_jax"), pytest.mark.timeout(2400)]
@@ -99,13 +99,11 @@ def test_episodes_equal_a_plain_loop(name, tmp_path):
 
 @pytest.mark.slow
 def test_the_manual_s_craftax_and_gymnax_code_runs():
-    names = {}
-    for page in ("README.md", "docs/rollouts.md"):
-        text = (ROOT / page).read_text()
-        for kind, code in re.findall(r"^```(py|python)\n(.*?)^```", text, re.M | re.S):
-            if "gymnax" not in code or importlib.util.find_spec("gymnax"):
-                exec(code, names)
-                assert kind == "python" or len(names["buffer"].episodes) >= 4
+    names, slow = manual.run(manual.OVERVIEW), manual.blocks("docs/rollouts.md", "py")
+    for code in manual.blocks("docs/rollouts.md", "py|python"):
+        if "gymnax" not in code or importlib.util.find_spec("gymnax"):
+            exec(code, names)
+            assert code not in slow or len(names["buffer"].episodes) >= 4
 
 
 def test_an_unknown_name_lists_the_four():

@@ -2,7 +2,6 @@
 
 import gc
 import pickle
-import re
 import threading
 import warnings
 import weakref
@@ -11,7 +10,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from helpers import ROOT, run_python
+import manual
+from helpers import run_python
 from stitcher import NotReady
 from stitcher.packing import Bits
 
@@ -404,9 +404,7 @@ def test_algorithms_train_save_and_load_reproducibly(tmp_path, algorithm, env, o
 
 def test_the_code_in_the_manual_learns_to_flip_bits(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/sb3.md").read_text(), re.M | re.S)
-    names = {}
-    exec(compile("\n".join(blocks), "sb3.md", "exec"), names)
+    names = manual.run(*manual.blocks("docs/sb3.md", "py"))
     assert names["success"] >= 0.9
 
 

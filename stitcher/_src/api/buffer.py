@@ -37,7 +37,8 @@ class EpisodeBuffer(Reader):
 
     `add` hands segments to a host thread, and `sample` draws relabeled transitions. Its methods
     may be called from different threads. If the writer fails, as on a full disk, its error is
-    raised by the next call that adds, waits or samples, and by every later one.
+    raised by the next call that adds, waits or samples, and by every later one. Leaving
+    a `with` block closes it. `len(buffer)` counts the transitions that can be drawn.
 
     Args:
         capacity: The steps to hold, over all environments. Older ones are evicted in blocks.
@@ -54,12 +55,12 @@ class EpisodeBuffer(Reader):
         seed: Decides which goals are stored, and which rows and goals are drawn.
         max_bytes: Evict earlier than `capacity` would, to keep `stored_bytes` under this.
         queue_bytes: How much may wait for the writer before `add` blocks. JAX arrays wait in
-            device memory.
+            device memory. If no other segment is waiting, one of any size is let in.
         prioritize: Draws rows by their priority to this power, such as 0.6. `None` is uniform.
         rate_limit: Makes `add` and `sample` wait for each other.
         chunk_steps: The steps of one lane that are compressed together, in a new store. More steps
-            compress better, and make small batches slower. The default is as many as fill 16 KiB.
-            See `advise`.
+            compress better, and make small batches slower. The default is as many as fill 16 KiB,
+            or 24 KiB for `"auto"` and `Patched` leaves. See `advise`.
         load: In place of `path`: a store to read into RAM, which is left untouched. It gives the
             last commit, as `resume=True` does, or the checkpoint that `resume` names.
         keep_checkpoints: How many of the newest checkpoints keep their steps from being deleted.

@@ -2,13 +2,13 @@
 
 
 class NotReady(RuntimeError):
-    """The buffer has no transition to draw yet."""
+    """There is nothing to draw yet. The message counts the steps that wait in running episodes."""
 
     __module__ = "stitcher.errors"  # For tracebacks.
 
 
 class SampleTimeout(NotReady, TimeoutError):
-    """An iterator of batches waited for transitions to draw, and none came in time."""
+    """`next(batches)` waited for transitions in vain. It is a `NotReady` and a `TimeoutError`."""
 
     __module__ = "stitcher.errors"
 
@@ -73,7 +73,7 @@ class PackingError(ValueError):
 
 
 class DeriveError(PackingError):
-    """A function in `derive` disagrees with the leaf that a segment carried.
+    """A `PackingError`: a function in `derive` disagrees with the leaf that a segment carried.
 
     Attributes:
         segment, leaf, column, value, step, lane: As for `PackingError`. The value is the segment's.

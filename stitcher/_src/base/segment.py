@@ -69,7 +69,7 @@ class Batch:
         extras: The row's extras.
         index: `[..., 3]`: the row's time, its lane, and its step within its episode.
         goal_index: The same for the state that became the goal; `index` for a row's own goal.
-        weight: With priorities, the importance weight, at most 1. Otherwise `None`.
+        weight: With priorities or several hosts, the importance weight. Otherwise `None`.
         source: From a `Mixture`, each row's place in its list. Otherwise `None`.
     """
 

@@ -41,6 +41,8 @@ class Hindsight(Relabeler):
 
         reward = reward_fn(achieved(s_{t+1}), g, extras[t])
 
+    Two with the same settings and functions are equal, and share their compiled programs.
+
     Attributes:
         reward_fn: `(achieved, goal, extras) -> [N]`. Each argument has leaves `[N, ...]`. If the
             stored reward has a shape or a tree, it must return the same, with leaves `[N, ...]`.

@@ -1,0 +1,104 @@
+"""The plots and tables of docs/learning.md. A line is the seeds' mean, and a band their range."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.learning import bits
+from benchmarks.learning.craftax import mean_success
+
+ARMS = {
+    "none": ("No relabeling", "#d55e00"),
+    "segment": ("Within 8 steps", "#e69f00"),
+    "sample": ("Whole episodes, sample", "#0072b2"),
+    "pool": ("Whole episodes, pool", "#009e73"),
+}
+REUSE_COLORS = dict(zip(bits.REUSES, ("#0072b2", "#009e73", "#e69f00", "#d55e00"), strict=True))
+LEARNED = 0.9
+
+
+def panels(count: int, width: float = 9) -> tuple[Figure, Any]:
+    figure = Figure((width, 3.3), dpi=130, layout="constrained")
+    axes = figure.subplots(1, count, sharey=True)
+    axes[0].set_ylabel("Success (%)")
+    for one in axes:
+        one.spines[["top", "right"]].set_visible(False)
+        one.grid(axis="y", alpha=0.3)
+    return figure, axes
+
+
+def band(axes: Any, x: Any, percent: Any, label: str, color: str) -> None:
+    """`percent` is `[seed, x]`."""
+    axes.fill_between(x, np.min(percent, 0), np.max(percent, 0), color=color, alpha=0.2, lw=0)
+    axes.plot(x, np.mean(percent, 0), color=color, label=label)
+
+
+def spread(values: Any, form: str) -> str:
+    return f"{np.mean(values):{form}} ({np.min(values):{form}} to {np.max(values):{form}})"
+
+
+def by_seed(percent: np.ndarray) -> tuple[str, str]:
+    return ", ".join(f"{x:.1f}" for x in percent), f"{percent.mean():.1f}"
+
+
+def row(*cells: Any) -> None:
+    print("|", " | ".join(map(str, cells)), "|")
+
+
+def craftax(arms: dict[str, list[Any]], images: Path) -> None:
+    figure, (by_steps, by_time) = panels(2)
+    row("Arm", "Last test, by seed", "Mean", "All tests, by seed", "Mean", "Minutes")
+    for arm, curves in arms.items():
+        percent = np.array([mean_success(curve) for curve in curves])
+        steps, seconds = np.moveaxis([[point[:2] for point in curve] for curve in curves], -1, 0)
+        band(by_steps, steps[0] / 1e6, percent, *ARMS[arm])
+        band(by_time, seconds.mean(axis=0) / 60, percent, *ARMS[arm])
+        overall, minutes = percent[:, 1:].mean(axis=1), seconds[:, -1] / 60
+        row(ARMS[arm][0], *by_seed(percent[:, -1]), *by_seed(overall), spread(minutes, ".1f"))
+    random = percent[:, 0]  # The same in every arm.
+    row("A random policy", *by_seed(random))
+    for axes, label in ((by_steps, "Steps (millions)"), (by_time, "Minutes on one CPU core")):
+        axes.axhline(random.mean(), color="gray", linestyle="--", lw=1, label="A random policy")
+        axes.set(xlabel=label, xlim=0)
+    by_steps.set_ylim(bottom=0)
+    figure.legend(*by_steps.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(images / "craftax-dqn.png")
+
+    row("Goal", *(ARMS[arm][0] for arm in arms), "Random")
+    columns = [[curve[-1][2] for curve in curves] for curves in arms.values()]
+    columns.append([curve[0][2] for curve in curves])
+    for goal in columns[0][0]:
+        rates = [np.mean([success[goal] for success in seeds]) for seeds in columns]
+        if any(rates):
+            row(goal, *(f"{rate:.0%}" for rate in rates))
+
+
+def sizes(cases: dict[tuple[int, bool], bits.Curves]) -> None:
+    row("Bits", "Relabeled", "Last test, by seed", "Cycles")
+    for (n, relabel), curves in cases.items():
+        cycles, success = np.transpose([curve[-1] for curve in curves])
+        row(n, relabel, ", ".join(f"{x:.1%}" for x in success), spread(cycles, ".0f"))
+
+
+def cycles_to_learn(curve: Any) -> str:
+    return next((f"{cycle}" for cycle, success in curve if success >= LEARNED), "never")
+
+
+def pools(cases: dict[tuple[int, int], bits.Curves], images: Path) -> None:
+    figure, axes = panels(len(bits.POOLS), width=10)
+    by_rows = dict(zip(bits.POOLS, axes, strict=True))
+    row("Rows", "Reuse", f"Cycles to {LEARNED:.0%}, by seed", "Last test")
+    for (rows, reuse), curves in cases.items():
+        cycles, success = np.moveaxis(curves, -1, 0)
+        style = (f"Pool, reuse {reuse}", REUSE_COLORS[reuse]) if rows else ("sample", "black")
+        for one in [by_rows[rows]] if rows else axes:
+            band(one, cycles[0], 100 * success, *style)
+        learned = ", ".join(map(cycles_to_learn, curves))
+        row(rows or "sample", reuse, learned, spread(100 * success[:, -1], ".1f"))
+    for rows, one in by_rows.items():
+        one.set(title=f"{rows:,} rows", xlabel="Cycles", xlim=0, ylim=(0, 100))
+    legend = axes[-1].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(images / "bit-flipping.png")
