@@ -15,6 +15,7 @@ from stitcher_storage import local_path
 __all__ = ["FORMATS", "read"]
 
 FORMATS = tuple(_formats.READERS)
+"""The values that `format` takes."""
 
 
 def read(

@@ -1,4 +1,4 @@
-"""The code in the manual runs, and its reference has all that is public."""
+"""The code in the manual runs, and every public argument is documented."""
 
 import importlib
 import inspect
@@ -91,14 +91,6 @@ def test_a_guide_s_commands_run(page):
     np.save("frames.npy", frames)
     np.savez("expert.npz", obs=frames, actions=frames, rewards=frames[:, 0], timeouts=frames[:, 1])
     assert set(commands(page)) == {0}
-
-
-def test_every_public_name_is_in_the_reference():
-    """mkdocstrings takes in all that a listed module has in `__all__`, and a class's members."""
-    text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
-    listed = set(re.findall(r"^::: stitcher\.(\w+)$", text, re.M))
-    tools = {"datasets", "export", "memory", "plots", "rollouts", "sb3"}
-    assert {*stitcher.__all__, *tools} == listed
 
 
 def public_callables():

@@ -1,6 +1,8 @@
 """The examples that learn, and the NumPy buffer that one of them is compared with."""
 
+import dataclasses
 import re
+import shutil
 import sys
 
 import jax
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 from examples import bit_flipping, demonstrations
+from helpers import assert_same_bits
 from stitcher.rollouts import Collector
 
 pytestmark = [pytest.mark.usefixtures("lenient_jax"), pytest.mark.timeout(1200)]
@@ -19,8 +22,9 @@ def successes(example, capsys, monkeypatch, flags):
     return [float(x) for x in re.findall(r"success +([\d.]+)%", capsys.readouterr().out)]
 
 
-def test_bit_flipping_learns(capsys, monkeypatch):
-    assert successes(bit_flipping, capsys, monkeypatch, "--bits=6 --cycles=15")[-1] > 80
+@pytest.mark.parametrize("flags", ["", pytest.param("--pool=8192", marks=pytest.mark.slow)])
+def test_bit_flipping_learns(capsys, monkeypatch, flags):
+    assert successes(bit_flipping, capsys, monkeypatch, f"--bits=6 --cycles=15 {flags}")[-1] > 80
 
 
 def test_demonstrations_open_a_lock_that_chance_does_not(capsys, monkeypatch):
@@ -68,3 +72,66 @@ def test_craftax_dqn_beats_a_random_policy(capsys, monkeypatch):
     flags = "--steps=60000 --tests=1 --test-episodes=8 --test-steps=16"
     random, learned = successes(craftax_dqn, capsys, monkeypatch, flags)
     assert learned > 1.5 * random > 0
+
+
+SMALL = {"lanes": 16, "hidden": 16, "batch": 32, "test_episodes": 1, "test_steps": 8}
+
+
+@pytest.mark.slow
+def test_a_craftax_run_that_is_stopped_goes_on_to_the_same_weights(tmp_path):
+    import orbax.checkpoint as ocp
+
+    from examples.craftax_dqn import Config, train
+
+    config = Config(steps=128 * 80, tests=2, pool=2048, folder=str(tmp_path / "whole"), **SMALL)
+    again = dataclasses.replace(config, folder=str(tmp_path / "stopped"))
+    results = []
+    for result in train(config):
+        results.append(result)
+        if result.steps == 128 * 40:  # What a kill would leave.
+            shutil.copytree(config.folder, again.folder)
+    resumed = list(train(again))
+    assert resumed[:2] == results[:2]
+    assert resumed[2].seconds > resumed[1].seconds
+
+    def saved(folder):
+        with ocp.CheckpointManager(f"{folder}/agent") as manager:
+            items = ocp.args.Composite(state=ocp.args.StandardRestore())
+            return manager.restore(128 * 80, args=items).state["learner"]
+
+    assert_same_bits(saved(again.folder), saved(config.folder))
+    assert not jax.tree.all(jax.tree.map(np.array_equal, *saved(again.folder)[:2]))
+    assert [path.name for path in tmp_path.glob("stopped/buffer-*")] == [f"buffer-{128 * 80}"]
+    with pytest.raises(SystemExit, match="holds a run with {'seed': 0}"):
+        next(train(dataclasses.replace(again, seed=1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole_episodes", [True, False])
+def test_only_whole_episodes_give_goals_from_beyond_a_row_s_segment(whole_episodes):
+    from examples.craftax_dqn import Agent, Config, make_buffer
+
+    config = Config(whole_episodes=whole_episodes, **SMALL)
+    with make_buffer(config) as buffer:
+        agent = Agent(config, buffer)
+        for _ in range(40):
+            agent.iterate(0, exploration=1.0)
+    batch = jax.device_get(buffer.sample(4096))
+    row, goal = batch.index[batch.relabeled, 0], batch.goal_index[batch.relabeled, 0]
+    assert (goal > row).sum() > 100
+    assert (goal > row // 8 * 8 + 8).any() == whole_episodes
+
+
+@pytest.mark.slow
+def test_the_benchmark_makes_each_pool_s_run_once(tmp_path, monkeypatch, capsys):
+    from benchmarks.learning import bits, report, runs
+
+    monkeypatch.setattr(runs, "FOLDER", tmp_path)
+    monkeypatch.setattr(bits, "POOLS", (1024, 2048))
+    monkeypatch.setattr(bits, "REUSES", (4, 16))
+    cases = bits.by_pool(seeds=1, cycles=3)
+    assert list(cases) == [(0, 1), (1024, 16), (2048, 16)]
+    report.pools(cases, tmp_path)
+    assert "| 2048 | 16 | never |" in capsys.readouterr().out
+    (tmp_path / "bits-50-True-2048-16-3-0.json").write_text("[[3, 0.5]]")
+    assert bits.by_pool(seeds=1, cycles=3) == cases | {(2048, 16): [[[3, 0.5]]]}

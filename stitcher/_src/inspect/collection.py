@@ -35,6 +35,7 @@ class Collection(EpisodeSequence):
         self.refresh()
 
     def refresh(self) -> Self:
+        """Moves this sequence to the present, with any new stores, and returns it."""
         self.stores = {x.name: _open_store(x, self._derive) for x in self._root.stores()}
         self._starts = list(accumulate(map(len, self.stores.values()), initial=0))
         return self

@@ -47,6 +47,7 @@ class Episodes(EpisodeSequence):
         vars(self).update({"_snapshot" if k == "_view" else k: v for k, v in state.items()})
 
     def refresh(self) -> Self:
+        """Moves this sequence to the present, and returns it."""
         self._snapshot = self._load()
         self._page = (range(0), EpisodeIndex().episodes)
         return self
