@@ -102,7 +102,7 @@ def filmstrip(
     figure = new_figure(max(width * columns, 5), rows * _height(images[0], width) + below + 0.4)
     figure.suptitle(headline(episode), fontsize=11, color=INK)
     for i, caption in enumerate(frames.captions(chosen)):
-        axes = figure.add_subplot(rows, columns, i + 1)
+        axes = figure.add_subplot(rows, columns, i + 1, anchor="N")  # Spare room is for the notes.
         _show(axes, images[i], caption, width, border=ORANGE if unlocks[i] else None)
         _write_below(axes, given[i], unlocks[i], width)
     if notes.goal_is_large:

@@ -52,6 +52,18 @@ def test_many_unlocks_are_counted():
     )
 
 
+@pytest.mark.parametrize(("frames", "goals"), [(2, 4), (4, 12), (8, 12)])
+def test_no_note_is_cut_off_or_covers_a_frame(frames, goals):
+    masks = [set()] * 7 + [set(range(goals))] * 8
+    episode = filled(with_masks(masks, goals=goals)).episodes[0]
+    figure = plots.filmstrip(episode, frames, achieved="mask", render=lambda _: np.zeros((9, 9, 3)))
+    figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for axes in figure.axes for text in axes.texts]
+    assert len(boxes) == goals + frames
+    assert min(box.y0 for box in boxes) >= 0
+    assert not any(box.overlaps(axes.bbox) for box in boxes for axes in figure.axes)
+
+
 def test_an_animation_keeps_the_latest_unlock_in_view(episode, monkeypatch):
     written, write = [], ImageDraw.ImageDraw.text
     monkeypatch.setattr(
