@@ -31,6 +31,7 @@ from stitcher.plots._style import (
 from stitcher_storage import local_path
 
 _WIDTH = 11  # Inches.
+_GAP, _TITLE = 0.1, 0.25  # Inches between frames, and above one.
 _COLUMNS = 4
 _GOAL_COLUMNS = 5
 _UNLOCKS, _ANIMATED_UNLOCKS = 12, 3  # The most lines of them for one frame.
@@ -95,14 +96,23 @@ def filmstrip(
     chosen = frames.choose(steps)
     images = list(frames.images(chosen))
     columns = min(len(chosen), max(_COLUMNS, math.isqrt(len(chosen)) + 1))
-    rows, width = -(-len(chosen) // columns), min(_WIDTH / columns, 3)
+    width, captions = min(_WIDTH / columns, 3), list(frames.captions(chosen))
     given, unlocks = notes.goals(chosen), notes.unlocks(chosen, _UNLOCKS)
     lines = [bool(goal) + len(gains) for goal, gains in zip(given, unlocks, strict=True)]
-    below = _LINE * sum(max(lines[i : i + columns]) for i in range(0, len(lines), columns))
-    figure = new_figure(max(width * columns, 5), rows * _height(images[0], width) + below + 0.4)
-    figure.suptitle(headline(episode), fontsize=11, color=INK)
-    for i, caption in enumerate(frames.captions(chosen)):
-        axes = figure.add_subplot(rows, columns, i + 1, anchor="N")  # Spare room is for the notes.
+    # Frames are placed in inches, since Matplotlib's layouts cut off notes of uneven length.
+    above = _LINE * max(len(caption.splitlines()) for caption in captions) + 0.1
+    frame = _height(images[0], width - _GAP) - _TITLE
+    below = [_LINE * max(lines[i : i + columns]) + _GAP for i in range(0, len(lines), columns)]
+    tops = np.cumsum([0.35, *(above + frame + inches for inches in below)])
+    figure = new_figure(max(width * columns, 5), tops[-1])
+    figure.set_layout_engine("none")
+    figure.suptitle(headline(episode), y=1 - 0.05 / tops[-1], fontsize=11, color=INK)
+    across, down = figure.get_size_inches()
+    for i, caption in enumerate(captions):
+        left = (across - width * columns + _GAP) / 2 + i % columns * width
+        bottom = down - tops[i // columns] - above - frame
+        place = left / across, bottom / down, (width - _GAP) / across, frame / down
+        axes = figure.add_axes(place)
         _show(axes, images[i], caption, width, border=ORANGE if unlocks[i] else None)
         _write_below(axes, given[i], unlocks[i], width)
     if notes.goal_is_large:
@@ -266,7 +276,7 @@ def _timeline(axes: Axes, episode: Episode, step: int, targets: list[int]) -> No
 
 def _height(image: Pixels, width: float) -> float:
     """The inches that an image of this width takes, with its title."""
-    return float(width * min(image.shape[0] / image.shape[1], 2) + 0.25)
+    return float(width * min(image.shape[0] / image.shape[1], 2) + _TITLE)
 
 
 def _write_below(axes: Axes, goal: str, unlocks: list[str], width: float) -> None:
