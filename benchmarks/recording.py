@@ -17,8 +17,10 @@ import zarr
 from tqdm import tqdm
 
 import stitcher
+from benchmarks.environments import atari
 
 ENV, CLASSIC_PIXELS, ATARI = "Craftax-Symbolic-v1", "Craftax-Classic-Pixels-v1", "ALE/MsPacman-v5"
+SMALL_ATARI = "ALE/MsPacman-84x84"
 # The lanes and the steps of each recording.
 SIZES = {
     ENV: (1024, 512),
@@ -26,6 +28,7 @@ SIZES = {
     CLASSIC_PIXELS: (32, 512),
     "Craftax-Pixels-v1": (16, 512),
     ATARI: (16, 1024),
+    SMALL_ATARI: (32, 2048),
 }
 CACHE = Path(".cache")
 SEGMENT = 8
@@ -99,6 +102,12 @@ def make_atari_recorder(lanes: int, steps: int) -> Callable[[jax.Array], dict[st
     return record
 
 
+def make_small_atari_recorder(lanes: int, steps: int) -> Callable[[jax.Array], dict[str, Any]]:
+    """All lanes at once. The game gives no position, so that is zeros."""
+    zeros = dict.fromkeys(("position", "final_position"), np.zeros((steps, lanes, 2), np.int32))
+    return lambda key: atari("ms_pacman", lanes, steps) | zeros
+
+
 def recording(env_name: str, lanes: int, steps: int) -> zarr.Group:
     """The recording of this size, which is made on the first call."""
     path = CACHE / f"{env_name.replace('/', '-')}-{lanes}x{steps}.zarr"
@@ -108,6 +117,8 @@ def recording(env_name: str, lanes: int, steps: int) -> zarr.Group:
         width = min(lanes, 32 if "Symbolic" in env_name else 8)  # More would thrash the caches.
         if env_name == ATARI:
             record = make_atari_recorder(width, steps)
+        elif env_name == SMALL_ATARI:
+            width, record = lanes, make_small_atari_recorder(lanes, steps)
         else:
             record = make_recorder(env_name, width, steps)
         for lane in tqdm(range(0, lanes, width), f"Recording {env_name}"):

@@ -20,7 +20,8 @@ from benchmarks.figures import Figure, Measured
 from benchmarks.peers.libraries import BATCH, LIBRARIES
 from benchmarks.recording import CLASSIC_PIXELS, ENV, SEGMENT, recording
 
-PEERS = ("flashbax", "cpprb", "SB3 HER", "TorchRL", "TorchRL compressed", "Reverb")
+RELABELING = ("SB3 HER", "TorchRL HER")
+PEERS = ("flashbax", "cpprb", "TorchRL", "TorchRL compressed", "Reverb", *RELABELING)
 RAW_LANES = 64  # Of raw frames. All the buffers are in memory at once, and some hold 66 kB a step.
 LAPS = 20  # Of the recording, in a second buffer that spreads our working set thin.
 _THREAD_HEAP_BYTES = 2**26  # The most that glibc can reuse for a thread other than the first.
@@ -150,6 +151,8 @@ def _ratios(env: str, results: dict[str, dict[str, Any]]) -> Iterator[Figure]:
     is_main, codec = env == ENV, [results["bare codec"]]
     yield from against("adding raw frames, over the bare codec", "adds", ours, codec, 0.7)
     yield from against("adding raw frames, over the fastest peer", "adds", ours, peers, None)
+    relabeling = [results[name] for name in RELABELING if name in results]
+    yield from against("pairs, faster than any relabeling peer", "sample", ours, relabeling, None)
     if "Symbolic" not in env:
         yield from against("smaller than the best compressing peer", "resident", ours, squeezed, 2)
         target = 2 if env == CLASSIC_PIXELS else None

@@ -82,7 +82,7 @@ class Codec(Library):
 
 
 class Stitcher(Library):
-    """Unlike the peers but SB3, it also relabels: `future`, k=4, with a position as the goal."""
+    """It relabels, as the two HER peers do: `future`, k=4, with a position as the goal."""
 
     compresses = True
 
@@ -148,6 +148,41 @@ class Stitcher(Library):
         return self.buffer.stats().stored_bytes
 
 
+class TorchRlHer(Library):
+    """TorchRL's `HERReplayBuffer`: `future`, with a position as the goal. It keeps a frame twice.
+
+    It needs each episode's steps in a row, so a user with many lanes has to gather them first. Here
+    it is spared that, and takes a segment as it lies. Its goals then come from other lanes.
+    """
+
+    def __init__(self, example: Rows, steps: int) -> None:
+        from torchrl.data import HERReplayBuffer, LazyTensorStorage
+
+        def reward(rows: Any) -> Any:
+            return (rows["next", "position"] == rows["desired_goal"]).all(-1, True).float()
+
+        super().__init__(example, steps)
+        self.buffer = HERReplayBuffer(
+            reward,
+            achieved_goal_key=("next", "position"),
+            storage=LazyTensorStorage(self.size),
+            batch_size=BATCH,
+        )
+
+    def add(self, rows: Rows) -> None:
+        import torch
+        from tensordict import TensorDict
+
+        x = {name: torch.from_numpy(array).flatten(0, 1) for name, array in rows.items()}
+        after = {"obs": x["next_obs"], "position": x["next_position"]}
+        after |= {"reward": x["reward"][:, None], "done": x["done"][:, None]}
+        step = {"obs": x["obs"], "action": x["action"], "desired_goal": x["position"]}
+        self.buffer.extend(TensorDict(step | {"next": after}, batch_size=[rows["done"].size]))
+
+    def sample(self) -> Any:
+        return self.buffer.sample()
+
+
 class Reverb(Library):
     """A server in this process, with a trajectory writer for each lane. Items share frames."""
 
@@ -202,8 +237,9 @@ LIBRARIES = {
     "flashbax": Entry(Flashbax, "flashbax"),
     "cpprb": Entry(Cpprb, "cpprb"),
     "SB3 HER": Entry(Sb3Her, "stable_baselines3"),
-    "TorchRL": Entry(partial(TorchRl, pairs=True), "torchrl"),
-    "TorchRL compressed": Entry(partial(TorchRlCompressed, pairs=True), "torchrl"),
+    "TorchRL": Entry(TorchRl, "torchrl"),
+    "TorchRL HER": Entry(TorchRlHer, "torchrl"),
+    "TorchRL compressed": Entry(TorchRlCompressed, "torchrl"),
     "Reverb": Entry(Reverb, "reverb"),
     "memory copy": Entry(Copy, "numpy"),
     "bare codec": Entry(Codec, "numcodecs"),

@@ -6,7 +6,6 @@ A class imports its library when it is made, so that a process holds one library
 # mypy: disable-error-code="import-not-found, import-untyped"
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -175,18 +174,13 @@ class Sb3Her(Sb3):
 
 
 class TorchRl(Library):
-    """A `LazyTensorStorage`.
+    """A `LazyTensorStorage` with no next frame. A pair is read by two indices, a step apart."""
 
-    Args:
-        pairs: Whether an item has its next frame. Without it, a `SliceSampler` can draw pairs.
-    """
-
-    def __init__(self, example: Rows, steps: int, *, pairs: bool) -> None:
+    def __init__(self, example: Rows, steps: int) -> None:
         from torchrl.data import ReplayBuffer
 
         super().__init__(example, steps)
-        self.names += ["next_obs"] * pairs
-        self.buffer = ReplayBuffer(storage=self.storage(), batch_size=BATCH)
+        self.buffer = ReplayBuffer(storage=self.storage())
 
     def storage(self) -> Any:
         from torchrl.data import LazyTensorStorage
@@ -201,14 +195,20 @@ class TorchRl(Library):
         self.buffer.extend(TensorDict(tensors, batch_size=[rows["done"].size]))
 
     def sample(self) -> Any:
-        return self.buffer.sample()
+        import torch
+
+        first = torch.randint(len(self.buffer) - self.lanes, (BATCH,))
+        return self.buffer[torch.cat([first, first + self.lanes])]
 
     def stored_bytes(self) -> int:
         return int(self.buffer.storage[:].bytes())
 
 
 class TorchRlCompressed(TorchRl):
-    """A `CompressedListStorage`, given zstd: before Python 3.14 it would use the slower zlib."""
+    """A `CompressedListStorage`, given zstd: before Python 3.14 it would use the slower zlib.
+
+    A step's bytes are one tensor, since each tensor costs it a kilobyte or so.
+    """
 
     compresses = True
 
@@ -231,18 +231,14 @@ class TorchRlCompressed(TorchRl):
             self.size, compression_fn=compress, decompression_fn=decompress
         )
 
-    def stored_bytes(self) -> int:
-        return int(self.buffer.storage.bytes())
-
-
-class TorchRlJoined(TorchRlCompressed):
-    """The same with a step's bytes in one tensor, since each tensor costs it a kilobyte or so."""
-
     def add(self, rows: Rows) -> None:
         import torch
 
         columns = [rows[name].reshape(rows["done"].size, -1).view(np.uint8) for name in self.names]
         self.buffer.extend(torch.from_numpy(np.concatenate(columns, axis=1)))
+
+    def stored_bytes(self) -> int:
+        return int(self.buffer.storage.bytes())
 
 
 class Peer(NamedTuple):
@@ -266,11 +262,9 @@ PEERS = {
     "cpprb": Peer(Cpprb, "cpprb", "cpprb", 'ReplayBuffer(next_of="obs")'),
     "SB3": Peer(Sb3, *_SB3, "ReplayBuffer(optimize_memory_usage=True)"),
     "SB3 HER": Peer(Sb3Her, *_SB3, "HerReplayBuffer, which keeps each frame twice"),
-    "TorchRL": Peer(
-        partial(TorchRl, pairs=False), "torchrl", "torchrl", "LazyTensorStorage, no next frame"
-    ),
+    "TorchRL": Peer(TorchRl, "torchrl", "torchrl", "LazyTensorStorage, no next frame"),
     "TorchRL compressed": Peer(
-        partial(TorchRlJoined, pairs=False),
+        TorchRlCompressed,
         "torchrl",
         "torchrl",
         "CompressedListStorage, zstd 3, one tensor a step",

@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from benchmarks.figures import Figure, Measured
@@ -19,6 +20,29 @@ def test_a_ratio_is_taken_round_by_round():
 def test_a_best_round_keeps_the_spread_of_all():
     figure = Figure("", Measured([16, 3, 12], min), "ms")
     assert (figure.value, figure.spread) == (3, (3, 16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["TorchRL", "TorchRL compressed", "TorchRL HER"])
+def test_torchrl_gives_real_pairs(name):
+    pytest.importorskip("torchrl")
+    from benchmarks.peers.libraries import LIBRARIES
+
+    counts = np.arange(9 * 4, dtype=np.int32).reshape(9, 4, 1)
+    rows = {"obs": counts[:-1], "next_obs": counts[1:], "action": counts[:-1, :, 0]}
+    rows |= {"position": counts[:-1], "next_position": counts[1:]}
+    rows |= {"reward": np.zeros((8, 4), np.float32), "done": np.zeros((8, 4), bool)}
+    library = LIBRARIES[name].make(rows, 8)
+    library.add(rows)
+    batch = library.sample()
+    if name == "TorchRL HER":
+        obs, after = batch["obs"].numpy(), batch["next", "obs"].numpy()
+        assert (batch["desired_goal"].numpy() >= after).sum() == int(0.8 * 256)
+    elif name == "TorchRL":
+        obs, after = np.split(batch["obs"].numpy(), 2)
+    else:
+        obs, after = np.split(batch.numpy()[:, :1], 2)
+    assert np.array_equal(after - obs, np.full((256, 1), 4))
 
 
 @pytest.mark.slow

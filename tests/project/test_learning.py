@@ -102,7 +102,7 @@ def test_a_craftax_run_that_is_stopped_goes_on_to_the_same_weights(tmp_path):
     assert_same_bits(saved(again.folder), saved(config.folder))
     assert not jax.tree.all(jax.tree.map(np.array_equal, *saved(again.folder)[:2]))
     assert [path.name for path in tmp_path.glob("stopped/buffer-*")] == [f"buffer-{128 * 80}"]
-    with pytest.raises(SystemExit, match="holds a run with {'seed': 0}"):
+    with pytest.raises(SystemExit, match=r"holds a run with {'seed': 0}"):
         next(train(dataclasses.replace(again, seed=1)))
 
 
