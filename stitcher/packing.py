@@ -1,6 +1,6 @@
 """Reversible maps from a row's columns to fewer bytes, built from small parts.
 
-A row is flattened, and each part takes its columns in order::
+A row is flattened, and each part takes its columns in order:
 
     tile = Concat(OneHot(17), Bits(4))
     packing = Concat(Repeat(63, tile), Raw(22))
