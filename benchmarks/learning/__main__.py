@@ -1,6 +1,7 @@
 """The runs, tables and plots of docs/learning.md.
 
-    craftax    four ways to feed one agent, after the same tuning for each
+    tune       a few settings of the Craftax agent, for each way to feed it
+    craftax    those ways, side by side
     bits       bit flipping of each size, with and without hindsight
     pools      50 bits, through pools of each size and reuse
     overhead   50 bits, through the library and through a NumPy buffer
@@ -23,13 +24,15 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
-        "tasks", nargs="+", choices=["craftax", "bits", "pools", "overhead", "plot"]
+        "tasks", nargs="+", choices=["tune", "craftax", "bits", "pools", "overhead", "plot"]
     )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--cycles", type=int, default=1000, help="of bit flipping")
     parser.add_argument("--images", type=Path, default="docs/images", help="where plots go")
     args = parser.parse_args()
     args.images.mkdir(parents=True, exist_ok=True)
+    if "tune" in args.tasks:
+        report.tuning(craftax.tune())
     if {"craftax", "plot"} & {*args.tasks}:
         report.craftax(craftax.compare(args.seeds), args.images)
     if {"bits", "plot"} & {*args.tasks}:

@@ -1,4 +1,4 @@
-"""Four ways to feed one agent on Craftax-Classic, each at the best of the same few settings."""
+"""Four ways to feed one agent on Craftax-Classic, and the tuning that each gets."""
 
 import functools
 import shutil
@@ -14,7 +14,7 @@ ARMS = {
     "none": {"relabel": False},
     "segment": {"whole_episodes": False},
     "sample": {},
-    "pool": {"pool": 65_536, "reuse": 4},
+    "pool": {"pool": 262_144, "reuse": 1},
 }
 CANDIDATES = {
     "1-step": {"n_step": 1, "gamma": 0.9},
@@ -41,8 +41,11 @@ def mean_success(curve: list[Any]) -> np.ndarray:
     return 100 * np.array([np.mean(list(success.values())) for _, _, success in curve])
 
 
-def tune() -> dict[str, str]:
-    """Each arm's best candidate, by the last two tests of a short run with another seed."""
+def tune() -> dict[str, dict[str, float]]:
+    """Each arm's success with each candidate: the last two tests of a short run, with another seed.
+
+    The pool is left out. It takes the settings of `sample`, so that nothing else sets them apart.
+    """
     arms = [arm for arm in ARMS if arm != "pool"]
     curves = make(
         {
@@ -51,20 +54,17 @@ def tune() -> dict[str, str]:
             for name, candidate in CANDIDATES.items()
         }
     )
-    best = {}
-    for arm in arms:
-        scores = {c: mean_success(curves[f"tuning-{arm}-{c}"])[-2:].mean() for c in CANDIDATES}
-        best[arm] = max(scores, key=scores.__getitem__)
-        print(f"tuning {arm}:", ", ".join(f"{c} {score:.1f}%" for c, score in scores.items()))
-    return best | {"pool": best["sample"]}  # So that those two differ in the pool alone.
+    return {
+        arm: {name: mean_success(curves[f"tuning-{arm}-{name}"])[-2:].mean() for name in CANDIDATES}
+        for arm in arms
+    }
 
 
 def compare(seeds: int) -> dict[str, list[list[Any]]]:
-    """Each arm's curve for each seed."""
-    best = tune()
+    """Each arm's curve for each seed, at the example's defaults. Those won every arm's tuning."""
     curves = make(
         {
-            f"craftax-{arm}-{seed}": ARMS[arm] | CANDIDATES[best[arm]] | {"seed": seed}
+            f"craftax-{arm}-{seed}": ARMS[arm] | {"seed": seed}
             for seed in range(seeds)
             for arm in ARMS
         }

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.learning import bits
-from benchmarks.learning.craftax import mean_success
+from benchmarks.learning.craftax import CANDIDATES, mean_success
 
 ARMS = {
     "none": ("No relabeling", "#d55e00"),
@@ -45,6 +45,12 @@ def by_seed(percent: np.ndarray) -> tuple[str, str]:
 
 def row(*cells: Any) -> None:
     print("|", " | ".join(map(str, cells)), "|")
+
+
+def tuning(arms: dict[str, dict[str, float]]) -> None:
+    row("Arm", *CANDIDATES)
+    for arm, percent in arms.items():
+        row(ARMS[arm][0], *(f"{percent[name]:.1f}" for name in CANDIDATES))
 
 
 def craftax(arms: dict[str, list[Any]], images: Path) -> None:
