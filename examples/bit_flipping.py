@@ -111,7 +111,7 @@ def train(
     seed: int,
     every: int = 50,
     pool_rows: int = 0,
-    reuse: int = 4,
+    reuse: float = 1,
 ) -> Iterator[tuple[int, float]]:
     """Yields the cycle and the greedy policy's share of successes in 1,024 new episodes.
 
@@ -135,7 +135,7 @@ def train(
         if pool is None:
             batches = buffer.sample((UPDATES, BATCH), gamma=GAMMA)
         else:
-            pool = buffer.refill(pool, UPDATES * BATCH // reuse)
+            pool = buffer.refill(pool, round(UPDATES * BATCH / reuse))
             batches = draw(pool, jax.random.fold_in(pool_key, cycle))
         params, target, moments = learn(params, target, moments, batches)
         if cycle % every == 0 or cycle == cycles:
@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--relabel", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--pool", type=int, default=0, help="rows on the device; 0 uses sample")
-    parser.add_argument("--reuse", type=int, default=4, help="rows drawn for each one refilled")
+    parser.add_argument("--reuse", type=float, default=1, help="rows drawn for each one refilled")
     args = parser.parse_args()
     with make_buffer(args.bits, args.relabel, args.seed) as buffer:
         pooling = {"pool_rows": args.pool, "reuse": args.reuse}

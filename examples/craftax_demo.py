@@ -22,7 +22,6 @@ ACTIONS = 17
 BATCH = 256
 POOL = 65_536  # Rows on the device.
 UPDATES = 32  # Batches between two refills.
-REUSE = 4  # Rows drawn from the pool for each row that a refill brings.
 
 
 def reached(achieved: jax.Array, goal: jax.Array, extras: None) -> jax.Array:
@@ -68,7 +67,7 @@ def rows_a_second(updates: Callable[[int], Any]) -> float:
 
 def show_pool(buffer: stitcher.EpisodeBuffer) -> None:
     """Feeds the same learner from `sample` and from a pool, with no rollout beside it."""
-    pool, refill = buffer.pool(POOL), UPDATES * BATCH // REUSE
+    pool, refill = buffer.pool(POOL), UPDATES * BATCH
 
     def from_sample(call: int) -> list[jax.Array]:
         return [learn(buffer.sample(BATCH, gamma=0.99)) for _ in range(UPDATES)]
@@ -81,7 +80,7 @@ def show_pool(buffer: stitcher.EpisodeBuffer) -> None:
     sampled, pooled = rows_a_second(from_sample), rows_a_second(from_pool)
     print(f"sample    {sampled:,.0f} rows/s in batches of {BATCH}, with no rollout beside them")
     print(f"pool      {pooled:,.0f} rows/s drawn inside jit: {pooled / sampled:.1f}x sample's")
-    print(f"          {pool}, refilled with 1 row for every {REUSE} drawn")
+    print(f"          {pool}, refilled with as many rows as are drawn")
 
 
 def main() -> None:

@@ -34,7 +34,7 @@ class Config:
     relabel: bool = True
     whole_episodes: bool = True  # Otherwise, goals come from a row's own segment alone.
     pool: int = 0  # Rows on the device. With 0, batches come from `sample`.
-    reuse: int = 4  # Rows drawn from the pool for each one refilled.
+    reuse: float = 1  # Rows drawn from the pool for each one refilled.
     folder: str = ""  # Saves here after each test, and goes on from there when run again.
     seed: int = 0
     steps: int = 2_048_000
@@ -183,7 +183,7 @@ class Agent:
         if i < WARM_UP or not self.buffer.can_sample(shape):
             return
         if config.pool:
-            rows = max(config.updates * config.batch // config.reuse, 1)
+            rows = max(round(config.updates * config.batch / config.reuse), 1)
             state["pool"] = self.buffer.refill(state["pool"], rows)
             draws = jax.random.split(jax.random.fold_in(self.key, i), config.updates)
         else:

@@ -8,15 +8,15 @@ from examples import bit_flipping
 
 SIZES = (10, 13, 16, 20, 50)
 SOLVED = 0.95  # Here a run of any size but the largest stops.
-POOLS = (1024, 4096, 32_768, 262_144)
-REUSES = (1, 4, 16, 64)
+POOLS = (4096, 32_768, 262_144)
+REUSES = (0.25, 1, 4)
 DRAWN = bit_flipping.UPDATES * bit_flipping.BATCH  # Rows, between two refills.
 
 Curves = list[list[tuple[int, float]]]  # For each seed, the cycle and the success at each test.
 
 
 def run(
-    n: int, relabel: bool, cycles: int, seed: int, **pooling: int
+    n: int, relabel: bool, cycles: int, seed: int, **pooling: float
 ) -> Iterator[tuple[int, float]]:
     with bit_flipping.make_buffer(n, relabel, seed) as buffer:
         for cycle, success in bit_flipping.train(buffer, n, cycles, seed, every=25, **pooling):
@@ -25,7 +25,7 @@ def run(
                 break
 
 
-def make(cases: list[tuple[int, bool, int, int]], seeds: int, cycles: int) -> list[Curves]:
+def make(cases: list[tuple[int, bool, int, float]], seeds: int, cycles: int) -> list[Curves]:
     """A case is the bits, whether to relabel, and the pool's rows and reuse."""
     curves = runs.make(
         {
@@ -45,8 +45,8 @@ def by_size(seeds: int, cycles: int) -> dict[tuple[int, bool], Curves]:
     return dict(zip(keys, make([(*key, 0, 1) for key in keys], seeds, cycles), strict=True))
 
 
-def by_pool(seeds: int, cycles: int) -> dict[tuple[int, int], Curves]:
+def by_pool(seeds: int, cycles: int) -> dict[tuple[int, float], Curves]:
     """By rows and reuse, for each pool that can hold a refill. With no rows, it is `sample`."""
-    keys = [(0, 1)] + [(rows, r) for rows in POOLS for r in REUSES if DRAWN // r <= rows]
+    keys = [(0, 1)] + [(rows, r) for rows in POOLS for r in REUSES if DRAWN / r <= rows]
     cases = [(SIZES[-1], True, *key) for key in keys]
     return dict(zip(keys, make(cases, seeds, cycles), strict=True))

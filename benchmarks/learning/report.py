@@ -15,7 +15,7 @@ ARMS = {
     "sample": ("Whole episodes, sample", "#0072b2"),
     "pool": ("Whole episodes, pool", "#009e73"),
 }
-REUSE_COLORS = dict(zip(bits.REUSES, ("#0072b2", "#009e73", "#e69f00", "#d55e00"), strict=True))
+REUSE_COLORS = dict(zip(bits.REUSES, ("#0072b2", "#009e73", "#d55e00"), strict=True))
 LEARNED = 0.9
 
 
@@ -92,7 +92,7 @@ def cycles_to_learn(curve: Any) -> str:
     return next((f"{cycle}" for cycle, success in curve if success >= LEARNED), "never")
 
 
-def pools(cases: dict[tuple[int, int], bits.Curves], images: Path) -> None:
+def pools(cases: dict[tuple[int, float], bits.Curves], images: Path) -> None:
     figure, axes = panels(len(bits.POOLS), width=10)
     by_rows = dict(zip(bits.POOLS, axes, strict=True))
     row("Rows", "Reuse", f"Cycles to {LEARNED:.0%}, by seed", "Last test")

@@ -129,6 +129,7 @@ def test_the_benchmark_makes_each_pool_s_run_once(tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(runs, "FOLDER", tmp_path)
     monkeypatch.setattr(bits, "POOLS", (1024, 2048))
     monkeypatch.setattr(bits, "REUSES", (4, 16))
+    monkeypatch.setattr(report, "REUSE_COLORS", {16: "red"})
     cases = bits.by_pool(seeds=1, cycles=3)
     assert list(cases) == [(0, 1), (1024, 16), (2048, 16)]
     report.pools(cases, tmp_path)

@@ -206,8 +206,9 @@ class Reader:
 
         Args:
             pool: It is donated: go on with the one that is returned.
-            rows: About how many to replace. It is rounded up to whole stretches. A `RateLimit`
-                counts these rows, and not those that you draw from the pool.
+            rows: About how many to replace: at least as many as you draw, or learning may suffer.
+                It is rounded up to whole stretches. A `RateLimit` counts these rows, and not those
+                that you draw from the pool.
             timeout: The seconds to wait for a `RateLimit`, or `None` for no limit.
         """
         timeout = self._engine.check_call("refill", timeout)
