@@ -32,10 +32,6 @@ Tree = Any
 class Config:
     env: str = "Craftax-Classic-Symbolic-v1"
     relabel: bool = True
-    whole_episodes: bool = True  # Otherwise, goals come from a row's own segment alone.
-    pool: int = 0  # Rows on the device. With 0, batches come from `sample`.
-    reuse: float = 1  # Rows drawn from the pool for each one refilled.
-    folder: str = ""  # Saves here after each test, and goes on from there when run again.
     seed: int = 0
     steps: int = 2_048_000
     capacity: int = 1_000_000
@@ -46,11 +42,15 @@ class Config:
     hidden: int = 256
     learning_rate: float = 5e-4
     gamma: float = 0.9
-    n_step: int = 3
     exploration: float = 0.1  # The share of random actions falls to this in the first tenth.
     tests: int = 8
     test_episodes: int = 32  # For each goal.
     test_steps: int = 96
+    n_step: int = 3
+    whole_episodes: bool = True  # Otherwise, goals come from a row's own segment alone.
+    pool: int = 0  # Rows on the device. With 0, batches come from `sample`.
+    reuse: float = 1  # Rows drawn from the pool for each one refilled.
+    folder: str = ""  # Saves here after each test, and goes on from there when run again.
 
 
 class Result(NamedTuple):
@@ -240,7 +240,7 @@ class Saves:
         return agent, [Result(*result) for result in notes["results"]]
 
 
-def train(config: Config) -> Iterator[Result]:
+def train_timed(config: Config) -> Iterator[Result]:
     """Yields each test's result. The first is that of a random policy."""
     saves = Saves(config) if config.folder else None
     if saves and saves.step:
@@ -264,6 +264,11 @@ def train(config: Config) -> Iterator[Result]:
                 start = time.perf_counter()
 
 
+def train(config: Config) -> Iterator[tuple[int, dict[str, float]]]:
+    """Yields the steps so far, and each goal's success."""
+    return ((result.steps, result.success) for result in train_timed(config))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for field in dataclasses.fields(Config):
@@ -271,7 +276,7 @@ def main() -> None:
         how = {"action": argparse.BooleanOptionalAction} if switch else {"type": field.type}
         flag = "--" + field.name.replace("_", "-")
         parser.add_argument(flag, default=field.default, help="default: %(default)s", **how)
-    for steps, _, rates in train(Config(**vars(parser.parse_args()))):
+    for steps, rates in train(Config(**vars(parser.parse_args()))):
         reached = ", ".join(f"{name} {rate:.0%}" for name, rate in rates.items() if rate)
         mean = sum(rates.values()) / len(rates)
         print(f"steps {steps:9,}  success {mean:5.1%}  {reached}", flush=True)
