@@ -78,6 +78,7 @@ theme:
     - navigation.sections
     - navigation.tabs
     - toc.follow
+    - toc.integrate  # This leaves room for code of 100 columns, and for wide tables.
 
 markdown_extensions:
   - pymdownx.highlight
