@@ -93,6 +93,7 @@ plugins:
         python:
           paths: [., storage]
           options:
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             filters: ["!^_"]
             inherited_members: true

@@ -41,3 +41,5 @@ def on_post_build(config: Any) -> None:
     pages = "".join(page.read_text("utf-8") for page in Path(config.site_dir).glob("api/*.html"))
     if missing := [name for name in names if f'id="{name}"' not in pages]:
         raise PluginError(f"Give these a docstring, and list them in docs/api/: {missing}")
+    if joined := re.findall(r'title="(stitcher[\w.]+),"', pages):
+        raise PluginError(f"Give each attribute a line of its own in the docstring: {joined}")

@@ -37,9 +37,14 @@ class Step:
 
     Attributes:
         obs: s_t.
-        action, goal, extras: From the policy.
+        action: a_t.
+        goal: The policy's `Act.goal`.
+        extras: The policy's `Act.extras`.
         next_obs: s_{t+1}, before any reset.
-        reward, terminated, truncated, info: From the environment.
+        reward: The environment's own reward.
+        terminated: Whether s_{t+1} is a terminal state.
+        truncated: Whether the episode is cut off there.
+        info: The environment's `info`.
     """
 
     obs: PyTree

@@ -76,7 +76,12 @@ class DeriveError(PackingError):
     """A `PackingError`: a function in `derive` disagrees with the leaf that a segment carried.
 
     Attributes:
-        segment, leaf, column, value, step, lane: As for `PackingError`. The value is the segment's.
+        segment: How many segments the buffer had accepted before the one at fault.
+        leaf: The derived leaf, such as `obs['pixels']`.
+        column: Where they differ in the flattened row.
+        value: What the segment has there.
+        step: Its row in the segment.
+        lane: Its lane.
         slots: Always `None`.
         in_episode: As for `PackingError`.
     """

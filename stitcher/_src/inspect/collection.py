@@ -22,7 +22,8 @@ from stitcher_storage import Folder, Location, locate
 class Collection(EpisodeSequence):
     """The episodes of all the stores under a `root`: one store's after another's, by their names.
 
-    Ids and lanes count within a store, so `table` has one more column: `store`.
+    It has `table` and `to_pandas`, as `Episodes` has. Ids and lanes count within a store, so they
+    give one more column: `store`.
 
     Attributes:
         stores: Each store's own `Episodes`, by the name of its folder.
