@@ -72,12 +72,14 @@ def test_the_tutorial_s_agent_learns_and_resumes(capsys):
 def test_the_guide_s_scenes_give_pixels():
     load_textures("Craftax-Classic-Pixels-v1")
     names = manual.run(manual.OVERVIEW, *manual.blocks("docs/derive.md", "py"))
-    assert names["buffer"].stats().derived_bytes > 100 * names["buffer"].stats().stored_bytes
+    stats, pixels = names["buffer"].stats(), names["buffer"].sample(8).obs["pixels"]
+    assert stats.derived_bytes == stats.steps * pixels[0].nbytes
+    assert (pixels.std(axis=(1, 2, 3)) > 0.05).all()
 
 
 def commands(page):
     """Runs each `stitcher` command of a page, and gives their exit codes."""
-    lines = "".join(manual.blocks(page, "sh")).splitlines()
+    lines = re.sub(r" > \S+", "", "".join(manual.blocks(page, "sh"))).splitlines()  # No shell here.
     return [stitcher.cli.main(shlex.split(line, comments=True)[1:]) for line in lines]
 
 
