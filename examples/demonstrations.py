@@ -106,7 +106,7 @@ def train(
         for iteration in range(1, iterations + 1):
             collector.collect(q)
             online.wait()  # So that a seed always gives the same run.
-            pool = mixed.refill(pool, POOL // 8)
+            pool = mixed.refill(pool, UPDATES * BATCH)
             q, moments = learn(q, moments, pool, jax.random.fold_in(learn_key, iteration))
             if iteration % 10 == 0 or iteration == iterations:
                 yield iteration, float(online.episodes[-256:].table()["return"].mean())

@@ -27,7 +27,7 @@ import stitcher
 from stitcher.rollouts import Collector
 
 LANES, UPDATES, BATCH = 64, 16, 256  # An iteration is 8 steps of every lane, and these updates.
-POOL, REFILL = 16_384, 2048
+POOL, REFILL = 16_384, UPDATES * BATCH  # As many rows are refilled as drawn.
 HINDSIGHT = stitcher.Hindsight(
     reward, achieved="bits", desired="goal", k=4, done_fn=reached, goal_ends_episode=True
 )
