@@ -18,11 +18,16 @@ test: $(VENV)/.dev
 test-all: $(VENV)/.all
 	$(RUN) -m pytest -n 2 --dist worksteal
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev $(VENV)/numpy-types
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
-	$(RUN) -m mypy
+	PYTHONPATH=$(VENV)/numpy-types $(RUN) -m mypy
 	$(VENV)/bin/lint-imports --no-cache
+
+# mypy 2.5 does not finish on the overloads of NumPy 2.6, so it reads an older NumPy's types.
+# The tests still run on the newest.
+$(VENV)/numpy-types: | $(VENV)/bin/pip
+	$(RUN) -m pip install --quiet --no-deps --target $@ "numpy<2.6"
 
 # mkdocstrings formats signatures with the ruff that it finds on the PATH.
 docs: $(VENV)/.dev
