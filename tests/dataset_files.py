@@ -112,7 +112,7 @@ def hdf5(path, arrays, **options):
 def zarr_v2(path, arrays, rows=4):
     group = zarr.open_group(path, mode="w", zarr_format=2)
     for name, x in arrays.items():
-        order = "F" if np.isfortran(x) else "C"
+        order = "F" if x.flags.fnc else "C"
         group.create_array(name, data=x, chunks=(rows, *x.shape[1:]), order=order)
     return path
 
