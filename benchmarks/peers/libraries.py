@@ -178,6 +178,8 @@ class TorchRlHer(Library):
         after |= {"reward": x["reward"][:, None], "done": x["done"][:, None]}
         step = {"obs": x["obs"], "action": x["action"], "desired_goal": x["position"]}
         self.buffer.extend(TensorDict(step | {"next": after}, batch_size=[rows["done"].size]))
+        # Its episodes' ends are now stale. Once full, TorchRL 0.15 raises as it checks for that.
+        self.buffer._last_cache_key = None
 
     def sample(self) -> Any:
         return self.buffer.sample()

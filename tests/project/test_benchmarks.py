@@ -33,8 +33,9 @@ def test_torchrl_gives_real_pairs(name):
     rows |= {"position": counts[:-1], "next_position": counts[1:]}
     rows |= {"reward": np.zeros((8, 4), np.float32), "done": np.zeros((8, 4), bool)}
     library = LIBRARIES[name].make(rows, 8)
-    library.add(rows)
-    batch = library.sample()
+    for _ in range(2):  # The benchmark also adds to a full buffer that has been sampled.
+        library.add(rows)
+        batch = library.sample()
     if name == "TorchRL HER":
         obs, after = batch["obs"].numpy(), batch["next", "obs"].numpy()
         assert (batch["desired_goal"].numpy() >= after).sum() == int(0.8 * 256)
