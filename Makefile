@@ -4,16 +4,19 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-all lint docs bench bench-quick bench-scale bench-gpu
+.PHONY: demo test test-long test-all lint docs bench bench-quick bench-scale bench-gpu
 
 demo: $(VENV)/.craftax
 	$(RUN) examples/craftax_demo.py
 
-# The quick tests sync many small files, so they do that in RAM where 2 GB are free.
+# These tests sync many small files, so they do that in RAM where 2 GB are free.
 # `make test-all` runs them on the disk.
 IN_RAM = $(shell df -Pk /dev/shm 2>/dev/null | awk 'NR == 2 && $$4 > 2^21 {print "TMPDIR=/dev/shm"}')
 test: $(VENV)/.dev
-	$(IN_RAM) $(RUN) -m pytest -n 2 --dist worksteal -m "not slow"
+	$(IN_RAM) $(RUN) -m pytest -n 2 --dist worksteal -m "not slow and not long"
+
+test-long: $(VENV)/.dev
+	$(IN_RAM) $(RUN) -m pytest -n 2 --dist worksteal -m "long and not slow"
 
 test-all: $(VENV)/.all
 	$(RUN) -m pytest -n 2 --dist worksteal

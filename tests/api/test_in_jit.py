@@ -161,6 +161,7 @@ train(slow(zeros) + 100)  # It is still running when Python exits.
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 @pytest.mark.optimized
+@pytest.mark.long
 def test_large_segments_and_a_full_queue_on_one_core(tmp_path):
     run_python(ONE_CORE, tmp_path)
     assert len(stitcher.open(tmp_path)) == 40 * 50

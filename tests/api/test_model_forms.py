@@ -249,6 +249,7 @@ def test_each_form_agrees_with_model(form, examples, scale):
     ("form", "examples"), [("plain", 5), ("n_step", 4), ("window", 8), ("full", 4)]
 )
 @pytest.mark.timeout(1800)
+@pytest.mark.long
 def test_each_form_of_pool_agrees_with_model(form, examples, scale):
     kind, options = Run, {"prioritize": st.none(), "pool_rows": st.sampled_from([3, 8192, 8192])}
     if form != "plain":

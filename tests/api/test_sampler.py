@@ -97,6 +97,7 @@ with filled(capacity=200, path=sys.argv[1]) as buffer:
 """
 
 
+@pytest.mark.long
 def test_a_learner_beside_actors_that_write_and_evict(tmp_path):
     with contextlib.ExitStack() as stack:
         actors = [stack.enter_context(python(ACTOR, tmp_path / str(i), 2 * i)) for i in range(2)]

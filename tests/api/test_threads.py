@@ -80,6 +80,7 @@ weakref.finalize(buffer, lambda: print(len(stitcher.open(sys.argv[1]))))
 
 
 @pytest.mark.parametrize("ending", ["pass", "raise SystemExit(0)"])
+@pytest.mark.long
 def test_a_program_that_forgets_close_exits_with_its_data_flushed(tmp_path, ending):
     code = f"""
 import sys

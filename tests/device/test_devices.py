@@ -32,6 +32,7 @@ WINDOW = stitcher.Window(7, start="segment", across=True)
 
 
 @pytest.mark.skipif(jax.device_count() == 4, reason="this is that process")
+@pytest.mark.long
 def test_in_a_process_with_four_devices(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=4", prepend=" ")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")

@@ -137,6 +137,7 @@ def two_hosts(root):
         return [json.loads(host.communicate()[0].splitlines()[-1]) for host in hosts]
 
 
+@pytest.mark.long
 def test_hosts_agree_draw_their_own_rows_and_are_weighted_by_what_they_hold(tmp_path):
     (rows_0, weights_0, share), (rows_1, weights_1, _) = isolated(two_hosts, tmp_path)
     assert (rows_0, rows_1) == (120, 80)

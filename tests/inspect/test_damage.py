@@ -70,6 +70,7 @@ DAMAGE = {
         "episodes/c.0.0",
     ],
 )
+@pytest.mark.long
 def test_verify_lists_exactly_the_episodes_that_raise(store, name, damage):
     DAMAGE[damage](store / name)
     report = stitcher.verify(store, progress=False)

@@ -430,6 +430,7 @@ def test_a_collector_never_drops_a_step(pack):
     assert_same_bits(np.asarray(buffer.episodes[1].obs), expected)
 
 
+@pytest.mark.long
 def test_exceptions_and_derived_leaves_on_several_devices():
     code = """
 import jax, numpy as np

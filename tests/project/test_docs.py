@@ -35,6 +35,7 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", GUIDES)
+@pytest.mark.long
 def test_a_guide_s_code_runs(page):
     names = manual.run(manual.OVERVIEW, *manual.blocks(page, "python"))
     assert isinstance(names["batch"], stitcher.Batch)

@@ -27,6 +27,7 @@ def test_bit_flipping_learns(capsys, monkeypatch, flags):
     assert successes(bit_flipping, capsys, monkeypatch, f"--bits=6 --cycles=15 {flags}")[-1] > 80
 
 
+@pytest.mark.long
 def test_demonstrations_open_a_lock_that_chance_does_not(capsys, monkeypatch):
     assert successes(demonstrations, capsys, monkeypatch, "--iterations=40")[-1] > 45
     assert max(successes(demonstrations, capsys, monkeypatch, "--iterations=40 --share=0")) == 0

@@ -142,6 +142,7 @@ def reference(tmp_path_factory):
 @pytest.mark.parametrize(
     "mode", ["", pytest.param("--pool", marks=pytest.mark.slow)], ids=["priorities", "pool"]
 )
+@pytest.mark.long
 def test_a_kill_well_after_a_checkpoint_of_a_full_buffer_changes_nothing(tmp_path, mode):
     folder, flags = tmp_path / "killed", f"{SMALL} {mode}"
     assert 20 * STEPS > 2 * CAPACITY

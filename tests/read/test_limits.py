@@ -69,6 +69,7 @@ print(json.dumps([errors, grown, len(buffer.sample(50_000, unpack=False).reward)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.mark.optimized
+@pytest.mark.long
 def test_under_a_cap_nothing_is_filled_first_and_what_fits_is_drawn():
     errors, grown, packed_rows = json.loads(run_python(CAPPED))
     assert len(errors) == 3

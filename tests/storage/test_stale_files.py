@@ -122,6 +122,7 @@ def live_shards(store):
     ]
 
 
+@pytest.mark.long
 def test_each_version_of_each_shard_in_turn(store, history):
     check_counting(stitcher.open(store))
     old_reader = arrays_of(store)

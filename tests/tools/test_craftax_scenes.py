@@ -170,6 +170,7 @@ def full(request):
     return load(request.param)
 
 
+@pytest.mark.long
 def test_day_dusk_and_night(game):
     levels = [1, 0.8, 0.5, 0.4999, 0.3, 0.01, 0]
     game.check_all_differ([game.state(light_level=x) for x in levels])

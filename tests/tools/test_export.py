@@ -272,6 +272,7 @@ def test_progress_counts_every_step(tmp_path, write, capsys):
 
 
 @pytest.mark.parametrize("length", [256, 2], ids=["one long episode", "a list of short ones"])
+@pytest.mark.long
 def test_memory_is_bounded(tmp_path, write, length, monkeypatch):
     monkeypatch.setattr(_exporting, "PIECE_BYTES", 2**19)
     write(of_leaves(rows(0)), tmp_path / "imports")

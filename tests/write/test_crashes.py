@@ -167,6 +167,7 @@ TOKENS = []
 @pytest.mark.parametrize(
     "scenario", [writing_and_evicting, resuming_with_less_capacity, rolling_back, saving]
 )
+@pytest.mark.long
 def test_every_storage_operation_fails_in_turn(scenario, tmp_path):
     template = tmp_path / "template"
     template.mkdir()
@@ -307,6 +308,7 @@ def kill_after(seconds, *arguments):
 @pytest.mark.parametrize(
     "kills", [5, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(3000)])]
 )
+@pytest.mark.long
 def test_sigkill(kills, tmp_path):
     delays, now = random.Random(0), 0
     for kill in range(kills):

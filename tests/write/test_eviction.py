@@ -115,6 +115,7 @@ print(json.dumps(laps))
 @pytest.mark.parametrize("steps", [64, pytest.param(2048, marks=pytest.mark.slow)])
 @pytest.mark.timeout(1200)
 @pytest.mark.optimized
+@pytest.mark.long
 def test_soak_of_50_times_the_capacity(path, steps):
     # A deep prefetch compiles one more program, whenever the consumer has waited often enough.
     # The compiler takes 100 MB, which only the long run can tell from a leak.

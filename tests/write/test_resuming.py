@@ -191,6 +191,7 @@ def test_a_reader_keeps_its_view_until_it_refreshes(tmp_path):
     assert check_counting(episodes) == 60
 
 
+@pytest.mark.long
 def test_a_reader_beside_a_writer_in_another_process(tmp_path):
     code = """
 import itertools, sys
