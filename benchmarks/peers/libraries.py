@@ -179,7 +179,7 @@ class TorchRlHer(Library):
         step = {"obs": x["obs"], "action": x["action"], "desired_goal": x["position"]}
         self.buffer.extend(TensorDict(step | {"next": after}, batch_size=[rows["done"].size]))
         # Its episodes' ends are now stale. Once full, TorchRL 0.15 raises as it checks for that.
-        self.buffer._last_cache_key = None
+        self.buffer._last_cache_key = None  # noqa: SLF001
 
     def sample(self) -> Any:
         return self.buffer.sample()
