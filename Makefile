@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
+KERNEL := $(wildcard storage/stitcher_storage/kernel/*.[ch])
 
 .PHONY: demo test test-long test-all lint docs bench bench-quick bench-scale bench-gpu
 
@@ -54,8 +55,8 @@ bench-gpu: $(VENV)/.dev
 	$(RUN) -m pytest -m "not slow"
 	$(RUN) -m benchmarks --only transfer rollout --out runs/benchmarks-gpu
 
-# One stamp for each extra of pyproject.toml.
-$(addprefix $(VENV)/.,craftax dev bench all): $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
+# One stamp for each extra of pyproject.toml. Installing also compiles the kernel.
+$(addprefix $(VENV)/.,craftax dev bench all): $(VENV)/.%: pyproject.toml $(KERNEL) | $(VENV)/bin/pip
 	$(RUN) -m pip install --quiet --editable ".[$*]"
 	touch $@
 

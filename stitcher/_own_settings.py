@@ -1,9 +1,10 @@
-"""The `pack` and `chunk_steps` that a store was written with, for tools that write it again."""
+"""The `pack`, `codec` and `chunk_steps` that a store was written with, for tools that write it again."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from stitcher._src.base.arrays import Key, PyTree
+from stitcher._src.index.chunking import Chunking
 from stitcher._src.index.names import steps_array
 from stitcher._src.index.snapshot import Snapshot
 from stitcher_storage import Layout
@@ -17,8 +18,10 @@ def nested(choices: Mapping[tuple[Key, ...], Any]) -> PyTree:
     return {top: nested({k[1:]: x for k, x in choices.items() if k[0] == top}) for top in tops}
 
 
-def chunk_steps(snapshot: Snapshot) -> int | None:
-    """A store does not record it. So this is the first that gives its chunks, `None` if it can."""
+def chunking(snapshot: Snapshot) -> Chunking:
+    """A store from before format 3 does not say. It gets the first length that gives its chunks."""
+    if snapshot.chunking:
+        return snapshot.chunking
 
     def gives_its_chunks(steps: int | None) -> bool:
         for leaf in snapshot.schema.leaves:
@@ -31,4 +34,5 @@ def chunk_steps(snapshot: Snapshot) -> int | None:
                 return False
         return True
 
-    return next((x for x in (None, *(2**i for i in range(13))) if gives_its_chunks(x)), None)
+    lengths = None, *(2**i for i in range(13))
+    return Chunking(steps=next(filter(gives_its_chunks, lengths), None))

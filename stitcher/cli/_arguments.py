@@ -83,6 +83,7 @@ def _add_new_store(parser: argparse.ArgumentParser, name: str, packs: tuple[str,
     add("target", metavar=name, help="a new or empty folder")
     add("--pack", choices=packs, default=packs[0], help=f"the packing (default: {packs[0]})")
     add("--chunk-steps", type=_positive, metavar="N", help="the steps in a chunk: a power of two")
+    add("--codec", choices=("auto", "lz4", "zstd"), help="lz4 is the fastest, zstd the smallest")
 
 
 def _add_array_names(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from stitcher import _own_settings
 from stitcher._src.device.deriving import check_all_given
+from stitcher._src.index.chunking import Chunking
 from stitcher._src.index.record import Record
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect import collection
@@ -120,10 +121,11 @@ def settings_of(
     records = [Record.current(x._directory).settings() for x in stores if x._directory]  # noqa: SLF001
     for snapshot in snapshots:
         check_all_given(snapshot.schema)
-    settings = {"autoreset": records[0]["autoreset"], "pack": None, "chunk_steps": args.chunk_steps}
+    own = _own_settings.chunking(snapshots[0]) if args.pack == "own" else Chunking()
+    settings = {"autoreset": records[0]["autoreset"], "pack": None}
+    settings |= {"chunk_steps": args.chunk_steps or own.steps, "codec": args.codec or own.codec}
     if args.pack == "own":
         settings["pack"] = _own_pack(snapshots, records)
-        settings["chunk_steps"] = args.chunk_steps or _own_settings.chunk_steps(snapshots[0])
     elif args.pack == "auto":
         settings["pack"] = "auto"
     notes = []

@@ -36,6 +36,7 @@ def import_(args: argparse.Namespace) -> None:
         "autoreset": "same_step",
         "pack": "auto" if args.pack == "auto" else None,
         "chunk_steps": args.chunk_steps,
+        "codec": args.codec or "auto",
     }
     with (
         contextlib.closing(datasets.read(args.path, args.format, **options)) as episodes,

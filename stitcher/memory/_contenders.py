@@ -54,8 +54,9 @@ def _own(store: Snapshot, plain: Setup) -> tuple[Setup, str]:
     packings = {keys: leaf.packing for (keys, _), leaf in pairs if leaf.packing}
     text = "the store's packing" if packings else "no packing, as in the store"
     text += ", which is lossy" * (not all(x.lossless for x in packings.values()))
-    pack, steps = _own_settings.nested(packings), _own_settings.chunk_steps(store)
-    return replace(plain, pack=pack, chunk_steps=steps), text
+    pack, (codec, steps) = _own_settings.nested(packings), _own_settings.chunking(store)
+    text += f", codec={codec!r}" * (codec != "auto")
+    return replace(plain, pack=pack, chunk_steps=steps, codec=codec), text
 
 
 def _goal_key(schema: Schema) -> Key | None:

@@ -14,6 +14,7 @@ from stitcher._src.base.arrays import DType, HostArray, Ints, Key, PyTree
 from stitcher._src.base.ranges import expand
 from stitcher._src.base.segment import Segment
 from stitcher._src.device import allocator
+from stitcher._src.index.chunking import CodecChoice
 from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
@@ -69,6 +70,7 @@ class Setup:
     chunk_steps: int | None
     goals: int | None
     goal_key: Key | None
+    codec: CodecChoice = "auto"
 
 
 class Ours:
@@ -94,6 +96,7 @@ class Ours:
             relabel=goals,
             pack=setup.pack,
             chunk_steps=setup.chunk_steps,
+            codec=setup.codec,
             queue_bytes=2**24,
         )
 

@@ -4,7 +4,7 @@ This package knows rows, lanes and bytes. It knows nothing of JAX or of episodes
 `stitcher`, whose interface is the supported one.
 """
 
-from stitcher_storage.array import Array
+from stitcher_storage.array import Array, Cells, read_all
 from stitcher_storage.commit import FORMAT_VERSION, Commit, Mark
 from stitcher_storage.directory import Directory
 from stitcher_storage.errors import DamagedStore, Evicted, StoreLocked
@@ -18,6 +18,7 @@ from stitcher_storage.store import Store, as_zarr, open_arrays
 __all__ = [
     "FORMAT_VERSION",
     "Array",
+    "Cells",
     "Commit",
     "DamagedStore",
     "Directory",
@@ -35,5 +36,6 @@ __all__ = [
     "local_path",
     "locate",
     "open_arrays",
+    "read_all",
     "set_threads",
 ]

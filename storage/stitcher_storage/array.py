@@ -1,18 +1,19 @@
 """An append-only array as an immutable value: whoever holds one can read it with no lock."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stitcher_storage import decoding, encoding
+from stitcher_storage import decoding, encoding, kernel
+from stitcher_storage.errors import DamagedStore
 from stitcher_storage.files import ShardFiles
 from stitcher_storage.gathering import gather
-from stitcher_storage.layout import Ints, Layout
-from stitcher_storage.parallel import run_on_cores
+from stitcher_storage.layout import Ints, Layout, Mask
+from stitcher_storage.parallel import run_all, run_on_cores
 from stitcher_storage.pieces import Pieces, cut, join
 from stitcher_storage.shard import Shard, footer_bytes
 from stitcher_storage.stamp import Stamp
@@ -42,6 +43,9 @@ class Array:
     shards: tuple[Shard, ...] = ()
     encoded_tail: tuple[Shard, ...] = ()
     first_real: int = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "for_kernel"}
 
     @classmethod
     def empty(cls, layout: Layout, files: ShardFiles | None = None) -> Self:
@@ -105,6 +109,8 @@ class Array:
             return self
         block, across = start // self.layout.shard_rows, self.layout.shards_across
         resident = max(block, self.resident)
+        if self.files and block > self.start // self.layout.shard_rows:
+            self.files.forget(range(block))
         return replace(
             self,
             start=start,
@@ -170,7 +176,7 @@ class Array:
         return self.read(*cells).reshape(-1, layout.lanes, *layout.row_shape)
 
     def read(
-        self, rows: Ints, lanes: Ints | None = None, where: NDArray[np.bool_] | None = None
+        self, rows: Ints, lanes: Ints | None = None, where: Mask | None = None
     ) -> NDArray[Any]:
         """Gathers `array[rows, lanes]` into a new array, with zeros outside the mask `where`.
 
@@ -179,13 +185,24 @@ class Array:
             Evicted: The writer has deleted a row's file since this value was made.
             DamagedStore: A row cannot be read intact.
         """
+        return read_all([Cells(self, rows, lanes, where)])[0]
+
+    @cached_property
+    def for_kernel(self) -> kernel.Pointer:
+        layout, first = self.layout, self.resident * self.layout.shards_across
+        numbers = range(first, first + len(self.shards))
+        shards = kernel.Shards.of([shard.for_kernel for shard in self.shards], numbers)
+        rows = range(self.start, self.stop)
+        return kernel.describe_array(layout, rows, self._filed_stop, shards, self.tail)
+
+    def _read_zstd(self, rows: Ints, lanes: Ints | None, where: Mask | None) -> NDArray[Any]:
         layout, lanes = self.layout, np.zeros_like(rows) if lanes is None else lanes
         wanted = rows if where is None else rows[where]
         if not len(wanted):
             return np.zeros((len(rows), *layout.row_shape), layout.dtype)
         low, high = int(wanted.min()), int(wanted.max())
         if low < self.start or high >= self.stop:
-            raise IndexError(f"rows {low} to {high} are not all in {self.start}:{self.stop}")
+            raise self._lacks(wanted)
         if len(wanted) < len(rows):
             rows = np.where(np.asarray(where), rows, -1)
 
@@ -201,12 +218,27 @@ class Array:
             out[at] = self.files.read(rows[at], lanes[at])
         return out
 
+    def _read_left(self, read: kernel.Read, reasons: NDArray[np.uint8]) -> None:
+        """Reads the rows that the kernel has left, or raises what is wrong with them."""
+        at = np.flatnonzero(reasons)
+        rows, lanes = read.rows[at], np.zeros_like(at) if read.lanes is None else read.lanes[at]
+        if (reasons == kernel.OUTSIDE).any():
+            raise self._lacks(rows)
+        if not self.files or rows.max() >= self._filed_stop:
+            raise DamagedStore("a chunk in memory cannot be decoded")
+        read.out[at] = self.files.read(rows, lanes)
+
+    def _lacks(self, rows: Ints) -> IndexError:
+        return IndexError(
+            f"rows {rows.min()} to {rows.max()} are not all in {self.start}:{self.stop}"
+        )
+
     @property
     def _filed_stop(self) -> int:
         return self.resident * self.layout.shard_rows
 
-    def _frames(self, chunks: Ints) -> list[bytes | bytearray]:
-        """The compressed bytes of chunks. Those that are not in the shards in memory are zeros."""
+    def _frames(self, chunks: Ints) -> decoding.Frames:
+        """The bytes of zstd chunks. Those that are not in the shards in memory are zeros."""
         layout, shards = self.layout, self.shards
         wide = layout.chunks_wide
         chunks = chunks - self._filed_stop // layout.chunk_rows * wide
@@ -219,3 +251,36 @@ class Array:
             else zeros
             for chunk, i, j in zip(chunks.tolist(), which.tolist(), entry.tolist(), strict=True)
         ]
+
+
+class Cells(NamedTuple):
+    """The arguments of one `Array.read`."""
+
+    array: Array
+    rows: Ints
+    lanes: Ints | None = None
+    where: Mask | None = None
+
+
+def read_all(wanted: Sequence[Cells]) -> list[NDArray[Any]]:
+    """`Array.read` for each. One call of the kernel serves all the arrays in LZ4."""
+    reads, others, nbytes = dict[int, kernel.Read](), {}, 0
+    for i, (array, rows, lanes, where) in enumerate(wanted):
+        layout, count = array.layout, len(rows)
+        if layout.codec == "lz4":
+            files = array.files.for_kernel if array.files else kernel.NO_SHARDS
+            out = decoding.empty_rows(layout, count)
+            reads[i] = kernel.Read(layout, array.for_kernel, files, rows, lanes, where, out)
+        else:
+            others[i] = partial(array._read_zstd, rows, lanes, where)
+            nbytes = max(nbytes, count * layout.chunk_bytes)
+    results = (
+        dict(zip(others, run_all(list(others.values()), nbytes=nbytes), strict=True))
+        if others
+        else {}
+    )
+    if reads and (left := kernel.gather(list(reads.values()))):
+        for (i, read), reasons in zip(reads.items(), left, strict=True):
+            if reasons.any():
+                wanted[i].array._read_left(read, reasons)
+    return [reads[i].out if i in reads else results[i] for i in range(len(wanted))]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from stitcher_storage.layout import MAX_ROWS, Layout
 from stitcher_storage.stamp import NOBODY
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NAMESPACE = "episode_stitcher"
 UNSTAMPED_ONLY: Mapping[str, int] = {NOBODY: MAX_ROWS}  # Whom format 1 trusts.
 

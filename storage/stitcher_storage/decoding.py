@@ -1,6 +1,6 @@
-"""Compressed chunks to rows, thousands of chunks to a call.
+"""Whole chunks to rows, thousands of chunks to a call.
 
-A thread that lets go of the GIL can wait 5 ms to get it back, so numcodecs gets joined zstd frames.
+A thread that lets go of the GIL can wait 5 ms to get it back, so a decoder gets joined frames.
 """
 
 import functools
@@ -12,23 +12,23 @@ import numpy as np
 from numcodecs import Zstd
 from numpy.typing import NDArray
 
-from stitcher_storage import parallel
+from stitcher_storage import kernel, parallel
 from stitcher_storage.errors import DamagedStore
 from stitcher_storage.layout import Layout
 
-Frames: TypeAlias = Sequence[bytes | bytearray]
+Frames: TypeAlias = Sequence[bytes | memoryview]
 
 _ZSTD = Zstd(level=1)
 _ALIGNMENT = 64  # The CPU back end of JAX adopts memory so aligned without a copy.
 
 # numcodecs does not say how much it decoded. This goes last, and must land at the very end.
-_END = os.urandom(16)
+_END = os.urandom(kernel.SLACK)
 _END_FRAME = _ZSTD.encode(_END)
 
 
 @functools.lru_cache(maxsize=1024)
 def zero_frame(nbytes: int) -> bytes:
-    """A compressed chunk of zeros."""
+    """A zstd chunk of zeros."""
     return bytes(_ZSTD.encode(np.zeros(nbytes, np.uint8)))
 
 
@@ -40,7 +40,7 @@ def decode(layout: Layout, frames: Frames) -> NDArray[Any]:
             these would otherwise shift every later row.
     """
     out = _allocate(len(frames) * layout.chunk_bytes)
-    _decode_into(out, frames)
+    _decode_into(layout, out, frames)
     return _as_chunks(layout, out)
 
 
@@ -52,11 +52,12 @@ def decode_in_place(layout: Layout, frames: Frames) -> NDArray[Any]:
     out = _allocate(len(frames) * size)
 
     def fill(part: slice) -> None:
-        # The end mark lands on this part's own last chunk, which is then put in its place.
+        # What a decoder writes past the end lands on this part's last chunk, so that goes in after.
         last = part.stop - 1
-        _decode_into(out[part.start * size : last * size + len(_END)], frames[part.start : last])
+        room = out[part.start * size : last * size + len(_END)]
+        _decode_into(layout, room, frames[part.start : last])
         alone = _allocate(size)
-        _decode_into(alone, [frames[last]])
+        _decode_into(layout, alone, [frames[last]])
         out.data[last * size : part.stop * size] = alone.data[:size]
 
     parallel.run_all([functools.partial(fill, part) for part in cuts], nbytes=out.size)
@@ -70,17 +71,21 @@ def empty_rows(layout: Layout, count: int) -> NDArray[Any]:
 
 
 def _allocate(size: int) -> NDArray[np.uint8]:
-    """Aligned memory, with room for the end mark."""
+    """Aligned memory, with room for what a decoder writes past the end."""
     memory = np.empty(size + len(_END) + _ALIGNMENT, np.uint8)
     offset = -memory.__array_interface__["data"][0] % _ALIGNMENT
     return memory[offset : offset + size + len(_END)]
 
 
-def _decode_into(out: NDArray[np.uint8], frames: Frames) -> None:
-    end = out[-len(_END) :]
-    end[:] = 0
+def _decode_into(layout: Layout, out: NDArray[np.uint8], frames: Frames) -> None:
     if not all(frames):
         raise DamagedStore("a chunk is missing from its shard's index")
+    if layout.codec == "lz4":
+        if not kernel.decode(layout, frames, out):
+            raise DamagedStore("a chunk fails its checksum, or cannot be decoded")
+        return
+    end = out[-len(_END) :]
+    end[:] = 0
     try:
         _ZSTD.decode(b"".join([*frames, _END_FRAME]), out)
     except (RuntimeError, ValueError) as error:
@@ -91,7 +96,11 @@ def _decode_into(out: NDArray[np.uint8], frames: Frames) -> None:
 
 def _as_chunks(layout: Layout, out: NDArray[np.uint8]) -> NDArray[Any]:
     shape = (layout.chunk_rows, layout.chunk_lanes, *layout.row_shape)
-    values = out[: -len(_END)].view(layout.dtype)
-    if layout.planes:
+    data = out[: -len(_END)]
+    if layout.planes and layout.codec == "lz4":
+        planes = data.reshape(-1, layout.chunk_lanes * layout.row_bytes, layout.chunk_rows)
+        data = planes.swapaxes(1, 2).ravel()
+    values = data.view(layout.dtype)
+    if layout.is_transposed:
         return values.reshape(-1, *shape[::-1]).transpose(0, *range(len(shape), 0, -1))
     return values.reshape(-1, *shape)

@@ -1,7 +1,7 @@
 """Rows to the compressed chunks of shards, on every core.
 
 A thread that lets go of the GIL can wait 5 ms to get it back, so a call compresses thousands of
-chunks. They also share one zstd context, which takes as long to make as a chunk to compress.
+chunks. With zstd they also share one context, which takes as long to make as a chunk to compress.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from stitcher_storage import parallel, pieces
+from stitcher_storage import kernel, parallel, pieces
 from stitcher_storage.layout import Layout
 from stitcher_storage.pieces import Pieces
 from stitcher_storage.shard import Shard
@@ -29,7 +29,7 @@ def encode(layout: Layout, start: int, rows: Pieces) -> list[Shard]:
     """
     down, wide = sum(map(len, rows)) // layout.chunk_rows, -(-layout.lanes // layout.chunk_lanes)
     nbytes = down * wide * layout.chunk_bytes
-    if nbytes < len(rows) * _SMALL_PIECE_BYTES and len(rows) > 1:
+    if layout.codec == "zstd" and nbytes < len(rows) * _SMALL_PIECE_BYTES and len(rows) > 1:
         rows = [pieces.join(rows)]
     # A job has whole rows of chunks or a part of one, so the results come in C order.
     bands, columns = parallel.parts(down, wide * layout.chunk_bytes), [slice(0, wide)]
@@ -54,9 +54,11 @@ def _encode_box(layout: Layout, rows: Pieces, band: slice, columns: slice) -> Se
     down, wide = band.stop - band.start, columns.stop - columns.start
     lanes = slice(columns.start * layout.chunk_lanes, columns.stop * layout.chunk_lanes)
     rows = pieces.cut(rows, band.start * layout.chunk_rows, band.stop * layout.chunk_rows)
+    if layout.codec == "lz4":
+        return kernel.encode(layout, rows, columns)
     rows = [piece[:, lanes] for piece in rows]
     if layout.chunk_is_row:  # They are in order as they lie.
-        return [frame for x in rows for frame in compress(layout, x, np.arange(len(x) * wide))]
+        return [frame for x in rows for frame in _zstd(layout, x, np.arange(len(x) * wide))]
     by_column = []
     for piece in rows:
         if missing := -piece.shape[1] % layout.chunk_lanes:
@@ -68,10 +70,10 @@ def _encode_box(layout: Layout, rows: Pieces, band: slice, columns: slice) -> Se
     if layout.planes:
         chunks = chunks.reshape(-1, layout.chunk_rows, layout.chunk_lanes, *layout.row_shape)
         chunks = np.ascontiguousarray(chunks.transpose(0, *range(chunks.ndim - 1, 0, -1)))
-    return compress(layout, chunks, np.arange(wide * down).reshape(wide, down).T)
+    return _zstd(layout, chunks, np.arange(wide * down).reshape(wide, down).T)
 
 
-def compress(layout: Layout, array: NDArray[Any], order: NDArray[np.int64]) -> Sequence[Any]:
+def _zstd(layout: Layout, array: NDArray[Any], order: NDArray[np.int64]) -> Sequence[Any]:
     """Cuts a C-ordered array into chunks, and gives those that `order` numbers as zstd frames."""
     zstd = zstandard.ZstdCompressor(layout.zstd_level, write_checksum=True)
     size = layout.chunk_bytes

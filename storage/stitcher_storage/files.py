@@ -1,26 +1,26 @@
 """Reading an array's shard files. It gives the right rows, or says what happened to them."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import compress, count, groupby, product
-from operator import itemgetter, not_
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stitcher_storage import decoding, parallel, range_reads
+from stitcher_storage import decoding, kernel, parallel, range_reads
 from stitcher_storage.commit import UNSTAMPED_ONLY, Commit, Mark
 from stitcher_storage.errors import DamagedStore, Evicted
 from stitcher_storage.folder import Folder, Url
 from stitcher_storage.forking import check_fork
 from stitcher_storage.gathering import gather, gather_range
 from stitcher_storage.layout import Ints, Layout
-from stitcher_storage.page_cache import CacheReader
-from stitcher_storage.shard import Part, Shard
-from stitcher_storage.stamp import read_stamp
+from stitcher_storage.page_cache import KnownFile, KnownFiles
+from stitcher_storage.shard import Shard, file_size, footer_bytes
+from stitcher_storage.stamp import UNSTAMPED, read_stamp
 
 
 class Fault(NamedTuple):
@@ -43,6 +43,7 @@ class ShardFiles:
         trusted: That commit's `Extent.trusted` for this array.
     """
 
+    _known = KnownFiles()
     _trusted = UNSTAMPED_ONLY  # For a pickle from before there were stamps.
 
     def __init__(
@@ -53,6 +54,17 @@ class ShardFiles:
         self._name = name
         self._mark = mark
         self._trusted = trusted
+
+    @property
+    def for_kernel(self) -> kernel.Shards:
+        """The files that earlier reads have checked."""
+        check_fork()
+        return self._known.for_kernel
+
+    def forget(self, blocks: range) -> None:
+        """Frees the indexes of these blocks, which have been evicted."""
+        across = self.layout.shards_across
+        self._known = self._known.without(range(blocks.start * across, blocks.stop * across))
 
     def sizes(self, blocks: range) -> list[int]:
         """The bytes of each shard of these blocks."""
@@ -95,37 +107,51 @@ class ShardFiles:
 
         return gather(self.layout, rows, lanes, partial(self._frames, rows_in))
 
-    def _frames(self, rows_in: Callable[[int], range], chunks: Ints) -> list[bytes]:
+    def _frames(self, rows_in: Callable[[int], range], chunks: Ints) -> decoding.Frames:
         """The bytes of chunks: from the page cache where it has them, and else from TensorStore.
 
         Args:
             rows_in: Gives the rows that are wanted of a shard.
         """
         check_fork()
-        layout, folder, frames = self.layout, self._directory, [b""] * len(chunks)
-        cache = CacheReader(folder.path, layout.shard_chunks) if folder.has_page_cache else None
-
-        def take(shard: int, key: str, part: Part, places: tuple[int, ...]) -> None:
-            self._check(shard, key, part.stamp, rows_in)
-            for i, frame in zip(places, part.frames, strict=True):
-                frames[i] = frame
-
+        layout, folder = self.layout, self._directory
         shards, entries = layout.find_chunks(chunks)
-        wanted, rest = sorted(zip(shards.tolist(), entries.tolist(), count())), {}
-        for shard, group in groupby(wanted, itemgetter(0)):
-            key, (_, its_entries, places) = self._key(shard), zip(*group, strict=True)
-            if cache and (part := cache.read(key, its_entries)):
-                take(shard, key, part, places)
-                if all(part.frames):
-                    continue
-                missing = list(map(not_, part.frames))
-                its_entries, places = (tuple(compress(x, missing)) for x in (its_entries, places))
-            rest[key] = shard, its_entries, places
-        if rest:
-            by_key = {key: its_entries for key, (_, its_entries, _) in rest.items()}
-            for key, part in range_reads.read_parts(folder, layout.shard_chunks, by_key).items():
-                take(rest[key][0], key, part, rest[key][2])
+        frames: list[bytes | memoryview] = [b""] * len(chunks)
+        known = self._known
+        if folder.has_page_cache:
+            known, order = self._get_to_know(set(shards.tolist())), np.argsort(shards)
+            cached = kernel.fetch(known.for_kernel, shards[order], entries[order])
+            frames = [cached[i] for i in np.argsort(order).tolist()]
+        found, missing = set[int](), dict[int, list[int]]()
+        for i, (shard, frame) in enumerate(zip(shards.tolist(), frames, strict=True)):
+            found.add(shard) if frame else missing.setdefault(shard, []).append(i)
+        for shard in found:
+            self._check(shard, self._key(shard), known.files[shard].stamp, rows_in)
+
+        keys = {self._key(shard): shard for shard in missing}
+        wanted = {key: entries[missing[shard]].tolist() for key, shard in keys.items()}
+        for key, part in range_reads.read_parts(folder, layout.shard_chunks, wanted).items():
+            if (shard := keys[key]) in known.files and known.files[shard].stamp != part.stamp:
+                self._known = self._known.without([shard])  # It has been replaced.
+            self._check(shard, key, part.stamp, rows_in)
+            for i, frame in zip(missing[shard], part.frames, strict=True):
+                frames[i] = frame
         return frames
+
+    def _get_to_know(self, shards: set[int]) -> KnownFiles:
+        """The known files, with those of these shards that are stamped and have a sound index."""
+        known, folder, chunks = self._known, self._directory, self.layout.shard_chunks
+        keys, new = {self._key(i): i for i in shards if i not in known.files}, {}
+        for key, (_, stamp, index) in range_reads.read_footers(folder, list(keys), chunks).items():
+            if read_stamp(stamp, key) not in (None, UNSTAMPED):
+                path, size = os.fsencode(folder.path / key), file_size(index) - footer_bytes(chunks)
+                pointer = kernel.describe_file(
+                    path, index, size, stamp, self._real_rows(key, stamp)
+                )
+                new[keys[key]] = KnownFile(stamp, pointer)
+        if new:
+            known = self._known = KnownFiles.of({**known.files, **new})
+        return known
 
     def _check(self, shard: int, key: str, stamp: bytes, rows_in: Callable[[int], range]) -> None:
         """Raises `_WrongFile` unless a file with this stamp has the rows that are wanted of it."""
@@ -156,6 +182,7 @@ class ShardFiles:
         for at in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
             shard = int(shards[at[0]])
             self._directory.footers.pop(self._key(shard), None)
+            self._known = self._known.without([shard])
             try:
                 values[at] = self._gather(rows[at], lanes[at])
             except DamagedStore as error:

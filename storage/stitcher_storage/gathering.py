@@ -1,4 +1,4 @@
-"""Picks rows out of compressed chunks, and decodes each chunk once."""
+"""Picks rows out of whole chunks: those in zstd, and those that the kernel has not at hand."""
 
 from collections.abc import Callable
 from functools import partial
@@ -67,7 +67,7 @@ def _pick(
 ) -> NDArray[Any]:
     """`chunks[chunk, row, lane]`. NumPy is faster with one index than with three."""
     cells = layout.chunk_rows * layout.chunk_lanes
-    if not layout.planes:
+    if not layout.is_transposed:
         cell = chunk * cells + row * layout.chunk_lanes + lane
         return chunks.reshape(-1, *layout.row_shape).take(cell, axis=0, out=out, mode="clip")
     stored = chunks.transpose(0, *range(chunks.ndim - 1, 0, -1))

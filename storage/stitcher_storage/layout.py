@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Codec: TypeAlias = Literal["lz4", "zstd"]
 
 MAX_ROWS = 2**48
 MAX_LANES = 2**20
@@ -22,7 +24,8 @@ MAX_CHUNK_BYTES = 2**24  # Decoded, unless one row is larger.
 _CHUNK_BYTES = 2**14  # By default. Reading one row decodes its whole chunk.
 _CHUNK, _PADDED_CHUNK = (_CHUNK_BYTES, 32), (24 * 2**10, 128)  # The most bytes and steps.
 _SMALL_ROW_BYTES = 64
-_SMALL_CHUNK_BYTES = 2**9
+_SMALL_CHUNK_BYTES = {"zstd": 2**9, "lz4": 2**11}
+_MOST_PLANES = 255  # Of an LZ4 chunk: Blosc has one byte for their number.
 _MAX_LEVEL = 22
 _DTYPES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFD")
 
@@ -39,7 +42,10 @@ class Layout:
     Attributes:
         dims: The names of the leading axes. With one name the Zarr array has no lane axis,
             and `lanes` is 1.
-        planes: Whether a chunk's axes are stored in reverse, which puts like columns together.
+        planes: Whether a chunk holds one column of all its steps, then the next. With zstd its
+            axes are reversed. With LZ4, a column is one byte of one lane's rows.
+        codec: The kernel decodes an LZ4 chunk only up to the row that is wanted. A zstd chunk is
+            smaller, and is decoded whole.
     """
 
     dims: tuple[str, ...]
@@ -52,6 +58,7 @@ class Layout:
     shard_lanes: int
     planes: bool = False
     zstd_level: int = 3
+    codec: Codec = "zstd"
 
     def __post_init__(self) -> None:
         # Layouts also come from files: nothing is allocated before these checks pass.
@@ -68,6 +75,9 @@ class Layout:
             and self.chunk_bytes <= max(self.row_bytes, MAX_CHUNK_BYTES)
             and self.shard_rows % self.chunk_rows == self.shard_lanes % self.chunk_lanes == 0
             and self.shard_chunks <= MAX_SHARD_CHUNKS
+            and type(self.planes) is bool
+            and self.codec in get_args(Codec)
+            and (self.codec == "zstd" or self._type_size <= _MOST_PLANES)
         )
         if not valid:
             raise ValueError(f"{self} is not a valid layout, or is beyond the format's limits")
@@ -82,12 +92,13 @@ class Layout:
         max_rows: int,
         chunk_rows: int | None = None,
         padded: bool = False,
+        codec: Codec = "zstd",
     ) -> Self:
         """Lays out a `[time, lane, ...]` array whose shards span at most `max_rows` steps.
 
         Large rows are chunked along one lane, where each row resembles the last. Small rows
-        span lanes, or the 29 bytes of frame and index entry would outweigh them. They are stored
-        as planes, so that one lane's steps still lie together.
+        span lanes, or the frame and the index entry would outweigh them. They are stored as
+        planes, so that one lane's steps still lie together.
 
         Args:
             chunk_rows: In place of the default. Small rows only take one that is longer.
@@ -101,10 +112,12 @@ class Layout:
             chunk_lanes, chunk_rows = 1, chunk_rows or min(most_bytes // row_bytes, most_rows)
             chunk_rows = floor_pow2(min(chunk_rows, MAX_CHUNK_BYTES // row_bytes, max_rows))
         else:
-            cells = floor_pow2(_SMALL_CHUNK_BYTES // row_bytes)
-            # With 16 steps in place of 32, a pool takes 15% longer, and a flush 10% less. Whoever
-            # asks for long chunks wants few bytes, and gets wide ones too.
-            chunk_lanes = min(lanes, max(cells // (16 if (chunk_rows or 0) >= 32 else 32), 1))
+            cells = floor_pow2(_SMALL_CHUNK_BYTES[codec] // row_bytes)
+            if codec == "lz4":
+                chunk_lanes = min(cells // min(64, max_rows), floor_pow2(_MOST_PLANES // row_bytes))
+            else:  # Whoever asks for long chunks wants few bytes, and gets wide ones too.
+                chunk_lanes = cells // (16 if (chunk_rows or 0) >= 32 else 32)
+            chunk_lanes = min(lanes, max(chunk_lanes, 1))
             chunk_rows = min(floor_pow2(max(cells // chunk_lanes, chunk_rows or 1)), max_rows)
         room = _shard_room(chunk_rows * chunk_lanes * row_bytes)
         across = -(-lanes // chunk_lanes)
@@ -112,7 +125,8 @@ class Layout:
         shard_rows = min(chunk_rows * floor_pow2(room // across), max_rows)
         return cls(
             ("time", "lane"), dtype, row_shape, lanes,
-            chunk_rows, chunk_lanes, shard_rows, across * chunk_lanes, is_small, _level(row_bytes),
+            chunk_rows, chunk_lanes, shard_rows, across * chunk_lanes,
+            is_small, _level(row_bytes), codec,
         )  # fmt: skip
 
     @classmethod
@@ -125,20 +139,22 @@ class Layout:
         chunk_rows: int,
         max_rows: int,
         planes: bool = False,
+        codec: Codec = "zstd",
     ) -> Self:
         """Lays out an array with no lanes, with at most these rows in a chunk and a shard."""
         row_bytes = np.dtype(dtype).itemsize * math.prod(row_shape)
         chunk_rows = floor_pow2(min(chunk_rows, max_rows, _CHUNK_BYTES // row_bytes))
         shard_rows = floor_pow2(min(max_rows, chunk_rows * _shard_room(chunk_rows * row_bytes)))
-        return cls(
-            (dim,), dtype, row_shape, 1, chunk_rows, 1, shard_rows, 1, planes, _level(row_bytes)
-        )
+        if planes and row_bytes > _MOST_PLANES:
+            codec = "zstd"
+        sizes = chunk_rows, 1, shard_rows, 1
+        return cls((dim,), dtype, row_shape, 1, *sizes, planes, _level(row_bytes), codec)
 
     @cached_property
     def row_bytes(self) -> int:
         return np.dtype(self.dtype).itemsize * math.prod(self.row_shape)
 
-    @property
+    @cached_property
     def chunk_bytes(self) -> int:
         return self.chunk_rows * self.chunk_lanes * self.row_bytes
 
@@ -146,6 +162,11 @@ class Layout:
     def chunk_is_row(self) -> bool:
         """Whether a chunk is one row of one lane, with its bytes in their usual order."""
         return self.chunk_bytes == self.row_bytes and not self.planes
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether a chunk's axes are stored in reverse."""
+        return self.planes and self.codec == "zstd"
 
     @property
     def chunks_across(self) -> int:
@@ -195,14 +216,9 @@ class Layout:
     def metadata(self, rows: int, name: str = "row") -> dict[str, Any]:
         """The array's `zarr.json` when it has `rows` rows."""
         little_endian = {"name": "bytes", "configuration": {"endian": "little"}}
-        zstd = {"name": "zstd", "configuration": {"level": self.zstd_level, "checksum": True}}
-        codecs = [little_endian, zstd]
-        if self.planes:
-            order = list(reversed(range(len(self.dims) + len(self.row_shape))))
-            codecs.insert(0, {"name": "transpose", "configuration": {"order": order}})
         sharding = {
             "chunk_shape": [*self._axes(self.chunk_rows, self.chunk_lanes), *self.row_shape],
-            "codecs": codecs,
+            "codecs": self._chunk_codecs(little_endian),
             "index_codecs": [little_endian, {"name": "crc32c"}],
             "index_location": "end",
         }
@@ -226,6 +242,25 @@ class Layout:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("dims", "row_shape")}
         return cls(**fields | tuples)
+
+    @property
+    def _type_size(self) -> int:
+        """Blosc's shuffle makes a plane of each byte of a "type": here, one step of a chunk."""
+        return self.chunk_lanes * self.row_bytes if self.planes else 1
+
+    def _chunk_codecs(self, to_bytes: dict[str, Any]) -> list[dict[str, Any]]:
+        if self.codec == "lz4":
+            blosc = {
+                "cname": "lz4",
+                "clevel": 5,
+                "shuffle": "shuffle" if self.planes else "noshuffle",
+            }
+            sizes = {"typesize": self._type_size, "blocksize": self.chunk_bytes}
+            return [to_bytes, {"name": "blosc", "configuration": blosc | sizes}, {"name": "crc32c"}]
+        zstd = {"name": "zstd", "configuration": {"level": self.zstd_level, "checksum": True}}
+        order = list(reversed(range(len(self.dims) + len(self.row_shape))))
+        transpose = {"name": "transpose", "configuration": {"order": order}}
+        return [transpose, to_bytes, zstd] if self.planes else [to_bytes, zstd]
 
     def _axes(self, row: int, lane: int) -> tuple[int, ...]:
         return (row, lane)[: len(self.dims)]

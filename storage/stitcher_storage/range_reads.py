@@ -39,7 +39,7 @@ def read_parts(folder: Folder, chunks: int, wanted: Mapping[str, Sequence[int]])
     parts: dict[str, Part] = {}
     for _ in range(2):  # The second round has new footers.
         if todo := [key for key in wanted if key not in parts]:
-            parts |= _read_chunks(folder, _footers(folder, todo, chunks), wanted)
+            parts |= _read_chunks(folder, read_footers(folder, todo, chunks), wanted)
     for key in wanted.keys() - parts.keys():  # It keeps changing, or something is wrong with it.
         if (file := read_file(folder, key)) is not None:
             parts[key] = pick_chunks(file, chunks, wanted[key])
@@ -59,7 +59,7 @@ def pick_chunks(file: bytes, chunks: int, entries: Sequence[int]) -> Part:
     return Part(stamp, [file[start:stop] for start, stop in spans])
 
 
-def _footers(folder: Folder, keys: Sequence[str], chunks: int) -> dict[str, Footer]:
+def read_footers(folder: Folder, keys: Sequence[str], chunks: int) -> dict[str, Footer]:
     """Those that are known from earlier reads, or can be read and are intact."""
     cache, size = folder.footers, footer_bytes(chunks)
     footers = {key: footer for key in keys if (footer := cache.get(key))}

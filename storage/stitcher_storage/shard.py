@@ -1,7 +1,8 @@
 """One Zarr shard in memory: compressed chunks, and the index that finds them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 from numcodecs.checksum32 import CRC32C
 from numpy.typing import NDArray
 
+from stitcher_storage import kernel
 from stitcher_storage.stamp import STAMP_BYTES
 
 _ABSENT = 2**64 - 1
@@ -50,23 +52,25 @@ class Part(NamedTuple):
     frames: list[bytes]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Shard:
     """A shard, whole or in part.
 
     Attributes:
-        body: Its first `size` bytes are the chunks. A growing shard shares them with its
-            earlier selves, which stay valid because bytes are only ever added.
+        body: Its first `size` bytes are the chunks. They never move or change, since the kernel
+            may be reading them. A growing shard writes into the room behind them.
         index: Chunk `i` lies at offset `index[2 * i]` and has length `index[2 * i + 1]`.
+        filled: One number, which all shards of one `body` share: the size of the largest.
     """
 
-    body: bytes | bytearray
+    body: memoryview
     size: int
     index: memoryview
+    filled: list[int] = field(default_factory=lambda: [0])
 
     @classmethod
     def empty(cls, chunks: int) -> Self:
-        return cls(b"", 0, memoryview(b"\xff" * (chunks * ENTRY_BYTES)).cast("Q"))
+        return cls(memoryview(b""), 0, memoryview(b"\xff" * (chunks * ENTRY_BYTES)).cast("Q"))
 
     @classmethod
     def of(cls, box: Sequence[Sequence[Any]], top: int, shape: tuple[int, int]) -> Self:
@@ -76,7 +80,7 @@ class Shard:
         index = np.full((*shape, 2), _ABSENT, np.uint64)
         entries = np.array([np.cumsum(sizes) - sizes, sizes]).T.reshape(len(box), -1, 2)
         index[top : top + len(box), : entries.shape[1]] = entries
-        body = b"".join(frames)
+        body = memoryview(b"".join(frames))
         return cls(body, len(body), memoryview(index.tobytes()).cast("Q"))
 
     @classmethod
@@ -84,7 +88,7 @@ class Shard:
         """The shard in a file whose index is intact."""
         index = np.frombuffer(file[-index_bytes(chunks) : -_CRC_BYTES], np.uint64)
         size = min(_body_bytes(index), len(file))
-        return cls(file[:size], size, memoryview(index.tobytes()).cast("Q"))
+        return cls(memoryview(file[:size]), size, memoryview(index.tobytes()).cast("Q"))
 
     def to_file(self, stamp: bytes, *, then: "Shard | None" = None) -> bytes:
         """This shard as a file, with the chunks of `then` after its own."""
@@ -97,17 +101,22 @@ class Shard:
         """This shard with the chunks of `more` added, in time proportional to those."""
         if not self.size:
             return more
-        body = self.body
-        if not isinstance(body, bytearray) or len(body) != self.size:
-            body = bytearray(body[: self.size])
-        body += memoryview(more.body)[: more.size]
-        return Shard(body, len(body), self._index_with(more))
+        body, filled, size = self.body, self.filled, self.size + more.size
+        if size > len(body) or filled[0] != self.size:
+            body, filled = np.empty(size + size // 2, np.uint8).data, [0]
+            body[: self.size] = self.body[: self.size]
+        body[self.size : size], filled[0] = more.body[: more.size], size
+        return Shard(body, size, self._index_with(more), filled)
 
     def sealed(self) -> "Shard":
         """The same shard without room to grow."""
-        if isinstance(self.body, bytes):
+        if len(self.body) == self.size:
             return self
-        return Shard(bytes(self.body[: self.size]), self.size, self.index)
+        return Shard(memoryview(self.body[: self.size].tobytes()), self.size, self.index)
+
+    @cached_property
+    def for_kernel(self) -> kernel.Pointer:
+        return kernel.describe_shard(self.index, self.size, self.body)
 
     def _index_with(self, more: "Shard") -> memoryview:
         ours, theirs = (np.frombuffer(s.index, np.uint64).reshape(-1, 2) for s in (self, more))

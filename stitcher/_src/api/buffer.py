@@ -19,6 +19,7 @@ from stitcher._src.base.checks import check_int
 from stitcher._src.base.segment import Autoreset, Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.lanes import own_lanes
+from stitcher._src.index.chunking import CodecChoice
 from stitcher._src.inspect import html
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.inspect.episodes import Episodes
@@ -59,8 +60,7 @@ class EpisodeBuffer(Reader):
         prioritize: Draws rows by their priority to this power, such as 0.6. `None` is uniform.
         rate_limit: Makes `add` and `sample` wait for each other.
         chunk_steps: The steps of one lane that are compressed together, in a new store. More steps
-            compress better, and make small batches slower. The default is as many as fill 16 KiB,
-            or 24 KiB for `"auto"` and `Patched` leaves. See `advise`.
+            compress better, and make batches slower. By default each leaf's first rows decide.
         load: In place of `path`: a store to read into RAM, which is left untouched. It gives the
             last commit, as `resume=True` does, or the checkpoint that `resume` names.
         keep_checkpoints: How many of the newest checkpoints keep their steps from being deleted.
@@ -69,6 +69,8 @@ class EpisodeBuffer(Reader):
             leaf is computed when it is read. If segments carry it, some of their rows are checked.
         patch_slots: The fewest slots for exceptions that an `"auto"` or `Patched` row has on the
             device. It makes room where shapes cannot grow: in a traced `pack`, or `in_jit.pool`.
+        codec: That of a new store. `"lz4"` is the fastest to draw from, and `"zstd"` the smallest.
+            `"auto"` takes LZ4, but for leaves whose first rows it would make much larger.
 
     Raises:
         FileExistsError: `path` holds a store and `resume` is `False`, or holds something else.
@@ -101,9 +103,10 @@ class EpisodeBuffer(Reader):
         keep_checkpoints: int | None = None,
         derive: Derive | None = None,
         patch_slots: int | None = None,
+        codec: CodecChoice = "auto",
     ) -> None:
         sizes = max_bytes, chunk_steps, keep_checkpoints
-        settings = Settings(capacity, autoreset, relabel, pack, *sizes, derive, patch_slots)
+        settings = Settings(capacity, autoreset, relabel, pack, *sizes, derive, patch_slots, codec)
         selector = make_selector(prioritize, unfinished=unfinished)
         check_rate_limit(rate_limit, settings.capacity)
         queue_bytes = check_int("queue_bytes", queue_bytes, 1)

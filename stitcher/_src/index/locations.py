@@ -1,5 +1,6 @@
 """Where an episode's rows and states are stored, and how to read them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from stitcher._src.index.names import final_array, patches_array, steps_array
 from stitcher._src.index.patches import with_overflow
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
+from stitcher_storage import Cells, read_all
 
 
 class Locations(NamedTuple):
@@ -56,7 +58,21 @@ def locate(
 
 def read_leaf(snapshot: Snapshot, leaf: Leaf, at: Locations) -> HostArray:
     """One leaf's values at these locations, still packed. `Patched` rows may come out wider."""
-    rows = snapshot.arrays[steps_array(leaf)].read(at.time, at.lane, at.in_steps)
-    if len(finals := np.flatnonzero(at.final_row >= 0)):
-        rows[finals] = snapshot.arrays[final_array(leaf)].read(at.final_row[finals])
-    return with_overflow(leaf, rows, snapshot.arrays[patches_array(leaf)]) if leaf.patched else rows
+    return read_leaves(snapshot, [(leaf, at)])[0]
+
+
+def read_leaves(snapshot: Snapshot, wanted: Sequence[tuple[Leaf, Locations]]) -> list[HostArray]:
+    """`read_leaf` for each, all at once."""
+    arrays, ends = snapshot.arrays, {}
+    cells = [Cells(arrays[steps_array(leaf)], *at[:3]) for leaf, at in wanted]
+    for i, (leaf, at) in enumerate(wanted):
+        if len(places := (at.final_row >= 0).nonzero()[0]):
+            ends[i] = places
+            cells.append(Cells(arrays[final_array(leaf)], at.final_row[places]))
+    values = read_all(cells)
+    for (i, places), finals in zip(ends.items(), values[len(wanted) :], strict=True):
+        values[i][places] = finals
+    return [
+        with_overflow(leaf, rows, arrays[patches_array(leaf)]) if leaf.patched else rows
+        for (leaf, _), rows in zip(wanted, values, strict=False)
+    ]

@@ -10,6 +10,7 @@ import stitcher_storage as storage
 from stitcher._src.base.arrays import DType
 from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.index.boundaries import RUNNING, TRUNCATED, LaneProgress
+from stitcher._src.index.chunking import Chunking
 from stitcher._src.index.episode_index import COLUMNS, EpisodeIndex, EpisodeRanges
 from stitcher._src.index.names import (
     EPISODES,
@@ -42,6 +43,8 @@ def attributes(
     }
     if snapshot and snapshot.remap_dtype is not None:
         record["remap_columns"] = list(snapshot.remap_dtype.names or ())
+    if snapshot and snapshot.chunking:
+        record["chunking"] = snapshot.chunking._asdict()
     return record
 
 
@@ -128,6 +131,7 @@ class Record:
                 writer=self.commit.mark.writer,
                 tallies=tallies,
                 probes=probes,
+                chunking=Chunking(**attributes["chunking"]) if "chunking" in attributes else None,
             )
 
     def _remap_dtype(self) -> DType:

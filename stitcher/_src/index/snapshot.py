@@ -10,6 +10,7 @@ import numpy as np
 import stitcher_storage as storage
 from stitcher._src.base.arrays import DType, Ints, Mask
 from stitcher._src.index.boundaries import RUNNING, TERMINATED, TRUNCATED, LaneProgress
+from stitcher._src.index.chunking import Chunking
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
 from stitcher._src.index.memo import Memo
 from stitcher._src.index.names import EPISODES
@@ -36,6 +37,7 @@ class Snapshot:
         tallies: The exceptions of each `Patched` leaf that has had any, by its name.
         probes: For each derived leaf, by its name, a few rows: each one's time, its lane, and the
             digest of what the function gave for it.
+        chunking: What its chunks were chosen with. Stores from before format 3 do not say.
         memo: Later snapshots share it while the store only grows and evicts.
     """
 
@@ -50,6 +52,7 @@ class Snapshot:
     writer: str = ""
     tallies: Mapping[str, Tally] = field(default_factory=dict)
     probes: Mapping[str, list[list[int]]] = field(default_factory=dict)
+    chunking: Chunking | None = None
     memo: Memo = field(default_factory=Memo, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -3,11 +3,13 @@
 A *position* is 1 + a column, and 0 for none. So bytes of zeros name no column.
 """
 
+from typing import Any
+
 import numpy as np
 
-from stitcher._src.base.arrays import Array, HostArray
+from stitcher._src.base.arrays import Array, HostArray, namespace
 
-_BLOCK = 32  # The columns of a mask that the device handles as one word.
+BLOCK = 32  # The columns of a mask that the device handles as one word.
 
 
 def find(mask: Array, count: int) -> Array:
@@ -40,6 +42,21 @@ def put(words: Array, positions: Array, values: Array) -> Array:
     return put_row(words, jnp.asarray(positions, np.int32), jnp.asarray(values))
 
 
+def to_bits(positions: Array, width: int) -> Array:
+    """`uint32[..., blocks]`: a row of `width` bits, with ones at these distinct `positions`."""
+    xp, blocks = namespace(positions), -(-width // BLOCK)
+    rows = positions.reshape(-1, positions.shape[-1]) - 1
+    bits = ((rows >= 0) & (rows < width)).astype(np.uint32) << (rows % BLOCK).astype(np.uint32)
+    at = np.arange(len(rows), dtype=np.int32)[:, None], xp.clip(rows // BLOCK, 0, blocks - 1)
+    words: Any = xp.zeros_like(bits, shape=(len(rows), blocks))
+    if isinstance(words, np.ndarray):
+        np.add.at(words, at, bits)
+    else:
+        words = words.at[at].add(bits, mode="promise_in_bounds")
+    row: Array = words.reshape(*positions.shape[:-1], blocks)
+    return row
+
+
 def _put_on_host(words: HostArray, positions: HostArray, values: HostArray) -> HostArray:
     used = np.flatnonzero((positions > 0) & (positions <= words.shape[-1]))
     words = np.require(words, requirements=["C", "W"])
@@ -54,12 +71,12 @@ def _find_on_device(mask: Array, count: int) -> Array:
     import jax.numpy as jnp
 
     def find_in_row(row: jax.Array) -> jax.Array:
-        blocks = jnp.pad(row, (0, -len(row) % _BLOCK)).reshape(-1, _BLOCK).astype(np.uint32)
-        blocks = (blocks << np.arange(_BLOCK, dtype=np.uint32)[None]).sum(axis=1, dtype=np.uint32)
+        blocks = jnp.pad(row, (0, -len(row) % BLOCK)).reshape(-1, BLOCK).astype(np.uint32)
+        blocks = (blocks << np.arange(BLOCK, dtype=np.uint32)[None]).sum(axis=1, dtype=np.uint32)
         counts = jax.lax.population_count(blocks).astype(np.int32)
         ends, ranks = jnp.cumsum(counts, dtype=np.int32), jnp.arange(count, dtype=np.int32)
         block = jnp.minimum(jnp.searchsorted(ends, ranks, side="right"), len(ends) - 1)
-        bits, rank, column = blocks[block], ranks - (ends - counts)[block], block * _BLOCK
+        bits, rank, column = blocks[block], ranks - (ends - counts)[block], block * BLOCK
         for half in (16, 8, 4, 2, 1):
             below = jax.lax.population_count(bits & np.uint32(2**half - 1)).astype(np.int32)
             above = rank >= below

@@ -8,7 +8,7 @@ from stitcher._src.base.arrays import Array, DType, namespace
 from stitcher._src.base.bits import from_bytes, to_bytes, to_words
 from stitcher._src.base.checks import check_int
 from stitcher._src.packing import positions
-from stitcher._src.packing.parts import _merge, _Simple, _widen, register
+from stitcher._src.packing.parts import _Lookup, _merge, _Simple, _widen, register
 
 
 @register
@@ -38,10 +38,13 @@ class Sparse(_Simple):
         return _merge(to_bytes(gaps.astype(np.min_scalar_type(width))[..., None]).swapaxes(-1, -2))
 
     def _cells(self, data: Array, width: int, dtype: DType) -> Array:
+        """The columns as bits, 32 to a cell, which is far less to write than a cell for each."""
         xp, gap, lead = namespace(data), np.min_scalar_type(width), data.shape[:-1]
         planes = data.reshape(*lead, gap.itemsize, min(self.ones, width))
         gaps = from_bytes(planes.swapaxes(-1, -2), gap)[..., 0].astype(np.int32)
         at = xp.where(gaps > 0, xp.cumsum(gaps, axis=-1, dtype=np.int32), 0)
-        one = _widen(to_words(np.ones(1, dtype)), dtype)[0]
-        zeros = xp.zeros_like(data, one.dtype, shape=(*lead, width))
-        return positions.put(zeros, at, xp.full_like(at, one, one.dtype))
+        return _widen(positions.to_bits(at, width), dtype)
+
+    def _plan(self, width: int) -> _Lookup:
+        cell, bit = np.divmod(np.arange(width), positions.BLOCK)
+        return _Lookup.of(cell, 1 << bit, 1 << bit)

@@ -1,7 +1,5 @@
 """Reads all that some selected rows need from one store, their goals included."""
 
-from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,9 +7,9 @@ import numpy as np
 from stitcher._src.base.arrays import Floats, HostArray, Ints, Mask
 from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.index.episode_index import EpisodeRanges
-from stitcher._src.index.locations import Locations, locate, read_leaf
+from stitcher._src.index.locations import Locations, locate, read_leaves
 from stitcher._src.index.names import SEGMENTS, recurrent_array, steps_array
-from stitcher._src.index.schema import Field, Leaf, Schema
+from stitcher._src.index.schema import Field, Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read import widths
 from stitcher._src.read.provider import StoreSnapshot
@@ -21,7 +19,6 @@ from stitcher._src.read.sequences import plan_sequences
 from stitcher._src.read.stored_batch import StoredBatch
 from stitcher._src.relabel.relabeler import GOAL_NUMBERS, Goals, Relabeler
 from stitcher._src.relabel.transitions import Origin, RowFlags
-from stitcher_storage.parallel import run_all
 from stitcher_storage.pieces import join
 
 NUMBERS_A_ROW = 2 + GOAL_NUMBERS
@@ -148,7 +145,7 @@ class _Order(NamedTuple):
 
 
 class Reads:
-    """Collects the reads of a batch, to decode each leaf's chunks once and on several cores."""
+    """Collects the reads of a batch, to make them in one call that decodes each chunk once."""
 
     def __init__(self, snapshot: Snapshot, rows: int, schema: Schema) -> None:
         self._snapshot, self._rows, self._schema = snapshot, rows, schema
@@ -163,25 +160,23 @@ class Reads:
         return result
 
     def run(self) -> None:
-        jobs = []
+        wanted, targets = [], []
         for leaf, target in zip(self._snapshot.schema.leaves, self._schema.leaves, strict=True):
-            orders, layout = (
-                self._orders[leaf.name],
-                self._snapshot.arrays[steps_array(leaf)].layout,
-            )
+            orders = self._orders[leaf.name]
             # A row and the next mostly share a chunk, unless each has its own.
-            for together in [orders] if layout.chunk_rows > 1 else [[x] for x in orders]:
-                nbytes = sum(len(order.at.time) for order in together) * layout.row_bytes
-                nbytes = max(nbytes, self._rows * layout.chunk_bytes)
-                jobs.append((nbytes, partial(self._read, leaf, target, together)))
-        jobs.sort(key=lambda job: -job[0])
-        run_all([job for _, job in jobs], nbytes=jobs[0][0])
+            shared = self._snapshot.arrays[steps_array(leaf)].layout.chunk_rows > 1
+            for together in [orders] if shared else [[x] for x in orders]:
+                wanted.append((leaf, _joined([order.at for order in together])))
+                targets.append((target, together))
+        results = read_leaves(self._snapshot, wanted)
+        for (leaf, at), (target, orders), values in zip(wanted, targets, results, strict=True):
+            if leaf.patched:
+                values = widths.convert(values, at.present, leaf, target)
+            start = 0
+            for order in orders:
+                part = values[start : (start := start + len(order.at.time))]
+                order.result[order.position] = part.reshape(*order.shape, *part.shape[1:])
 
-    def _read(self, leaf: Leaf, target: Leaf, orders: Sequence[_Order]) -> None:
-        at = Locations(*map(join, zip(*(order.at for order in orders), strict=True)))
-        values, start = read_leaf(self._snapshot, leaf, at), 0
-        if leaf.patched:
-            values = widths.convert(values, at.present, leaf, target)
-        for order in orders:
-            part = values[start : (start := start + len(order.at.time))]
-            order.result[order.position] = part.reshape(*order.shape, *part.shape[1:])
+
+def _joined(parts: list[Locations]) -> Locations:
+    return parts[0] if len(parts) == 1 else Locations(*map(join, zip(*parts, strict=True)))

@@ -1,8 +1,11 @@
 """Chooses the chunks and shards of each of a store's arrays."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
+from stitcher._src.base.arrays import HostArray
+from stitcher._src.index.chunking import FirstRows, choose_chunks
 from stitcher._src.index.episode_index import COLUMNS
 from stitcher._src.index.names import (
     EPISODES,
@@ -17,14 +20,21 @@ from stitcher._src.index.patches import page_bytes
 from stitcher._src.index.schema import Schema
 from stitcher._src.write.settings import Settings
 from stitcher_storage import Layout
+from stitcher_storage.layout import Codec
 
 _MIN_SHARD_STEPS = 16  # Shorter chunks compress badly, so a tiny buffer overshoots instead.
 _STEPS_PER_EPISODE = 64  # Only sizes shards: a wrong guess means more files, or a larger last one.
 _STEPS_PER_SEGMENT = 8  # The same.
 
 
-def choose_layouts(schema: Schema, settings: Settings) -> dict[str, Layout]:
-    """Keeps every shard to an eighth of the buffer, since eviction frees whole shards."""
+def choose_layouts(
+    schema: Schema, settings: Settings, first: Sequence[HostArray]
+) -> dict[str, Layout]:
+    """Keeps every shard to an eighth of the buffer, since eviction frees whole shards.
+
+    Args:
+        first: The stored rows of each leaf in the first segment.
+    """
     lanes, relabel, remap = schema.lanes, settings.relabel, settings.remap_dtype
     steps = max(settings.capacity // lanes // 8, _MIN_SHARD_STEPS)
     rows = max(settings.capacity // 8, 1024)
@@ -41,30 +51,29 @@ def choose_layouts(schema: Schema, settings: Settings) -> dict[str, Layout]:
         state_bytes = sum(leaf.stored_bytes for leaf in schema.state.leaves)
         segments = min(segments, share // ((step_bytes + state_bytes) * lanes))
 
-    layouts = {}
-    for leaf in schema.leaves:
-        shape, dtype = leaf.stored_shape, leaf.stored_dtype
-        layouts[steps_array(leaf)] = Layout.for_lanes(
-            dtype.name,
-            shape,
-            lanes,
-            max_rows=steps,
-            chunk_rows=settings.chunk_steps,
-            padded=bool(leaf.patched),
-        )
+    samples = [
+        FirstRows(x, bool(leaf.patched)) for leaf, x in zip(schema.leaves, first, strict=True)
+    ]
+    held = settings.capacity // lanes
+    chosen = choose_chunks(samples, settings.chunking, max_rows=steps, held_rows=held)
+    layouts = dict(zip(map(steps_array, schema.leaves), chosen, strict=True))
+    drawn: Codec = (
+        "zstd" if settings.codec == "zstd" else "lz4"
+    )  # For other rows that batches read.
     for leaf in schema.final_leaves:
         shape, dtype = leaf.stored_shape, leaf.stored_dtype
+        codec = layouts[steps_array(leaf)].codec
         layouts[final_array(leaf)] = Layout.for_list(
-            "ending", dtype.name, shape, chunk_rows=16, max_rows=episodes
+            "ending", dtype.name, shape, chunk_rows=16, max_rows=episodes, codec=codec
         )
     for leaf in (leaf for leaf in schema.leaves if leaf.patched):
         pages = min(rows, (settings.max_bytes or 2**62) // 8 // page_bytes(leaf))
         layouts[patches_array(leaf)] = Layout.for_list(
-            "page", "uint8", (page_bytes(leaf),), chunk_rows=128, max_rows=pages
+            "page", "uint8", (page_bytes(leaf),), chunk_rows=128, max_rows=pages, codec=drawn
         )
     for leaf in schema.state.leaves:
         shape, dtype = leaf.stored_shape, leaf.stored_dtype
-        layout = Layout.for_lanes(dtype.name, shape, lanes, max_rows=segments)
+        layout = Layout.for_lanes(dtype.name, shape, lanes, max_rows=segments, codec=drawn)
         layouts[recurrent_array(leaf)] = replace(layout, dims=("segment", "lane"))
     if schema.state.leaves:
         layouts[SEGMENTS] = Layout.for_list(
@@ -75,6 +84,6 @@ def choose_layouts(schema: Schema, settings: Settings) -> dict[str, Layout]:
     )
     if remap_shape:
         layouts[REMAPS] = Layout.for_list(
-            "remap", "uint8", remap_shape, chunk_rows=128, max_rows=rows, planes=True
+            "remap", "uint8", remap_shape, chunk_rows=128, max_rows=rows, planes=True, codec=drawn
         )
     return layouts

@@ -103,6 +103,7 @@ def _starting_point(
     if commit and _has_steps(commit):
         record = Record(commit, folder)
         stored = record.schema()
+        settings.keep_stored_packings(record.settings())
         settings.check_continues(
             record.settings(), any_goals=_takes_any_goals(stored, commit.arrays)
         )

@@ -7,6 +7,8 @@ from typing import Any, Final, Literal, TypeAlias, TypeVar, get_args
 from stitcher._src.base.arrays import DType, Ints, Key, PyTree
 from stitcher._src.base.checks import check_choice, check_int
 from stitcher._src.base.segment import Autoreset
+from stitcher._src.index.chunking import Chunking, CodecChoice
+from stitcher._src.packing.craftax import kept_from
 from stitcher._src.packing.derived import Derive, check_derive
 from stitcher._src.packing.parts import Packing
 from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
@@ -37,12 +39,14 @@ class Settings:
     keep_checkpoints: int | None = None
     derive: Derive | None = None
     patch_slots: int | None = None
+    codec: CodecChoice = "auto"
     packings: dict[tuple[Key, ...], Choice] = field(init=False)
     functions: Derive = field(init=False)
 
     def __post_init__(self) -> None:
         self.capacity = check_int("capacity", self.capacity, 1)
         check_choice("autoreset", self.autoreset, get_args(Autoreset))
+        check_choice("codec", self.codec, get_args(CodecChoice))
         if self.max_bytes is not None:
             self.max_bytes = check_int("max_bytes", self.max_bytes, 4096)
         if self.chunk_steps is not None:
@@ -60,6 +64,10 @@ class Settings:
     @property
     def remap_dtype(self) -> DType | None:
         return self.relabel.remap_dtype if self.relabel else None
+
+    @property
+    def chunking(self) -> Chunking:
+        return Chunking(self.codec, self.chunk_steps)
 
     @property
     def checkpoints_to_keep(self) -> int:
@@ -84,6 +92,12 @@ class Settings:
             "k": self.relabel.k if self.relabel else None,
             "pack": pack or None,
         }
+
+    def keep_stored_packings(self, stored: Mapping[str, Any]) -> None:
+        """Takes a store's packing wherever `pack` has the one that `craftax.packing` gives now."""
+        for keys, description in stored["pack"] or ():
+            if isinstance(ours := self.packings.get(tuple(keys)), Packing):
+                self.packings[tuple(keys)] = kept_from(description, ours)
 
     def check_continues(self, stored: Mapping[str, Any], *, any_goals: bool) -> None:
         """Raises a `ValueError` that names the first setting that differs from a store's.

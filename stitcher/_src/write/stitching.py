@@ -69,7 +69,7 @@ class Stitcher:
             has_final: `False` for one whole episode that has no final observation.
         """
         schema = segments[-1].schema
-        snapshot = self.snapshot or self._create(schema)
+        snapshot = self.snapshot or self._create(schema, segments[0])
         next_step = self.settings.autoreset == "next_step"
         endings = join([segment.endings for segment in segments])
         lanes, ended = advance(snapshot.lanes, endings, next_step=next_step)
@@ -124,7 +124,7 @@ class Stitcher:
     def _attributes(self, snapshot: Snapshot | None) -> dict[str, Any]:
         return record.attributes(self.settings.to_json(), self.random, snapshot)
 
-    def _create(self, schema: Schema) -> Snapshot:
+    def _create(self, schema: Schema, first: HostSegment) -> Snapshot:
         snapshot = Snapshot(
             schema,
             arrays={},
@@ -132,8 +132,10 @@ class Stitcher:
             lanes=LaneProgress.fresh(schema.lanes),
             remap_dtype=self.settings.remap_dtype,
             writer=self.store.writer,
+            chunking=self.settings.chunking,
         )
-        self.store.create(choose_layouts(schema, self.settings), self._attributes(snapshot))
+        layouts = choose_layouts(schema, self.settings, first.steps)
+        self.store.create(layouts, self._attributes(snapshot))
         return snapshot
 
     def _write(
