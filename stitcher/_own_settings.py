@@ -1,4 +1,4 @@
-"""The `pack`, `codec` and `chunk_steps` that a store was written with, for tools that write it again."""
+"""The packings and the chunks that a store was written with, for tools that write it again."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,67 +12,68 @@ from stitcher._src.base.arrays import Array, DType, PyTree
 from stitcher_storage import pieces
 
 _LARGE_BYTES = 2**20  # Such a leaf travels alone, which spares it two copies.
-_MANY = 32  # So many small arrays are worth a program that copies them.
 _JOINED = frozenset(map(np.dtype, "?bhilBHILfd"))  # XLA may alter the NaNs of narrow floats.
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+_Place: TypeAlias = tuple[int, int | None, tuple[int, ...], DType]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Bundle:
-    """A tree whose small leaves are joined into one flat array for each dtype.
+    """A tree whose small leaves are joined into one flat array for each size of dtype.
 
     Attributes:
-        places: For each leaf: its array, its offset there (`None` if it is all of it), its shape.
+        places: For each leaf: its array, its offset there (`None` if it is all of it), its shape
+            and its dtype.
     """
 
     arrays: list[Array]
     structure: jax.tree_util.PyTreeDef = field(metadata={"static": True})
-    places: tuple[tuple[int, int | None, tuple[int, ...]], ...] = field(metadata={"static": True})
+    places: tuple[_Place, ...] = field(metadata={"static": True})
 
     @classmethod
     def of(cls, tree: PyTree, *, join: bool = True) -> Self:
         leaves, structure = jax.tree.flatten(tree)
         groups: list[list[Array]] = []
-        open_groups: dict[DType, tuple[int, int]] = {}  # By dtype: the group, and its size so far.
-        places: list[tuple[int, int | None, tuple[int, ...]]] = []
+        open_groups: dict[int, tuple[int, int]] = {}  # By item size: the group, and its size so far.
+        places: list[_Place] = []
         for x in leaves:
-            if join and _is_small(x):
-                group, offset = open_groups.get(x.dtype, (len(groups), 0))
-                open_groups[x.dtype] = group, offset + x.size
+            if join and is_small(x):
+                size = x.dtype.itemsize
+                group, offset = open_groups.get(size, (len(groups), 0))
+                open_groups[size] = group, offset + x.size
                 if not offset:
                     groups.append([])
-                groups[group].append(x.ravel())
-                places.append((group, offset, x.shape))
+                groups[group].append(x.ravel().view(_WORDS[size]))
+                places.append((group, offset, x.shape, x.dtype))
             else:
-                places.append((len(groups), None, x.shape))
+                places.append((len(groups), None, x.shape, x.dtype))
                 groups.append([x])
         return cls(list(map(_join, groups)), structure, tuple(places))
 
     def to_device(self) -> Self:
-        """Starts the transfer. A small array takes a CPU 20 µs as an argument, and 65 to put."""
-        small = {i: x for i, x in enumerate(self.arrays) if _is_small(x)}
-        if len(small) < _MANY:
-            return replace(self, arrays=jax.device_put(self.arrays))
-        rest = {i: x for i, x in enumerate(self.arrays) if i not in small}
-        arrays = _copy(small) | jax.device_put(rest)
-        return replace(self, arrays=[arrays[i] for i in range(len(arrays))])
+        """Starts the transfer of the large arrays. A program takes small ones as they are.
+
+        A small array takes a CPU 20 µs as an argument, and 65 to put.
+        """
+        large = {i: x for i, x in enumerate(self.arrays) if not is_small(x)}
+        if not large:
+            return self
+        sent = jax.device_put(large)
+        return replace(self, arrays=[sent.get(i, x) for i, x in enumerate(self.arrays)])
 
     def open(self) -> PyTree:
         return self.structure.unflatten(
             self.arrays[i]
             if offset is None
-            else self.arrays[i][offset : offset + math.prod(shape)].reshape(shape)
-            for i, offset, shape in self.places
+            else self.arrays[i][offset : offset + math.prod(shape)].view(dtype).reshape(shape)
+            for i, offset, shape, dtype in self.places
         )
 
 
-def _is_small(x: Array) -> bool:
+def is_small(x: Array) -> bool:
     return x.dtype in _JOINED and 0 < x.size * x.dtype.itemsize < _LARGE_BYTES
-
-
-@jax.jit
-def _copy(tree: PyTree) -> PyTree:
-    return jax.tree.map(jnp.copy, tree)
 
 
 def _join(arrays: list[Array]) -> Array:

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from stitcher._src.base.arrays import HostArray
 from stitcher_storage import Layout, encoding
@@ -11,12 +14,15 @@ from stitcher_storage.shard import ENTRY_BYTES
 
 CodecChoice: TypeAlias = Literal["auto", "lz4", "zstd"]
 
-_MOST_EXTRA = 1.1  # LZ4 may make a step so many times as large as zstd in short chunks would.
-_WORTH_DOUBLING = {"lz4": 0.8, "zstd": 0.93}  # A longer chunk is slower, so it must shrink so far.
+_MOST_EXTRA = 0.15  # LZ4 may add this share to the bytes that a step takes in zstd's usual chunks,
+_FEW_BYTES = 12  # but nothing to so few. Their first rows have made LZ4 look 10 to 30% too good.
+# A chunk twice as long is slower to draw from, so it must save this share and these bytes a step.
+_WORTH_DOUBLING = {"lz4": (0.1, 6), "zstd": (0.05, 0)}
 _LONGEST_STEPS, _LONGEST_BYTES = 256, 160 * 2**10
-_SMALLEST_STEPS = 128  # Of small rows, with `codec="zstd"`.
-_HARD_LEVEL, _HARD_ROW_BYTES = 7, 2**12  # Longer rows would take too long to add at that level.
-_SAMPLE_STEPS, _SAMPLE_CHUNKS, _SAMPLE_BYTES = 32, 32, 2**22
+_SMALL_ROW_STEPS = 128  # With `codec="zstd"`, which also searches harder in rows that are short.
+_HARD_LEVEL, _HARD_ROW_BYTES = 7, 2**12
+_TRIAL_ROWS, _TRIAL_BYTES = 512, 2**22
+_SLOW_SCENE = {"lz4": 16, "zstd": 20}  # How many further rows take as much as a chunk's first.
 _FRAME_BYTES = {"lz4": 28, "zstd": 13}
 
 
@@ -40,99 +46,104 @@ class _Option(NamedTuple):
 
 
 def choose_chunks(
-    leaves: Sequence[FirstRows], chunking: Chunking, *, max_rows: int, held_rows: int
+    leaves: Sequence[FirstRows],
+    chunking: Chunking,
+    *,
+    max_rows: int,
+    held_rows: int,
+    other_bytes: int = 0,
 ) -> list[Layout]:
     """A layout for each leaf. By default it has LZ4, unless that would make a step much larger.
 
     Args:
         max_rows: The most steps that a shard may span.
         held_rows: The steps that the full buffer holds of each lane.
+        other_bytes: About what a step takes besides these leaves.
     """
 
     def options(codec: Codec) -> list[list[_Option]]:
-        return [_options(leaf, codec, chunking, max_rows, held_rows) for leaf in leaves]
+        layouts = (_layouts(leaf, codec, chunking, max_rows) for leaf in leaves)
+        return [_estimate(x.rows, own, held_rows) for x, own in zip(leaves, layouts, strict=True)]
 
     if chunking.codec == "zstd":
-        return [_harder(lengths[_last_worth_it(lengths)].layout) for lengths in options("zstd")]
-    plain = [lengths[0] for lengths in options("zstd")]
-    chosen = [_shortest_near(*pair) for pair in zip(options("lz4"), plain, strict=True)]
-    extra = [a.bytes_a_step - b.bytes_a_step for a, b in zip(chosen, plain, strict=True)]
-    allowed = (_MOST_EXTRA - 1) * sum(option.bytes_a_step for option in plain)
-    while chunking.codec == "auto" and sum(extra) > allowed:
-        worst = extra.index(max(extra))
-        chosen[worst], extra[worst] = plain[worst], 0
-    return [option.layout for option in chosen]
+        return [_harder(_worth_it(lengths)[0].layout) for lengths in options("zstd")]
+    chosen = list(map(_worth_it, options("lz4")))
+    if chunking.codec == "auto":
+        plain = [lengths[0] for lengths in options("zstd")]
+        total = other_bytes + sum(option.bytes_a_step for option in plain)
+        allowed = _MOST_EXTRA * total if total > _FEW_BYTES else 0
+        extra = [a[0].bytes_a_step - b.bytes_a_step for a, b in zip(chosen, plain, strict=True)]
+        while sum(extra) > allowed:  # The costliest leaf gets longer chunks, or else zstd.
+            i = extra.index(max(extra))
+            chosen[i] = chosen[i][1:] or [plain[i]]
+            extra[i] = chosen[i][0].bytes_a_step - plain[i].bytes_a_step
+    return [lengths[0].layout for lengths in chosen]
 
 
-def _options(
-    leaf: FirstRows, codec: Codec, chunking: Chunking, max_rows: int, held_rows: int
-) -> list[_Option]:
-    """The chunks that a leaf may have, from short to long, with the bytes to expect of each."""
-    (_, lanes, *shape), dtype = leaf.rows.shape, leaf.rows.dtype.name
+def _layouts(leaf: FirstRows, codec: Codec, chunking: Chunking, max_rows: int) -> list[Layout]:
+    """Those that a leaf may have: its usual chunks, and then ever longer ones."""
+    (_, lanes, *shape), padded = leaf.rows.shape, leaf.padded
+    kind = leaf.rows.dtype.name, tuple(shape), lanes
 
     def layout(steps: int | None) -> Layout:
-        limits = {"max_rows": max_rows, "chunk_rows": steps}
         return Layout.for_lanes(
-            dtype, tuple(shape), lanes, padded=leaf.padded, codec=codec, **limits
+            *kind, max_rows=max_rows, chunk_rows=steps, padded=padded, codec=codec
         )
 
-    layouts = [last := layout(chunking.steps)]
-    if last.planes and chunking == Chunking("zstd"):
-        layouts = [layout(_SMALLEST_STEPS)]
-    while not (chunking.steps or last.planes) and 2 * last.chunk_rows <= min(
-        max_rows, _LONGEST_STEPS
-    ):
-        if 2 * last.chunk_bytes > _LONGEST_BYTES:
-            break
-        layouts.append(last := layout(2 * last.chunk_rows))
-    first, further = _trial(leaf.rows, layouts[-1])
-    overhead = _FRAME_BYTES[codec] + ENTRY_BYTES
+    usual = layout(chunking.steps)
+    if chunking.steps or usual.planes:
+        return [layout(_SMALL_ROW_STEPS) if chunking == Chunking("zstd") else usual]
+    most = min(max_rows, _LONGEST_STEPS, _LONGEST_BYTES // usual.row_bytes)
+    return [usual, *(layout(2**i) for i in range(usual.chunk_rows.bit_length(), most.bit_length()))]
 
-    def bytes_a_step(x: Layout) -> float:
-        chunk = overhead / x.chunk_lanes + first + (x.chunk_rows - 1) * further
-        waiting = (x.chunk_rows - 1) / 2 * x.row_bytes  # Rows stay raw until they fill a chunk.
-        return chunk / x.chunk_rows + waiting / held_rows
 
-    return [_Option(x, bytes_a_step(x)) for x in layouts]
+def _estimate(rows: HostArray, layouts: list[Layout], held_rows: int) -> list[_Option]:
+    """The bytes to expect of each, but for chunks so long that filling them takes much room."""
+    first, further = _trial(rows, layouts[-1])
+    overhead, options = _FRAME_BYTES[layouts[0].codec] + ENTRY_BYTES, list[_Option]()
+    for x in layouts:
+        size = (overhead / x.chunk_lanes + first + (x.chunk_rows - 1) * further) / x.chunk_rows
+        waiting = x.chunk_rows / 2 * x.row_bytes  # Rows stay raw until they fill a chunk.
+        if len(options) < 2 or waiting <= size * held_rows:
+            options.append(_Option(x, size))
+    return options
 
 
 def _trial(rows: HostArray, layout: Layout) -> tuple[float, float]:
-    """The bytes of a lane's first row in a chunk, and of each further one."""
-    steps = min(len(rows), _SAMPLE_STEPS, max(layout.chunk_rows, 1))
-    chunks = min(max(_SAMPLE_BYTES // (steps * layout.row_bytes), 1), _SAMPLE_CHUNKS)
-    lanes = min(chunks * layout.chunk_lanes, layout.lanes)
-    wide = -(-lanes // layout.chunk_lanes)
+    """The bytes of a lane's first row in a chunk, and of each further one.
 
-    def size(steps: int) -> float:
-        sizes = {"chunk_rows": steps, "shard_rows": steps, "shard_lanes": wide * layout.chunk_lanes}
-        (shard,) = encoding.encode(
-            replace(layout, lanes=lanes, **sizes), 0, [rows[:steps, :lanes].copy()]
-        )
-        return (shard.size - wide * _FRAME_BYTES[layout.codec]) / lanes
+    A short run of steps would hide what zstd gains from knowing which bytes are common. So the
+    runs of several lanes share a chunk, as a lane's episodes do.
+    """
+    steps = min(len(rows), layout.chunk_rows, _TRIAL_ROWS)
+    count = max(min(_TRIAL_ROWS, _TRIAL_BYTES // layout.row_bytes) // steps, 1)
+    runs = np.ascontiguousarray(rows[:steps, :count].swapaxes(0, 1))
+    together = min(max(layout.chunk_rows * layout.chunk_lanes // steps, 1), len(runs))
+    runs = runs[: len(runs) - len(runs) % together]
 
-    first = size(1)
+    def size(runs: HostArray, together: int) -> float:
+        length, chunks = together * runs.shape[1], len(runs) // together
+        sizes = {"chunk_rows": length, "shard_rows": length * chunks}
+        trial = replace(layout, lanes=1, chunk_lanes=1, shard_lanes=1, **sizes)
+        (shard,) = encoding.encode(trial, 0, [runs.reshape(-1, 1, *layout.row_shape).copy()])
+        return (shard.size - chunks * _FRAME_BYTES[layout.codec]) / len(runs)
+
+    first = size(runs[:, :1], together if layout.planes else 1)
     if steps > 1:
-        return first, max(size(steps) - first, 0) / (steps - 1)
+        return first, max(size(runs, together) - size(runs[:, :1], together), 0) / (steps - 1)
     # One step shows nothing of the next. A row that compresses well is taken for a slow scene.
-    return first, first / 16 if 2 * first < layout.row_bytes else first
+    return first, first / _SLOW_SCENE[layout.codec] if 2 * first < layout.row_bytes else first
 
 
-def _last_worth_it(lengths: list[_Option]) -> int:
-    """The place of the longest chunk up to which each doubling pays."""
-    share, i = _WORTH_DOUBLING[lengths[0].layout.codec], 0
-    while i + 1 < len(lengths) and lengths[i + 1].bytes_a_step <= share * lengths[i].bytes_a_step:
-        i += 1
-    return i
-
-
-def _shortest_near(lengths: list[_Option], plain: _Option) -> _Option:
-    """From that one on, the first that is hardly larger than `plain`, or else that one."""
-    lengths = lengths[_last_worth_it(lengths) :]
-    near = (x for x in lengths if x.bytes_a_step <= _MOST_EXTRA * plain.bytes_a_step)
-    return next(near, lengths[0])
+def _worth_it(lengths: list[_Option]) -> list[_Option]:
+    """Those from the first on whose doubling does not pay."""
+    share, least = _WORTH_DOUBLING[lengths[0].layout.codec]
+    for i, ((_, short), (_, long)) in enumerate(pairwise(lengths)):
+        if short - long < max(share * short, least):
+            return lengths[i:]
+    return lengths[-1:]
 
 
 def _harder(layout: Layout) -> Layout:
-    return (
-        replace(layout, zstd_level=_HARD_LEVEL) if layout.row_bytes <= _HARD_ROW_BYTES else layout
-    )
+    is_short = layout.row_bytes <= _HARD_ROW_BYTES
+    return replace(layout, zstd_level=_HARD_LEVEL) if is_short else layout

@@ -21,6 +21,7 @@ from stitcher._src.packing.sparse import Sparse
 _FEW_COLUMNS = 64  # So few are kept raw, and need not be understood.
 _MIN_BINARY_RUN = 16
 _MAX_PARTS, _MAX_MOVED_RUNS = 32, 256  # They bound the description, and the time to compile.
+_RARE = 1 / 64  # A flag that so few tiles have takes less room in a list than as a bit of each.
 _MIN_WITNESSES = 16  # The independent rows or tiles that must agree on a one-hot group.
 
 
@@ -134,7 +135,30 @@ def _tiled(sample: Sample, period: int) -> Iterator[Packing]:
     for tile in _grouped(tiles, tiles.numeric):
         yield Repeat(count, tile)
     if binary.width == period:
+        yield from _rare_flags_listed(tiles)
         yield from _sparse(sample)
+
+
+def _rare_flags_listed(tiles: Sample) -> Iterator[Packing]:
+    """One-hot groups as planes, common flags as bits, and the rare flags of all tiles as a list.
+
+    The list has room for a one on every tile, since a later level may be all of unseen kinds.
+    """
+    count, period = tiles.repeats, tiles.width
+    groups, rare = _groups(tiles, tiles.numeric), tiles.ones.mean(axis=0) < _RARE
+    flags = np.ones(period, bool)
+    for group in groups:
+        flags[group] = False
+    common, rare = np.flatnonzero(flags & ~rare).tolist(), rare & flags
+    if not (rare.any() and 0 < count * len(groups) <= _MAX_MOVED_RUNS):
+        return
+    most = int(tiles.ones[:, rare].reshape(-1, count * rare.sum()).sum(axis=1).max())
+    starts = range(0, count * period, period)
+    first = [range(at + group.start, at + group.stop) for at in starts for group in groups]
+    first += [range(column, starts.stop, period) for column in common]
+    parts: list[Packing] = [Repeat(count, _joined([OneHot(len(group)) for group in groups]))]
+    parts += [Bits(count * len(common))] if common else []
+    yield Reorder(first, Concat(*parts, Sparse(count * int(rare.sum()), ones=count + most)))
 
 
 def _by_column(sample: Sample, *, is_flat: bool) -> Iterator[Packing]:
@@ -167,16 +191,22 @@ def _by_column(sample: Sample, *, is_flat: bool) -> Iterator[Packing]:
 def _grouped(sample: Sample, numeric: Mask) -> Iterator[Packing]:
     """The binary columns as bits and then, if there are any, with one-hot groups."""
     yield _arranged(sample, numeric, [])
-    if sample.runs >= _MIN_WITNESSES:
-        # With no tiles, a row's first few ones would pass for a group, with most columns unseen.
-        seen = sample.seen | (sample.repeats > 1)
-        groups = [
-            group
-            for group in patterns.one_hot_groups(sample.ones & ~numeric)
-            if not numeric[group].any() and seen[group].mean() >= 0.5
-        ]
-        if 0 < len(groups) <= _MAX_PARTS:
-            yield _arranged(sample, numeric, groups)
+    if groups := _groups(sample, numeric):
+        yield _arranged(sample, numeric, groups)
+
+
+def _groups(sample: Sample, numeric: Mask) -> list[range]:
+    """The one-hot groups that enough rows agree on, unless they are too many."""
+    if sample.runs < _MIN_WITNESSES:
+        return []
+    # With no tiles, a row's first few ones would pass for a group, with most columns unseen.
+    seen = sample.seen | (sample.repeats > 1)
+    groups = [
+        group
+        for group in patterns.one_hot_groups(sample.ones & ~numeric)
+        if not numeric[group].any() and seen[group].mean() >= 0.5
+    ]
+    return groups if len(groups) <= _MAX_PARTS else []
 
 
 def _arranged(sample: Sample, numeric: Mask, groups: list[range]) -> Packing:

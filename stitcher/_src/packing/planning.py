@@ -21,7 +21,7 @@ MIN_ROW_BYTES = 64  # Smaller rows share their chunks with other lanes, which se
 _MAX_CELLS, _MAX_ROWS = 2**21, 2**12  # Of the sample.
 _MAX_WIDTH, _STRIPS = 2**19, 64  # A wider row is judged by some strips of it.
 _CHUNK_OVERHEAD = 29  # The frame and the index entry.
-_WIDTH_COST = 1 / 256  # A byte of a row, as stored bytes: pools, links and decoders pay for it.
+_WIDTH_COST = 1 / 128  # A byte of a row, as stored bytes: every draw decodes and sends it.
 _FIRST_GAIN, _FURTHER_GAIN = 0.9, 0.97  # To beat no packing, and a packing that assumes less.
 
 

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import Array, PyTree
 from stitcher._src.device import allocator
-from stitcher._src.device.bundle import Bundle
+from stitcher._src.device.bundle import Bundle, is_small
 from stitcher._src.device.narrowing import narrow
 from stitcher._src.device.placement import no_mesh
 from stitcher._src.packing.packed import is_packed, unpack_tree
@@ -28,7 +28,8 @@ _MOST_JOINED = 48
 @no_mesh()
 def deliver(drawn: list[Drawn], request: Request, relabel: Relabeler | None) -> list[AnyBatch]:
     """Makes several batches with one transfer and a dispatch or two. It does not wait for them."""
-    batches = _deliver(drawn, request, relabel)
+    with jax.transfer_guard_host_to_device("allow"):  # Small arrays travel as arguments.
+        batches = _deliver(drawn, request, relabel)
     allocator.count_batch()
     return batches
 
@@ -120,7 +121,8 @@ def _mark(
     tree: PyTree, relabel: Relabeler | None, function: Callable[..., PyTree], *static: Hashable
 ) -> PyTree:
     allocator.restart_count()  # This runs only while it is traced.
-    inputs = {id(x): _Input(i) for i, x in enumerate(jax.tree.leaves(tree))}
+    leaves, from_host = enumerate(jax.tree.leaves(tree)), isinstance(tree, Bundle)
+    inputs = {id(x): _Input(i) for i, x in leaves if not (from_host and is_small(x))}
     # Each is handed back once at most, or the result could not be donated.
     return jax.tree.map(lambda x: inputs.pop(id(x), x), function(tree, relabel, *static))
 

@@ -51,15 +51,16 @@ def choose_layouts(
         state_bytes = sum(leaf.stored_bytes for leaf in schema.state.leaves)
         segments = min(segments, share // ((step_bytes + state_bytes) * lanes))
 
-    samples = [
-        FirstRows(x, bool(leaf.patched)) for leaf, x in zip(schema.leaves, first, strict=True)
-    ]
-    held = settings.capacity // lanes
-    chosen = choose_chunks(samples, settings.chunking, max_rows=steps, held_rows=held)
+    chosen = choose_chunks(
+        [FirstRows(x, bool(leaf.patched)) for leaf, x in zip(schema.leaves, first, strict=True)],
+        settings.chunking,
+        max_rows=steps,
+        held_rows=settings.capacity // lanes,
+        other_bytes=remap_shape[0] if remap_shape else 0,  # A goal takes about one.
+    )
     layouts = dict(zip(map(steps_array, schema.leaves), chosen, strict=True))
-    drawn: Codec = (
-        "zstd" if settings.codec == "zstd" else "lz4"
-    )  # For other rows that batches read.
+    # Lists that batches read have LZ4 too. Those that are only loaded have zstd.
+    drawn: Codec = "zstd" if settings.codec == "zstd" else "lz4"
     for leaf in schema.final_leaves:
         shape, dtype = leaf.stored_shape, leaf.stored_dtype
         codec = layouts[steps_array(leaf)].codec

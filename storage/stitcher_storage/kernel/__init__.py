@@ -1,8 +1,9 @@
 """The compiled kernel, which encodes LZ4 chunks and gathers single rows out of them.
 
-This is the one module that hands it pointers. Each call lets go of the GIL once.
+This is the one module that hands it pointers. Calls let go of the GIL, but for brief ones.
 """
 
+import ctypes
 import struct
 from collections.abc import Sequence
 from functools import partial
@@ -22,9 +23,10 @@ NOT_AT_HAND, DAMAGED, OUTSIDE = 1, 2, 4  # Why `gather` has left a row.
 _LAYOUT, _SHARD, _ROWS, _READ = (struct.Struct(f"{words}q") for words in (7, 7, 7, 8))
 # A row's work, counted in decoded bytes: finding its chunk, and taking that from a file.
 _ROW_WORK, _FILE_WORK = 2**11, 2**15
-_THREAD_WORK = 2**23  # About half a millisecond. For less, waking a thread gains nothing.
+_THREAD_WORK = 2**21  # About 0.2 ms. For less, starting a thread gains nothing.
+_BRIEF_WORK = 2**21  # It keeps the GIL, which a busy thread would not give back for 5 ms.
 
-_lib = library.load()
+_lib, _brief = library.load(), library.load(ctypes.PyDLL)
 
 
 class Pointer(NamedTuple):
@@ -101,6 +103,7 @@ def gather(reads: Sequence[Read]) -> list[NDArray[np.uint8]] | None:
         `None` if every row was read. Otherwise, for each read, why each row was left, or 0.
     """
     structs, held, work = [], [], 0
+    has_files = any(len(read.files.table) for read in reads)
     counts = [len(read.rows) for read in reads]
     left = np.zeros(sum(counts), np.uint8)
     left_at = _address(left)
@@ -113,16 +116,12 @@ def gather(reads: Sequence[Read]) -> list[NDArray[np.uint8]] | None:
         held.append(columns)
         left_at += count
         work += count * (layout.chunk_bytes // 2 + (_FILE_WORK if len(files.table) else _ROW_WORK))
-    table, parts = b"".join(structs), max(min(work // _THREAD_WORK, parallel.cores()), 1)
-    room = _lib.gather_scratch(max(counts), max(read.layout.chunk_bytes for read in reads))
-
-    def run(part: int) -> int:
-        scratch = np.empty(room, np.uint8)
-        return int(_lib.gather(table, len(reads), part, parts, _address(scratch)))
-
-    jobs = [partial(run, part) for part in range(parts)]
-    reasons = parallel.run_all(jobs, nbytes=work) if parts > 1 else [run(0)]
-    return np.split(left, np.cumsum(counts)[:-1]) if any(reasons) else None
+    threads = min(work // _THREAD_WORK, parallel.cores()) if work > 2 * _THREAD_WORK else 1
+    room = _brief.gather_scratch(max(counts), max(read.layout.chunk_bytes for read in reads))
+    scratch, lib = np.empty(threads * room, np.uint8), _lib if work > _BRIEF_WORK or has_files else _brief
+    if lib.gather(b"".join(structs), len(reads), threads, _address(scratch), room):
+        return np.split(left, np.cumsum(counts)[:-1])
+    return None
 
 
 def fetch(files: Shards, shards: Ints, entries: Ints) -> list[memoryview]:
@@ -145,7 +144,7 @@ def encode(layout: Layout, rows: Sequence[NDArray[Any]], columns: slice) -> list
     down, wide = len(steps) // layout.chunk_rows, columns.stop - columns.start
     ends = np.empty(down * wide, np.int64)
     out = np.empty(len(ends) * (layout.chunk_bytes + FRAME_BYTES), np.uint8)
-    scratch = np.empty(_lib.encode_scratch(_layout(layout)), np.uint8)
+    scratch = np.empty(_brief.encode_scratch(_layout(layout)), np.uint8)
     places = map(_address, (out, ends, scratch))
     _lib.encode(_layout(layout), _address(steps), down, columns.start, wide, *places)
     return _split(out[: ends[-1]].copy(), ends)  # The copy lets the spare room go.

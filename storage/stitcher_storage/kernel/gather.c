@@ -1,4 +1,7 @@
 /* Gathers single rows of several arrays, and decodes each chunk once, as far as its last such row. */
+#include <pthread.h>
+#include <stdatomic.h>
+
 #include "kernel.h"
 
 /* As in array.py. Its rows `start:stop` lie in files, then in shards in memory, then in the tail. */
@@ -32,16 +35,13 @@ typedef struct {
 
 /* So many jobs ahead, the index entry is fetched into the cache, and half as far ahead the chunk. */
 enum { AHEAD = 12, LINE = 64, MOST_LINES = 24 };
+enum { MOST_THREADS = 64 };
 
 static int64_t shard_chunks(const Layout *layout) {
     return layout->shard_rows / layout->chunk_rows * (layout->shard_lanes / layout->chunk_lanes);
 }
 
-static int64_t shards_across(const Layout *layout) {
-    return (layout->lanes + layout->shard_lanes - 1) / layout->shard_lanes;
-}
-
-/* Which of `parts` threads has a number. It is mixed first, since wanted chunks come in strides. */
+/* Which of some parts has a number. It is mixed first, since wanted chunks come in strides. */
 static int64_t owner(int64_t number, int64_t parts) {
     return (int64_t)(((uint64_t)number * 0x9E3779B97F4A7C15u >> 32) * (uint64_t)parts >> 32);
 }
@@ -51,18 +51,18 @@ static int64_t list_jobs(const Read *read, int64_t part, int64_t parts, Job *job
     const Array array = read->array;
     const Layout layout = array.layout;
     const int64_t across = layout.shard_lanes / layout.chunk_lanes, size = layout.row_bytes;
-    const int64_t columns = shards_across(&layout), chunks = shard_chunks(&layout);
+    const int64_t down = layout.shard_rows / layout.chunk_rows;
+    const int64_t columns = (layout.lanes + layout.shard_lanes - 1) / layout.shard_lanes;
     int64_t count = 0;
     for (int64_t i = 0; i < read->count; i++) {
         const int64_t row = read->rows[i], lane = read->lanes ? read->lanes[i] : 0;
         const bool wanted = !read->wanted || read->wanted[i];
         const bool held = row >= array.start && row < array.stop && lane >= 0 && lane < layout.lanes;
         if (wanted && held && row < array.tail_start) {
-            const int64_t shard = row / layout.shard_rows * columns + lane / layout.shard_lanes;
-            const int64_t chunk = shard * chunks + row % layout.shard_rows / layout.chunk_rows * across +
-                                  lane % layout.shard_lanes / layout.chunk_lanes;
-            jobs[count] = (Job){chunk, i};
-            count += owner(chunk, parts) == part;
+            const int64_t band = row / layout.chunk_rows, column = lane / layout.chunk_lanes;
+            if (owner(band * layout.lanes + column, parts) != part) continue;
+            const int64_t shard = band / down * columns + column / across;
+            jobs[count++] = (Job){(shard * down + band % down) * across + column % across, i};
         } else if (owner(i, parts) != part) {
             continue;
         } else if (!wanted) {
@@ -171,20 +171,44 @@ static void do_jobs(const Read *read, const Job *jobs, int64_t count, uint8_t *s
     file_switch(&file, NULL);
 }
 
-EXPORT int64_t gather_scratch(int64_t most_rows, int64_t most_chunk_bytes) {
-    return 2 * most_rows * (int64_t)sizeof(Job) + 2 * most_chunk_bytes + SLACK + FRAME_BYTES;
+/* All that the threads of one call share. Each read is cut into a part for each thread. */
+typedef struct {
+    const Read *reads;
+    int64_t read_count, threads;
+    uint8_t *scratch;
+    int64_t room; /* The bytes of `scratch` for each thread. */
+    atomic_llong started, taken;
+    atomic_int reasons;
+} Work;
+
+/* Takes parts until none is left, so a thread that starts late holds nobody up. */
+static void *do_parts(void *shared) {
+    Work *work = shared;
+    Job *jobs = (void *)(work->scratch + work->started++ * work->room);
+    int reasons = 0;
+    for (int64_t part; (part = work->taken++) < work->read_count * work->threads;) {
+        const Read *read = work->reads + part / work->threads;
+        const int64_t count = list_jobs(read, part % work->threads, work->threads, jobs, &reasons);
+        do_jobs(read, sort(jobs, jobs + count, count), count, (uint8_t *)(jobs + 2 * count), &reasons);
+    }
+    work->reasons |= reasons;
+    return NULL;
 }
 
-/* Does one of `parts` shares of some reads. Threads may do the others at the same time.
- *
- * Gives all the `Reason`s for which it has left rows, or 0.
- */
-EXPORT int gather(const Read *reads, int64_t read_count, int64_t part, int64_t parts, Job *scratch) {
-    int reasons = 0;
-    for (const Read *read = reads; read < reads + read_count; read++) {
-        const int64_t count = list_jobs(read, part, parts, scratch, &reasons);
-        const Job *jobs = sort(scratch, scratch + count, count);
-        do_jobs(read, jobs, count, (uint8_t *)(scratch + 2 * count), &reasons);
-    }
-    return reasons;
+/* The bytes that each thread needs. */
+EXPORT int64_t gather_scratch(int64_t most_rows, int64_t most_chunk_bytes) {
+    const int64_t chunk_and_frame = 2 * most_chunk_bytes + SLACK + FRAME_BYTES;
+    return 2 * most_rows * (int64_t)sizeof(Job) + (chunk_and_frame / LINE + 1) * LINE;
+}
+
+/* Does some reads on so many threads. Gives all the `Reason`s for which it has left rows, or 0. */
+EXPORT int gather(const Read *reads, int64_t read_count, int64_t threads, uint8_t *scratch,
+                  int64_t room) {
+    Work work = {reads, read_count, min(threads, MOST_THREADS), scratch, room, 0, 0, 0};
+    pthread_t helpers[MOST_THREADS];
+    int count = 0;
+    while (count + 1 < work.threads && !pthread_create(helpers + count, NULL, do_parts, &work)) count++;
+    do_parts(&work);
+    while (count) pthread_join(helpers[--count], NULL);
+    return work.reasons;
 }

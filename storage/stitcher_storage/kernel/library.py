@@ -1,4 +1,4 @@
-"""Builds the kernel's C into a shared library, and loads it. The build runs this file on its own."""
+"""How the kernel's C is built and loaded. The build runs this file alone, with no NumPy."""
 
 import ctypes
 import hashlib
@@ -8,7 +8,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parent
 FILE = FOLDER / "libkernel.so"
-FLAGS = ("-std=c11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden")
+FLAGS = ("-std=c11", "-O2", "-shared", "-pthread", "-fPIC", "-fvisibility=hidden")
 
 
 def command(compiler: Sequence[str], target: Path) -> list[str]:
@@ -17,15 +17,15 @@ def command(compiler: Sequence[str], target: Path) -> list[str]:
     return [*compiler, *FLAGS, f"-DSOURCE_DIGEST={_digest()}", *sources, "-o", os.fspath(target)]
 
 
-def load(file: Path = FILE) -> ctypes.CDLL:
+def load(kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     """The library. One from other source is refused, since it may lay its structs out otherwise."""
     fix = "Install episode-stitcher again with pip, which builds it: `pip install -e .` in a clone."
     try:
-        library = ctypes.CDLL(os.fspath(file))
+        library = kind(os.fspath(FILE))
     except OSError as error:
         raise ImportError(f"The compiled kernel cannot be loaded: {error}. {fix}") from error
     if library.source_digest() != _digest():
-        raise ImportError(f"{file} was built from another version of the C beside it. {fix}")
+        raise ImportError(f"{FILE} was built from another version of the C beside it. {fix}")
     pointer, number = ctypes.c_void_p, ctypes.c_int64
     for name, result, arguments in (
         ("encode_scratch", number, [pointer]),
@@ -33,7 +33,7 @@ def load(file: Path = FILE) -> ctypes.CDLL:
         ("decode", ctypes.c_bool, [pointer, pointer, pointer, number, pointer]),
         ("fetch", None, [pointer, number, pointer, number, pointer, pointer, number]),
         ("gather_scratch", number, [number, number]),
-        ("gather", ctypes.c_int, [pointer, number, number, number, pointer]),
+        ("gather", ctypes.c_int, [pointer, number, number, pointer, number]),
     ):
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
