@@ -66,15 +66,17 @@ def decode_in_place(layout: Layout, frames: Frames) -> NDArray[Any]:
 
 def empty_rows(layout: Layout, count: int) -> NDArray[Any]:
     """Room for rows, which JAX can adopt."""
-    memory = _allocate(count * layout.row_bytes)[: -len(_END)]
-    return memory.view(layout.dtype).reshape(count, *layout.row_shape)
+    return _aligned((count, *layout.row_shape), layout.dtype, count * layout.row_bytes)
 
 
 def _allocate(size: int) -> NDArray[np.uint8]:
-    """Aligned memory, with room for what a decoder writes past the end."""
-    memory = np.empty(size + len(_END) + _ALIGNMENT, np.uint8)
-    offset = -memory.__array_interface__["data"][0] % _ALIGNMENT
-    return memory[offset : offset + size + len(_END)]
+    """With room for what a decoder writes past the end."""
+    return _aligned((size + len(_END),), "uint8", size + len(_END))
+
+
+def _aligned(shape: tuple[int, ...], dtype: str, nbytes: int) -> NDArray[Any]:
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def _decode_into(layout: Layout, out: NDArray[np.uint8], frames: Frames) -> None:

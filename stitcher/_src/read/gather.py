@@ -123,8 +123,10 @@ def draw_goals(
 
 def batch_index(store: StoreSnapshot, episode: EpisodeRanges, time: Ints) -> HostArray:
     """`Batch.index`: the time, the lane, and the step within the episode."""
-    lane = episode.lane + store.first_lane
-    return np.stack([time, lane, time - episode.start], -1, dtype=np.int32)
+    index = np.empty((*time.shape, 3), np.int32)
+    index[..., 0], index[..., 1] = time, episode.lane + store.first_lane
+    index[..., 2] = time - episode.start
+    return index
 
 
 def read_recurrent_state(snapshot: Snapshot, rows: Selection) -> list[HostArray]:

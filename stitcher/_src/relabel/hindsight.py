@@ -145,7 +145,7 @@ class Hindsight(Relabeler):
             goal_time = time + remap["offset"]
             missing = wanted & (~stored | (goal_time < snapshot.oldest_step))
         # A row with no stored goal, or an evicted one, gets one now.
-        for strategy, chosen in split_rows(self.strategy, choice):
+        for strategy, chosen in split_rows(self.strategy, choice) if missing.any() else ():
             if not len(rows := np.flatnonzero(missing & chosen)):
                 continue
             own = episode.take(rows)

@@ -118,7 +118,10 @@ def gather(reads: Sequence[Read]) -> list[NDArray[np.uint8]] | None:
         work += count * (layout.chunk_bytes // 2 + (_FILE_WORK if len(files.table) else _ROW_WORK))
     threads = min(work // _THREAD_WORK, parallel.cores()) if work > 2 * _THREAD_WORK else 1
     room = _brief.gather_scratch(max(counts), max(read.layout.chunk_bytes for read in reads))
-    scratch, lib = np.empty(threads * room, np.uint8), _lib if work > _BRIEF_WORK or has_files else _brief
+    scratch, lib = (
+        np.empty(threads * room, np.uint8),
+        _lib if work > _BRIEF_WORK or has_files else _brief,
+    )
     if lib.gather(b"".join(structs), len(reads), threads, _address(scratch), room):
         return np.split(left, np.cumsum(counts)[:-1])
     return None

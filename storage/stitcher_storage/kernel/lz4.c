@@ -20,20 +20,21 @@ static inline bool read_length(const uint8_t **in, const uint8_t *end, int64_t *
     return true;
 }
 
-/* Repeats what lies `distance` bytes before `to`. It may write up to 32 bytes too many. */
+/* Repeats what lies `distance` bytes before `to`. It may write up to `SLACK` bytes too many. */
 static inline void copy_match(uint8_t *to, int64_t distance, int64_t length) {
     const uint8_t *from = to - distance, *end = to + length;
-    if (distance == 1) {
-        memset(to, *from, (size_t)length);
-        return;
+    if (distance < 32) {
+        if (distance == 1) {
+            memset(to, *from, (size_t)length);
+            return;
+        }
+        /* Each copy of a short pattern doubles it, until wide steps no longer overlap. */
+        for (; to - from < 32 && to < end; to += to - from) memmove(to, from, 32);
     }
-    if (distance >= length && length > 256) {
-        memcpy(to, from, (size_t)length);
-        return;
+    for (; to < end; to += 64, from += 64) { /* One call for it all takes Atari 40% longer. */
+        memcpy(to, from, 32);
+        memcpy(to + 32, from + 32, 32);
     }
-    /* Each copy of a short pattern doubles it, until wide steps no longer overlap. */
-    for (; to - from < 32 && to < end; to += to - from) memmove(to, from, 32);
-    for (; to < end; to += 32, from += 32) memcpy(to, from, 32);
 }
 
 /* Decodes at least the bytes before `stop`. False if the block is malformed that far. */
