@@ -22,6 +22,7 @@ from benchmarks import (
     pool,
     sampling,
     scenes,
+    training,
     transfer,
     writing,
 )
@@ -39,6 +40,9 @@ BENCHMARKS = {
     "adding": writing.throughput,
     "blocking": writing.blocking,
     "sampling": sampling.latency,
+    "stacks": sampling.stacks,
+    "disk": sampling.from_disk,
+    "training": training.dqn,
     "pool": pool.rates,
     "samplers": forms.samplers,
     "whole_episodes": mixing.whole_episodes,

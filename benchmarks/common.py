@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -137,6 +138,17 @@ def time_adding(
                 buffer.flush()
         buffer.flush()
         return time.perf_counter() - start
+
+
+def peak_bytes() -> int:
+    """The most that this process has had resident."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def warm(store: str) -> None:
+    """Brings a store's shards into the page cache."""
+    for file in Path(store).rglob("c.*"):
+        file.read_bytes()
 
 
 @contextlib.contextmanager

@@ -55,8 +55,12 @@ def slowdown(work: Workload) -> Iterator[Figure]:
             yield Figure(f"{name}, alone", 1e3 * alone, "ms")
         yield Figure(f"{name}, beside a busy thread", beside / alone, "x", ("<=", 3))
     yield Figure("freeing one batch of 256, beside a busy thread", 1e3 * time_freeing(packed), "ms")
-    for size in (256, 1024, 4096, 16384):
-        case = partial(seconds, partial(packed.sample, size, unpack=False))
-        alone, beside = alone_and_beside(case, work.rounds, 5)
-        yield Figure(f"sample {size}, left packed, alone", 1e3 * alone, "ms")
-        yield Figure("  added by a busy thread", 1e3 * (beside - alone), "ms")
+    for name, size, unpack, target in (
+        ("sample 256", 256, True, ("<=", 50)),
+        ("sample 256, left packed", 256, False, ("<=", 50)),
+        ("sample (128, 256), left packed", (128, 256), False, None),
+    ):
+        case = partial(seconds, partial(packed.sample, size, unpack=unpack))
+        alone, beside = alone_and_beside(case, work.rounds, 15)
+        yield Figure(f"{name}, alone", 1e3 * alone, "ms")
+        yield Figure("  beside a busy thread", 1e3 * beside, "ms", target)

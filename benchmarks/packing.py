@@ -1,5 +1,6 @@
 """What `pack="auto"` and `advise` make of real environments, beside no packing and an expert's."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,8 +13,9 @@ import numpy as np
 import stitcher
 from benchmarks import environments
 from benchmarks.common import SMALL_GOAL, Workload
-from benchmarks.figures import Figure, interleaved
+from benchmarks.figures import Figure, interleaved, seconds
 from benchmarks.recording import SEGMENT, recording, segments
+from benchmarks.sampling import BATCH
 
 CRAFTAX, CRAFTAX_SIZE = ("Craftax-Symbolic-v1", "Craftax-Classic-Symbolic-v1"), (64, 512)
 RATIOS = {"Breakout": 109, "Asterix": 208, "DoorKey": 12, "Overcooked": 29}  # For "auto".
@@ -41,6 +43,7 @@ def compare(
     advice = stitcher.advise(run, progress=False, **shared)
     ways = {"no packing": {}, "auto": {"pack": "auto"}}
     ways |= {"by hand": {"pack": by_hand}} if by_hand else {}
+    ways["zstd"] = {"pack": by_hand or "auto", "codec": "zstd"}
     ways["advised"] = {"pack": advice.pack, "chunk_steps": advice.chunk_steps}
     stats = {way: stored(run, **options, **shared) for way, options in ways.items()}
     size = {way: x.stored_bytes / x.steps for way, x in stats.items()}
@@ -54,6 +57,7 @@ def compare(
     if by_hand:
         yield Figure(f"{name}, packed by hand", size["by hand"], "B/step")
         yield Figure("  auto over that", size["auto"] / size["by hand"], "x", ("<=", 1.3))
+    yield Figure(f"{name}, packed, with zstd", size["zstd"], "B/step")
     target = ("<=", ADVISED_BYTES[name]) if name in ADVISED_BYTES else None
     title = f"{name}, advised, with chunk_steps={advice.chunk_steps}"
     yield Figure(title, size["advised"], "B/step", target)
@@ -87,7 +91,7 @@ def sizes(work: Workload | None = None) -> Iterator[Figure]:
 
 
 def stopwatches(run: stitcher.Segment, pack: Any) -> dict[str, Callable[[], float]]:
-    """For adding packed segments and for refilling a pool. Each gives seconds a row."""
+    """For adding packed segments, for batches and for refilling a pool. Each gives seconds a row."""
     options = {"autoreset": "same_step", "relabel": SMALL_GOAL, "pack": pack}
     first, *rest = in_segments(run)
 
@@ -122,7 +126,16 @@ def stopwatches(run: stitcher.Segment, pack: Any) -> dict[str, Callable[[], floa
         pool = jax.block_until_ready(full.refill(pool, 1))
         return elapsed / (REFILLS * REFILL)
 
-    return {"adding packed segments": adding, "refilling a pool": refilling}
+    def sampling(*, unpack: bool) -> float:
+        draw = partial(full.sample, BATCH, unpack=unpack)
+        return statistics.median(seconds(draw) for _ in range(50)) / BATCH
+
+    return {
+        "adding packed segments": adding,
+        "refilling a pool": refilling,
+        "sample, left packed": partial(sampling, unpack=False),
+        "sample, unpacked": partial(sampling, unpack=True),
+    }
 
 
 def speed(work: Workload | None = None) -> Iterator[Figure]:
@@ -135,7 +148,8 @@ def speed(work: Workload | None = None) -> Iterator[Figure]:
         for job in ways["auto"]:
             yield Figure(f"{env}, auto, {job}", 1 / times[job, "auto"], "rows/s")
             ratio = times[job, "hand"] / times[job, "auto"]
-            yield Figure("  over the packing made by hand", ratio, "x", (">=", 0.5))
+            target = 0.77 if job.startswith("sample") else 0.5
+            yield Figure("  over the packing made by hand", ratio, "x", (">=", target))
 
 
 if __name__ == "__main__":

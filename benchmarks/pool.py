@@ -4,14 +4,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import stitcher
-from benchmarks.common import SMALL_GOAL, WHOLE_GOAL, Workload, filled
+from benchmarks.common import SMALL_GOAL, WHOLE_GOAL, Workload, filled, warm
 from benchmarks.figures import Figure, Measured, interleaved, seconds
 from benchmarks.sampling import BATCH, flashbax_buffer
 
@@ -74,7 +73,7 @@ def alone(draw: Callable[[Any, jax.Array], Any], source: Any, batches: int) -> d
 
 
 def rates(work: Workload) -> Iterator[Figure]:
-    small, long = filled(work.packed), filled(work.packed, chunk_steps=64)
+    small = filled(work.packed)
     with tempfile.TemporaryDirectory() as folder:
         filled(work.replay(work.many), path=folder, capacity=2 * work.many).close()
         cases: dict[Any, Callable[[], float]] = {
@@ -82,7 +81,6 @@ def rates(work: Workload) -> Iterator[Figure]:
             "reused": training(small, reuse=8),
             "unpacked": training(small, unpack=True),
             "whole": training(filled(work.packed, relabel=WHOLE_GOAL)),
-            "long": training(long),
             "disk": training(stitcher.Sampler(folder, relabel=SMALL_GOAL, refresh_seconds=None)),
         }
         cases["disk"] = partial(_when_warm, folder, cases["disk"])
@@ -112,14 +110,9 @@ def rates(work: Workload) -> Iterator[Figure]:
         theirs = min(times["packed flashbax", way].rounds)
         ratio = times["alone", way] / theirs
         yield Figure("  time over flashbax with the same packed rows", ratio, "x", ("<=", 1.5))
-    yield _over("fresh rows with chunk_steps=64 / the default", times["fresh"], times["long"], 1)
     name = f"fresh rows from {work.many:,} steps on a warm disk / RAM"
-    yield _over(name, times["fresh"], times["disk"], 0.5)
+    yield Figure(name, times["fresh"] / times["disk"], "x", (">=", 0.5))
 
-    stats = filled(work.replay(work.many // 10), chunk_steps=64).stats()
-    yield Figure(
-        "stored with chunk_steps=64", stats.stored_bytes / stats.steps, "B/step", ("<=", 30)
-    )
     batch = small.sample(1, unpack=False)
     row = sum(
         x.nbytes for x in jax.tree.leaves((batch.obs, batch.action, batch.reward, batch.goal))
@@ -129,10 +122,5 @@ def rates(work: Workload) -> Iterator[Figure]:
 
 
 def _when_warm(folder: str, stopwatch: Callable[[], float]) -> float:
-    for file in Path(folder).rglob("c.*"):
-        file.read_bytes()
+    warm(folder)
     return stopwatch()
-
-
-def _over(name: str, usual: Measured, other: Measured, target: float) -> Figure:
-    return Figure(name, usual / other, "x", (">=", target))

@@ -1,18 +1,20 @@
-"""The latency of a relabeled batch from RAM, beside flashbax's plain pairs."""
+"""What a batch of independent rows costs, beside flashbax's plain pairs of raw frames."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 import stitcher
-from benchmarks.common import SMALL_GOAL, WHOLE_GOAL, Workload, new_buffer
-from benchmarks.figures import Figure, latencies
-from benchmarks.recording import SEGMENT
+from benchmarks.common import WHOLE_GOAL, Workload, filled, new_buffer, warm
+from benchmarks.figures import Figure, Measured, latencies
+from benchmarks.recording import SEGMENT, SMALL_ATARI, recording, segments
 
-BATCH = 256
+BATCH, MANY, STACK = 256, (128, 256), 4
 
 
 def flashbax_buffer(segments: Sequence[stitcher.Segment]) -> tuple[Callable[..., Any], Any]:
@@ -33,37 +35,90 @@ def flashbax_buffer(segments: Sequence[stitcher.Segment]) -> tuple[Callable[...,
     return buffer.sample, state
 
 
-def flashbax_sampler(work: Workload) -> Callable[[], Any]:
+def flashbax_sampler(raw: Sequence[stitcher.Segment]) -> Callable[[], Any]:
     """Draws pairs of raw frames, jitted."""
-    sample, state = flashbax_buffer(work.raw)
+    sample, state = flashbax_buffer(raw)
     sample = jax.jit(sample)
     keys = iter(list(jax.random.split(jax.random.key(0), 2000)))  # Made outside the stopwatch.
     return lambda: sample(state, next(keys))
 
 
 def latency(work: Workload) -> Iterator[Figure]:
-    targets = {
-        "packed, small goal": (True, SMALL_GOAL, 3),
-        "no packing, small goal": (False, SMALL_GOAL, 1.5),
-        "packed, whole observation as goal": (True, WHOLE_GOAL, 2),
-        "no packing, whole observation as goal": (False, WHOLE_GOAL, 2.5),
+    """The main buffer has 10 million steps, so that no cache holds its chunks."""
+    large, zstd = (filled(work.replay(work.many // 10), codec=codec) for codec in ("auto", "zstd"))
+    ways = {
+        "left packed": (large, False, 1),
+        "unpacked": (large, True, 1.75),
+        "left packed, zstd": (zstd, False, None),
+        "no packing": (work.full(packed=False), True, 1.5),
+        "unpacked, whole observation as goal": (
+            work.full(packed=True, relabel=WHOLE_GOAL),
+            True,
+            2,
+        ),
+        "no packing, whole observation as goal": (
+            work.full(packed=False, relabel=WHOLE_GOAL),
+            True,
+            2.5,
+        ),
     }
-    cases = {"flashbax": flashbax_sampler(work)}
-    for name, (packed, relabel, _) in targets.items():
-        cases[name] = partial(work.full(packed=packed, relabel=relabel).sample, BATCH)
-    buffer = work.full(packed=True)
-    cases["left packed, small goal"] = partial(buffer.sample, BATCH, unpack=False)
-    cases["unpacking that alone"] = partial(buffer.unpack, buffer.sample(BATCH, unpack=False))
-    with tempfile.TemporaryDirectory() as folder, new_buffer(packed=True, path=folder) as on_disk:
-        for segment in work.packed:
-            on_disk.add(segment)
-        on_disk.flush()
-        cases["packed, small goal, warm disk"] = partial(on_disk.sample, BATCH)
-        times = latencies(cases, work.rounds, 30)
-    limits = {name: x[2] for name, x in targets.items()} | {"left packed, small goal": 2}
+    cases = {name: partial(x.sample, BATCH, unpack=unpack) for name, (x, unpack, _) in ways.items()}
+    cases["flashbax"] = flashbax_sampler(work.raw)
+    cases["unpacking alone"] = partial(large.unpack, large.sample(BATCH, unpack=False))
+    cases["many"] = partial(large.sample, MANY, unpack=False)
+    times = latencies(cases, 3 * work.rounds - 2, 30)
+    many, theirs = times.pop("many") / MANY[0], times["flashbax"]
     for name, time in times.items():
-        yield Figure(
-            f"sample {BATCH}, {name}", 1e3 * time, "ms", ("<=", 50) if "disk" in name else None
-        )
-        if name in limits:
-            yield Figure("  over flashbax", time / times["flashbax"], "x", ("<=", limits[name]))
+        yield Figure(f"sample {BATCH}, {name}", 1e3 * time, "ms")
+        if name in ways:
+            yield from _over_flashbax(time, theirs, ways[name][2])
+    yield Figure(f"sample {MANY}, left packed", BATCH / many, "rows/s")
+    yield Figure("  over flashbax's best round", min(theirs.rounds) / many, "x", (">=", 3))
+
+
+def stacks(work: Workload) -> Iterator[Figure]:
+    """Atari with no options. flashbax holds each step's stack of frames, raw."""
+    group = recording(SMALL_ATARI, *work.sizes.get(SMALL_ATARI, (8, 256)))
+    frames = [
+        replace(x, obs=x.obs["symbolic"], final_obs=x.final_obs["symbolic"])
+        for x in segments(group)
+    ]
+    with stitcher.EpisodeBuffer(10**6, autoreset="same_step", unfinished=True) as buffer:
+        for segment in frames:
+            buffer.add(segment)
+    stacked = [
+        replace(x, obs={"stack": np.stack([np.roll(x.obs, i, 0) for i in range(STACK)], 2)})
+        for x in frames
+    ]
+    cases = {
+        "ours": partial(buffer.sample, BATCH, stack=STACK),
+        "flashbax": flashbax_sampler(stacked),
+    }
+    times, stats = latencies(cases, 3 * work.rounds - 2, 30), buffer.stats()
+    yield Figure("Atari at 84x84, stored", stats.stored_bytes / stats.steps, "B/step")
+    yield Figure(f"flashbax's {BATCH} pairs of raw stacks", 1e3 * times["flashbax"], "ms")
+    yield Figure(f"sample {BATCH}, stack={STACK}", 1e3 * times["ours"], "ms")
+    yield from _over_flashbax(times["ours"], times["flashbax"], 2.5)
+
+
+def from_disk(work: Workload) -> Iterator[Figure]:
+    """The same steps in RAM, and on a disk whose files are all in the page cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        in_ram = filled(work.replay(work.many), capacity=work.many)
+        in_ram.save(folder, timeout=None)
+        with new_buffer(packed=True, capacity=work.many, path=folder, resume=True) as on_disk:
+            warm(folder)
+            on_disk.sample(MANY, unpack=False)  # It reads each file's index.
+            for size, unpack, repeats in ((BATCH, True, 30), (BATCH, False, 30), (MANY, False, 3)):
+                cases = {x: partial(x.sample, size, unpack=unpack) for x in (in_ram, on_disk)}
+                times = latencies(cases, 2 * work.rounds - 1, repeats)
+                name = f"sample {size}{', left packed' * (not unpack)}, {work.many:,} steps"
+                yield Figure(f"{name}, warm disk", 1e3 * times[on_disk], "ms")
+                yield Figure("  rate over RAM's", times[in_ram] / times[on_disk], "x", (">=", 0.5))
+
+
+def _over_flashbax(ours: Measured, theirs: Measured, target: float | None) -> Iterator[Figure]:
+    yield Figure(
+        "  over flashbax's best round", ours / min(theirs.rounds), "x", target and ("<=", target)
+    )
+    yield Figure("  over its same round", ours / theirs, "x")

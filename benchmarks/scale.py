@@ -21,7 +21,7 @@ import numpy as np
 from tqdm import tqdm
 
 import stitcher
-from benchmarks.common import SMALL_GOAL, Workload, new_buffer
+from benchmarks.common import SMALL_GOAL, Workload, new_buffer, peak_bytes
 from benchmarks.figures import Figure, Measured, seconds
 from benchmarks.recording import CACHE, SEGMENT
 
@@ -34,9 +34,7 @@ def write(path: Path, segments: list[stitcher.Segment], count: int) -> tuple[flo
     with new_buffer(packed=True, capacity=count * segments[0].reward.size, path=path) as buffer:
         for i in tqdm(range(count), "Writing", unit="segment", mininterval=1):
             buffer.add(segments[i % len(segments)], copy=False)
-    status = Path("/proc/self/status").read_text()
-    peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024
-    return time.perf_counter() - start, buffer.stats().raw_bytes, peak
+    return time.perf_counter() - start, buffer.stats().raw_bytes, peak_bytes()
 
 
 def forget(path: Path) -> None:

@@ -20,6 +20,7 @@ def size(work: Workload) -> Iterator[Figure]:
     for kind, buffer, target in (
         ("packed", work.full(packed=True), 900),
         (f"packed, replayed to {steps:,} steps", filled(work.replay(steps), capacity=steps), 900),
+        ("the same with zstd", filled(work.replay(steps), capacity=steps, codec="zstd"), 1230),
         ("no packing", work.full(packed=False), 40),
     ):
         stats = buffer.stats()

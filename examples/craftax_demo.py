@@ -106,7 +106,8 @@ def main() -> None:
         collector.collect()
 
         start, batches = time.perf_counter(), []
-        for _ in trange(1, args.segments, desc="Rolling out", unit="segment"):
+        # The bar shows on a terminal alone.
+        for _ in trange(1, args.segments, desc="Rolling out", unit="segment", disable=None):
             collector.collect()
             if buffer.can_sample(BATCH):
                 batch = buffer.sample(BATCH, gamma=0.99)  # A learner would update here.

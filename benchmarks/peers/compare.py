@@ -163,7 +163,9 @@ def _ratios(env: str, results: dict[str, dict[str, Any]]) -> Iterator[Figure]:
     packed, left = results["stitcher, packed"], results["stitcher, left packed"]
     flashbax = [results["flashbax"]] if "flashbax" in results else []
     alike = [x for name, x in results.items() if "left packed" in name and x is not left]
+    cpprb = [results["cpprb"]] if "cpprb" in results else []
     for name, key, own, others, target in (
+        ("adding packed rows, over cpprb's raw frames", "adds", packed, cpprb, 3.1),
         ("adding packed rows, over the fastest peer's raw frames", "adds", packed, peers, 3),
         ("adding packed rows, over the fastest peer's packed rows", "adds", packed, alike, None),
         ("pairs left packed, faster than any peer's raw frames", "sample", left, plain, 2),

@@ -47,38 +47,22 @@ class Codec(Library):
     """A limit: our codec and chunks on every core, on frames alone, with nothing around it."""
 
     def __init__(self, example: Rows, steps: int) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
-        from numcodecs import Zstd
-
-        from stitcher_storage import Layout, encoding, parallel
+        from stitcher._src.index.chunking import Chunking, FirstRows, choose_chunks
+        from stitcher_storage import Array
 
         super().__init__(example, steps)
-        layout = Layout.for_lanes(self.dtype.name, self.shape, self.lanes, max_rows=8)
-        self.length, self.cores = layout.chunk_rows, parallel.cores()
-        self.zstd, self.pool = Zstd(), ThreadPoolExecutor(self.cores)
-        self.compress = partial(encoding.compress, layout)
-        self.chunks: list[bytes] = []
-        self.rng = np.random.default_rng(0)
+        first = [FirstRows(example["obs"], padded=False)]
+        (layout,) = choose_chunks(first, Chunking(), max_rows=max(steps // 8, 16), held_rows=steps)
+        self.array, self.rng = Array.empty(layout), np.random.default_rng(0)
 
     def add(self, rows: Rows) -> None:
-        def encode(runs: np.ndarray) -> list[bytes]:
-            # No copy is made, unless a chunk has several frames.
-            order = np.arange(runs.shape[0] * runs.shape[1])
-            return list(map(bytes, self.compress(np.ascontiguousarray(runs), order=order)))
-
-        runs = rows["obs"].reshape(-1, self.length, self.lanes, *self.shape).swapaxes(1, 2)
-        for chunks in self.pool.map(encode, np.array_split(runs, min(self.cores, len(runs)))):
-            self.chunks += chunks
-        del self.chunks[: -self.size // self.length]
+        array = self.array.append([np.ascontiguousarray(rows["obs"])])
+        self.array = array.drop_before(array.stop - self.steps)
 
     def sample(self) -> Any:
-        def decode(at: np.ndarray) -> np.ndarray:
-            out = np.empty((len(at), self.length, *self.shape), self.dtype)
-            return self.zstd.decode(b"".join(self.chunks[i] for i in at), out)
-
-        wanted = self.rng.integers(0, len(self.chunks), BATCH + BATCH // self.length)
-        return list(self.pool.map(decode, np.array_split(wanted, self.cores)))
+        time = self.rng.integers(self.array.start, self.array.stop - 1, BATCH)
+        lane = self.rng.integers(0, self.lanes, BATCH)
+        return self.array.read(np.concatenate([time, time + 1]), np.tile(lane, 2))
 
 
 class Stitcher(Library):
