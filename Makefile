@@ -5,7 +5,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 KERNEL := $(wildcard storage/stitcher_storage/kernel/*.[ch])
 
-.PHONY: demo test test-long test-all lint docs bench bench-quick bench-scale bench-gpu
+.PHONY: demo test test-long test-c test-all lint docs bench bench-quick bench-scale bench-gpu
 
 demo: $(VENV)/.craftax
 	$(RUN) examples/craftax_demo.py
@@ -18,6 +18,19 @@ test: $(VENV)/.dev
 
 test-long: $(VENV)/.dev
 	$(IN_RAM) $(RUN) -m pytest -n 2 --dist worksteal -m "long and not slow"
+
+# The kernel's tests, on a copy that is built with warnings as errors, and with the
+# address and undefined-behaviour sanitizers. It needs GCC on Linux. `MARKS=slow` fuzzes at length.
+MARKS ?= not slow
+CHECKED := $(VENV)/sanitized/stitcher_storage
+STRICT := -Wall -Wextra -Wpedantic -Wconversion -Wshadow -Werror
+SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all
+test-c: $(VENV)/.dev
+	rm -rf $(CHECKED) && mkdir -p $(CHECKED) && cp -r storage/stitcher_storage/. $(CHECKED)
+	$(RUN) $(CHECKED)/kernel/library.py gcc $(STRICT) $(SANITIZE)
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(dir $(CHECKED)) \
+	$(RUN) -m pytest -n 2 --noconftest --capture=sys -m "$(MARKS)" tests/storage/test_kernel.py
 
 test-all: $(VENV)/.all
 	$(RUN) -m pytest -n 2 --dist worksteal

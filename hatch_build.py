@@ -37,7 +37,7 @@ class BuildKernel(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._folder = tempfile.TemporaryDirectory(dir=self.root, prefix=".build-")
         built = Path(self._folder.name, KERNEL["FILE"].name)
-        subprocess.run(KERNEL["command"](own_compiler() or ZIG, built), check=True)
+        KERNEL["build"](own_compiler() or ZIG, built)
         if version == "editable":
             built.replace(KERNEL["FILE"])  # In one step, since a process may have the old one open.
         else:

@@ -1,6 +1,7 @@
 import gc
 import os
 import threading
+from types import SimpleNamespace
 
 # Before any import: flax brings in cloud clients that would look for a metadata server.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
@@ -43,6 +44,24 @@ def lenient_jax():
     """JAX's defaults, for other people's code."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """For each read of the kernel from now on: its layout, its rows, and its distinct chunks."""
+    from stitcher_storage import kernel
+
+    reads, gather = [], kernel.gather
+
+    def spy(wanted):
+        for layout, _, _, rows, lanes, where, _ in wanted:
+            chunks = layout.chunk_of(rows, 0 if lanes is None else lanes)
+            chunks = chunks if where is None else chunks[where]
+            reads.append(SimpleNamespace(layout=layout, rows=len(chunks), chunks=len(set(chunks))))
+        return gather(wanted)
+
+    monkeypatch.setattr(kernel, "gather", spy)
+    return reads
 
 
 @pytest.fixture

@@ -99,6 +99,7 @@ class Run:
     rewards: str
     capacity: int
     prioritize: float | None
+    codec: str
     path: str | None = None
     pool_rows: int = 0  # With any, batches come from a pool of that size.
 
@@ -116,6 +117,7 @@ class Run:
             prioritize=self.prioritize,
             **PICTURES[self.pictures],
             unfinished=self.unfinished,
+            codec=self.codec,
             path=self.path,
             resume=resume,
         )
@@ -294,6 +296,7 @@ runs = functools.partial(
     rewards=st.sampled_from(["one", *REWARDS]),
     capacity=st.sampled_from([19, 20, 45, 150, 700, 10_000]),
     prioritize=st.sampled_from([None, None, 0.6]),
+    codec=st.sampled_from(["auto", "lz4", "lz4", "zstd"]),
 )
 adds = st.tuples(
     st.just("add"),

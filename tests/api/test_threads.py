@@ -116,7 +116,7 @@ def test_a_dropped_buffer_flushes_and_its_threads_end(tmp_path):
 
 
 def test_a_buffer_may_be_collected_on_a_thread_that_its_writer_waits_for(tmp_path, monkeypatch):
-    held, encode = [filled(path=tmp_path)], encoding.encode
+    held, encode = [filled(counting(0, 5, width=999), path=tmp_path)], encoding.encode
     writer, added, dropped = held[0]._engine.writer, threading.Event(), threading.Event()
 
     def encode_and_drop(*args):
@@ -127,7 +127,7 @@ def test_a_buffer_may_be_collected_on_a_thread_that_its_writer_waits_for(tmp_pat
         return encode(*args)
 
     monkeypatch.setattr(encoding, "encode", encode_and_drop)
-    held[0].add(counting(0, 300, width=999))
+    held[0].add(counting(5, 300, width=999))
     added.set()
     writer.wait_for(lambda: False, 30, "the end")
     assert len(stitcher.open(tmp_path)) == 120

@@ -35,7 +35,7 @@ def test_the_advice_is_lossless_and_its_size_is_what_a_buffer_then_stores(tmp_pa
     assert advice.chunk_steps >= 16
     assert "Uint8(), which is lossy" in str(advice)
     options = {"pack": advice.pack, "chunk_steps": advice.chunk_steps, "capacity": 8192}
-    with filled(segment_of(obs), path=tmp_path, **options) as buffer:
+    with filled(segment_of(obs), path=tmp_path, codec="auto", **options) as buffer:
         assert_same_bits(buffer.episodes[0].obs["view"]["map"][:], obs["view"]["map"][:128, 0])
     assert zarr.open_group(tmp_path)["steps/obs.view.map"].chunks[0] == advice.chunk_steps
     stored = sum(path.stat().st_size for path in tmp_path.glob("steps/obs.view.map/c.*"))
@@ -85,7 +85,7 @@ def game(length, steps=256, lanes=8):
 
 def bytes_a_step(segment, advice, **options):
     options |= {"pack": advice.pack, "chunk_steps": advice.chunk_steps}
-    with filled(segment, capacity=8 * segment.reward.size, **options) as buffer:
+    with filled(segment, capacity=8 * segment.reward.size, codec="auto", **options) as buffer:
         for _ in range(7):
             buffer.add(segment)
         buffer.flush()

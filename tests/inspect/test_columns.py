@@ -10,7 +10,6 @@ import pytest
 import stitcher
 from helpers import counting, filled, with_masks
 from stitcher.packing import Bits
-from stitcher_storage import Array
 
 SWEEP = "stitcher._src.inspect.sweep"
 
@@ -37,19 +36,6 @@ COLUMNS = {
     "row": lambda e: e[-1].action + e[:2].reward.max(),
     "text": lambda e: f"{e.id} {e.lane} {e.start} {e.evicted} {e.truncated}",
 }
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """How many chunks have been taken from RAM to be decoded, by the kind of their array."""
-    frames, counts = Array._frames, Counter()
-
-    def counted(array, chunks):
-        counts[array.layout.dtype, array.layout.row_shape, array.layout.dims[0]] += len(chunks)
-        return frames(array, chunks)
-
-    monkeypatch.setattr(Array, "_frames", counted)
-    return counts
 
 
 @pytest.mark.filterwarnings("ignore:Episodes outlive")
@@ -111,17 +97,20 @@ def test_only_the_leaves_in_use_are_decoded_and_about_once(monkeypatch, decoded,
     monkeypatch.setattr(f"{SWEEP}._BLOCK_ROWS", rows)
     segment = rollout(512, 64, ends=0.05)
     segment.terminated[-1] = True
-    episodes = filled(segment).episodes
+    episodes = filled(segment, chunk_steps=32).episodes
     columns = {"a": lambda e: e.states["wide"][0, 0], "b": lambda e: e.obs["wide"][-1, 0]}
     episodes.table(columns | {"c": lambda e: e.final_obs["wide"][0] * e.reward[0]})
     chunks = {  # Those in the store.
-        ("float32", (), "time"): 512 * 64 // 128,
+        ("float32", (), "time"): 512 * 64 // 256,
         ("int32", (20,), "time"): 512 * 64 // 32,
     }
-    finals = decoded.pop(("int32", (20,), "ending"))
+    found = Counter()
+    for read in decoded:
+        found[read.layout.dtype, read.layout.row_shape, read.layout.dims[0]] += read.chunks
+    finals = found.pop(("int32", (20,), "ending"))
     assert len(episodes) // 16 <= finals <= most * (len(episodes) // 16 + 1)
-    assert decoded.keys() == chunks.keys()
-    assert all(chunks[key] <= decoded[key] <= most * chunks[key] for key in chunks)
+    assert found.keys() == chunks.keys()
+    assert all(chunks[key] <= found[key] <= most * chunks[key] for key in chunks)
 
 
 def test_memory_does_not_grow_with_the_leaf(monkeypatch):
@@ -137,14 +126,12 @@ def test_memory_does_not_grow_with_the_leaf(monkeypatch):
 
 
 @pytest.mark.slow
-def test_many_short_episodes_are_read_in_a_few_calls(monkeypatch):
+def test_many_short_episodes_are_read_in_a_few_calls(decoded):
     episodes = filled(counting(0, 2000, lanes=250), capacity=10**6).episodes
-    read, calls = Array.read, []
-    monkeypatch.setattr(Array, "read", lambda *a: calls.append(1) or read(*a))
     table = episodes.table({"final": lambda e: e.states[-1, 0]})
     assert len(episodes) == 100_000
     assert np.array_equal(table["final"], -1 - 1000 * (table["start"] + 4) - table["lane"])
-    assert len(calls) < 20
+    assert 0 < len(decoded) < 20
 
 
 def test_a_function_cannot_change_what_the_next_one_reads():

@@ -7,7 +7,6 @@ import pytest
 import stitcher
 from helpers import FUTURE, assert_same_bits, check_counting, counting, filled
 from stitcher._src.index import loading
-from stitcher_storage import decoding
 
 
 @pytest.mark.parametrize(
@@ -69,31 +68,20 @@ def test_changing_what_was_read_changes_nothing_stored():
     assert episode.obs[0, 0] == 1
 
 
-def test_only_what_is_asked_for_is_decoded(monkeypatch):
-    buffer, decode, chunks = (
-        filled(counting(0, 640, length=640), relabel=FUTURE),
-        decoding.decode,
-        [],
-    )
-    monkeypatch.setattr(
-        decoding, "decode", lambda *args: chunks.append(len(args[1])) or decode(*args)
-    )
+def test_only_what_is_asked_for_is_decoded(decoded):
+    buffer = filled(counting(0, 640, length=640), relabel=FUTURE)
     obs = buffer.episodes[0].obs
-    assert chunks == []
+    assert decoded == []
     assert obs[100:104, 0].tolist() == [100_000, 101_000, 102_000, 103_000]
-    assert chunks == [1]
+    assert [read.chunks for read in decoded] == [1]
 
 
-def test_rows_of_an_episode_stay_lazy(monkeypatch):
-    buffer, decode, chunks = filled(counting(0, 640, length=640)), decoding.decode, []
-    monkeypatch.setattr(
-        decoding, "decode", lambda *args: chunks.append(len(args[1])) or decode(*args)
-    )
-    episode = buffer.episodes[1]
+def test_rows_of_an_episode_stay_lazy(decoded):
+    episode = filled(counting(0, 640, length=640)).episodes[1]
     rows = episode[630::3]
-    assert (chunks, rows.obs.shape, rows.goal) == ([], (4, 40), None)
+    assert (decoded, rows.obs.shape, rows.goal) == ([], (4, 40), None)
     assert rows.obs[1:3, 0].tolist() == [633_001, 636_001]
-    assert chunks == [1]
+    assert [read.chunks for read in decoded] == [1]
     assert rows.terminated.tolist() == [False, False, False, True]
     assert not rows.truncated.any()
     row = episode[-1]

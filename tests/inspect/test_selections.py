@@ -10,7 +10,6 @@ import pytest
 
 import stitcher
 from helpers import assert_same_bits, counting, filled
-from stitcher_storage import decoding
 
 
 def paid(start, stop, **options):
@@ -115,10 +114,9 @@ def test_an_empty_one_has_the_columns_of_its_origin(episodes, tmp_path):
     assert stitcher.EpisodeList().to_pandas().dtypes.equals(episodes.to_pandas().dtypes)
 
 
-def test_its_table_reads_its_own_episodes_alone(monkeypatch):
-    episodes, decode, chunks = filled(paid(0, 2560)).episodes, decoding.decode, []
-    monkeypatch.setattr(decoding, "decode", lambda *a: chunks.extend(a[1]) or decode(*a))
+def test_its_table_reads_its_own_episodes_alone(decoded):
+    episodes = filled(paid(0, 2560)).episodes
     episodes[[0, 1000, 0]].table()
-    assert len(chunks) == 2
+    assert sum(read.chunks for read in decoded) == 2
     episodes.table()
-    assert len(chunks) == 2 + 40
+    assert sum(read.chunks for read in decoded) == 2 + 20

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -196,3 +197,18 @@ def test_patched_must_be_outermost(wrap):
 def test_a_grid_is_for_floats():
     with pytest.raises(ValueError, match="Use Integers"):
         Grid().nbytes(8, np.dtype(np.uint8))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_reordered_row_has_the_same_bytes_on_the_host_and_the_device(seed):
+    """The device takes regular columns as slices. Tiles here may end past the row, or go back."""
+    rng, width = np.random.default_rng(seed), 120
+    size, start = int(rng.integers(3, 12)), int(rng.integers(9))
+    tile = rng.permutation(size)[: rng.integers(1, size)]
+    first = (np.arange(start, width, size)[:, None] + (tile if seed % 2 else np.sort(tile))).ravel()
+    first = rng.permutation(first) if seed < 2 else first
+    first = first[first < width].tolist()
+    words = np.arange(2 * width, dtype=np.uint8).reshape(2, width)
+    expected = words[:, first + sorted(set(range(width)) - set(first))]
+    encode = partial(Reorder(first, Raw(width)).encode, dtype=words.dtype)
+    assert_same_bits([encode(words), jax.jit(encode)(words)], [expected] * 2)

@@ -22,6 +22,7 @@ from stitcher.packing import (
     OneHot,
     Patched,
     Raw,
+    Reorder,
     Repeat,
     Sparse,
     from_json,
@@ -122,7 +123,11 @@ def test_tiles_are_found_and_what_early_rows_hide_still_fits(lead, counts_first)
     assert not count_exceptions(packing, data, later.shape[-1], later.dtype).any()
     assert data.nbytes < later.nbytes / 12
     if lead == LEAD:
-        assert packing.packing.parts[counts_first] == Repeat(40, Concat(OneHot(12), Bits(17)))
+        tiles = packing.packing.parts[counts_first]
+        assert (tiles.part if isinstance(tiles, Reorder) else tiles) in (
+            Repeat(40, Concat(OneHot(12), Bits(17))),
+            Concat(Repeat(40, OneHot(12)), Bits(40), Sparse(640, ones=43)),
+        )
 
 
 @pytest.mark.parametrize(

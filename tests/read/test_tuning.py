@@ -7,12 +7,12 @@ import pytest
 
 import stitcher
 from helpers import assert_same_bits, check_counting_batch, counting, draw, filled, run_python
-from stitcher_storage import decoding
+from stitcher_storage import decoding, kernel
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_a_large_read_is_decoded_on_so_many_threads(count, monkeypatch):
-    buffer = filled(counting(0, 320, lanes=64, width=256))
+def test_a_large_read_of_zstd_is_decoded_on_so_many_threads(count, monkeypatch):
+    buffer = filled(counting(0, 320, lanes=64, width=256), codec="zstd")
     threads, decode, together = set(), decoding.decode, threading.Barrier(count, timeout=60)
 
     def spy(layout, *arguments):
@@ -30,9 +30,23 @@ def test_a_large_read_is_decoded_on_so_many_threads(count, monkeypatch):
     assert len(threads) == count
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_kernel_gets_so_many_threads_for_a_large_read_and_one_for_a_small(count, monkeypatch):
+    buffer, threads = filled(counting(0, 320, lanes=64, width=256)), []
+    for lib in (kernel._lib, kernel._brief):
+        monkeypatch.setattr(lib, "gather", lambda *x, f=lib.gather: threads.append(x[2]) or f(*x))
+    stitcher.set_threads(count)
+    try:
+        check_counting_batch(draw(buffer, 4096))
+        check_counting_batch(draw(buffer, 8))
+    finally:
+        stitcher.set_threads(None)
+    assert threads == [count, 1]  # And each batch is one call.
+
+
 def test_the_chunk_length_changes_no_batch():
     buffers = [filled(counting(0, 600, lanes=16), chunk_steps=n) for n in (None, 1, 256)]
-    assert [b.episodes.to_zarr()["steps/action"].chunks[0] for b in buffers] == [32, 32, 256]
+    assert [b.episodes.to_zarr()["steps/action"].chunks[0] for b in buffers] == [64, 64, 256]
     assert_same_bits([draw(b) for b in buffers[1:]], [draw(buffers[0])] * 2)
 
 

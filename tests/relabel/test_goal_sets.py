@@ -13,7 +13,6 @@ import stitcher
 from helpers import assert_same_bits, draw, filled, with_masks
 from stitcher._src.relabel import mask_history
 from stitcher.packing import Bits
-from stitcher_storage import Array
 
 
 def by_buffer(segment, **options):
@@ -285,10 +284,9 @@ def test_masks_from_before_a_rollback_are_forgotten(tmp_path):
 
 @pytest.mark.parametrize("follow", [False, True])
 def test_a_batch_reads_as_few_masks_of_long_running_episodes_as_of_short_ones(
-    tmp_path, monkeypatch, follow
+    tmp_path, decoded, follow
 ):
-    rows, read, rng = [], Array.read, np.random.default_rng(0)
-    monkeypatch.setattr(Array, "read", lambda *x, **y: rows.append(len(x[1])) or read(*x, **y))
+    rng = np.random.default_rng(0)
     for length in (1000, 20_000):
         time, won = np.arange(length + 32)[:, None, None], rng.integers(0, length, (3, 8))
         masks = (time >= won) & (time < won + length // 4)
@@ -302,9 +300,9 @@ def test_a_batch_reads_as_few_masks_of_long_running_episodes_as_of_short_ones(
                 buffer.add(running(masks[start : start + 8]))
                 buffer.flush()
                 reader._engine.catch_up()
-                rows.clear()
+                decoded.clear()
                 some_goals(SHARED, snapshot_of(reader), rng)
-                assert 0 < sum(rows) < 500
+                assert 0 < sum(read.rows for read in decoded) < 500
 
 
 def test_what_is_remembered_of_masks_that_keep_changing_is_bounded(monkeypatch):

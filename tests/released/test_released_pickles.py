@@ -11,7 +11,6 @@ import stitcher
 from fixtures import format_v1
 from fixtures import released_pickles as released
 from helpers import assert_same_bits
-from stitcher_storage.stamp import STAMP_BYTES
 
 
 @pytest.fixture(params=["as written", "pickled again"])
@@ -27,8 +26,7 @@ def load(request, monkeypatch):
 
 def test_values(load):
     old, new = load("values"), released.values()
-    stamps = new["stats"].stored_bytes - old["stats"].stored_bytes  # Format 1 had none.
-    assert stamps % STAMP_BYTES == 0
+    # Format 1 stored the same steps in other bytes.
     assert old == new | {"stats": replace(new["stats"], stored_bytes=old["stats"].stored_bytes)}
 
 

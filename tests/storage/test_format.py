@@ -27,11 +27,13 @@ from stitcher_storage import (
 )
 
 
-def test_stock_readers_need_nothing_of_ours(tmp_path):
-    filled(counting(0, 43, lanes=19), path=tmp_path, relabel=FUTURE, capacity=2500).close()
+@pytest.mark.parametrize("codec", ["lz4", "zstd"])
+def test_stock_readers_need_nothing_of_ours(tmp_path, codec):
+    options = {"relabel": FUTURE, "capacity": 2500, "codec": codec}
+    filled(counting(0, 43, lanes=19), path=tmp_path, **options).close()
     code = """
 import sys, warnings
-import numpy as np, tensorstore as ts, zarr
+import numpy as np, tensorstore as ts, xarray, zarr
 warnings.simplefilter("error")
 root = zarr.open_group(sys.argv[1], mode="r")
 data = {}
@@ -43,6 +45,8 @@ for name, node in root.members(max_depth=None):
 time, lane = np.mgrid[:43, :19]
 assert root["steps/obs"].metadata.dimension_names == ("time", "lane", "obs_0")
 assert np.array_equal(data["steps/obs"][..., 7], 1000 * time + lane)
+steps = xarray.open_zarr(sys.argv[1], group="steps", consolidated=False, chunks=None)
+assert np.array_equal(steps["obs"], data["steps/obs"]) and np.array_equal(steps["action"], time)
 attributes = root.attrs["episode_stitcher"]["commit"]["attributes"]
 for row in data["episodes"]:
     e = dict(zip(attributes["episode_columns"], row))
@@ -84,16 +88,17 @@ def test_ram_and_disk_hold_the_same_bytes_but_for_the_stamps(tmp_path):
     chunk=st.tuples(st.sampled_from([1, 2, 4]), st.integers(1, 3)),
     chunks_per_shard=st.tuples(st.sampled_from([1, 2, 4]), st.integers(1, 3)),
     planes=st.booleans(),
+    codec=st.sampled_from(["lz4", "zstd"]),
     on_disk=st.booleans(),
     steps=st.lists(
         st.tuples(st.integers(1, 11), st.integers(0, 6), st.booleans()), min_size=1, max_size=6
     ),
 )
 def test_arrays_of_any_geometry_agree_with_numpy(
-    tmp_path_factory, lanes, chunk, chunks_per_shard, planes, on_disk, steps
+    tmp_path_factory, lanes, chunk, chunks_per_shard, planes, codec, on_disk, steps
 ):
     shard = chunk[0] * chunks_per_shard[0], chunk[1] * chunks_per_shard[1]
-    layout = Layout(("time", "lane"), "int16", (2, 3), lanes, *chunk, *shard, planes)
+    layout = Layout(("time", "lane"), "int16", (2, 3), lanes, *chunk, *shard, planes, codec=codec)
     directory = Directory(tmp_path_factory.mktemp("array"))
     store = Store.on_disk(directory, Commit()) if on_disk else Store()
     store.create({"a": layout}, {})
@@ -121,10 +126,10 @@ def test_arrays_of_any_geometry_agree_with_numpy(
     assert_same_bits(zarr.open_array(directory.path / "a", mode="r")[start:], data[start:stop])
 
 
-@pytest.mark.parametrize("batched", [True, False])
+@pytest.mark.parametrize(("codec", "batched"), [("lz4", True), ("zstd", True), ("zstd", False)])
 @pytest.mark.parametrize("chunk", [(1, 1), (4, 1), (2, 3)])
 @pytest.mark.parametrize(("cores", "most"), [(1, 2**24), (3, 2**24), (64, 2**24), (2, 1000)])
-def test_work_may_be_cut_into_any_parts(tmp_path, monkeypatch, batched, chunk, cores, most):
+def test_work_may_be_cut_into_any_parts(tmp_path, monkeypatch, codec, batched, chunk, cores, most):
     monkeypatch.setattr(parallel, "cores", lambda: cores)
     monkeypatch.setattr(parallel, "_THREADS_BYTES", 1)
     monkeypatch.setattr(parallel, "_MOST_PART_BYTES", most)
@@ -135,7 +140,9 @@ def test_work_may_be_cut_into_any_parts(tmp_path, monkeypatch, batched, chunk, c
         monkeypatch.setattr(zstandard, "backend_features", set())
     rng, store = np.random.default_rng(0), Store()
     data = rng.integers(0, 256, (44, 11, 100), np.uint8)  # Noise grows when it is compressed.
-    store.create({"a": Layout(("time", "lane"), "uint8", (100,), 11, *chunk, 8, 6)}, {})
+    store.create(
+        {"a": Layout(("time", "lane"), "uint8", (100,), 11, *chunk, 8, 6, codec=codec)}, {}
+    )
     for pieces in np.split(data[:23], [3, 4, 17]), np.split(data[23:], [1]):
         store.append({"a": pieces})
     rows, lanes = rng.integers(0, (44, 11), (200, 2)).T
@@ -174,7 +181,7 @@ def test_a_failed_job_frees_what_the_others_read_with_no_garbage_collector(faili
 
 def test_a_read_too_large_for_one_pass(monkeypatch):
     monkeypatch.setattr("stitcher_storage.parallel._MOST_PART_BYTES", 20_000)
-    batch = draw(filled(counting(0, 300)))
+    batch = draw(filled(counting(0, 300), codec="zstd"))
     assert np.array_equal(batch.obs[:, -1], batch.index[:, 0] * 1000 + batch.index[:, 1])
 
 

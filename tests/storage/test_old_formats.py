@@ -8,7 +8,7 @@ import pytest
 import zarr
 
 import stitcher
-from fixtures import format_v1, format_v1_goal_set, format_v2
+from fixtures import format_v1, format_v1_goal_set, format_v2, format_v3
 from helpers import assert_same_bits, contents, draw, filled
 from stitcher.cli import main
 from stitcher_storage import FORMAT_VERSION, locate, open_arrays
@@ -23,7 +23,7 @@ def rows_of(path):
     return rows
 
 
-@pytest.mark.parametrize("fixture", [format_v1, format_v1_goal_set, format_v2])
+@pytest.mark.parametrize("fixture", [format_v1, format_v1_goal_set, format_v2, format_v3])
 def test_reading_changes_nothing(tmp_path, fixture):
     path = shutil.copytree(fixture.STORE, tmp_path / "store")
     assert stitcher.verify(path, progress=False).ok
@@ -63,6 +63,23 @@ def test_format_2_opens_and_resumes(tmp_path):
         assert (buffer.stats().steps, buffer.stats().added_steps) == (40, 60)
         format_v1.check(buffer.episodes)
         assert (draw(buffer).index[:, :2] == format_v2.FAVORITE).all(-1).mean() > 0.9
+        buffer.add(format_v1.steps(30, 64))
+    assert stitcher.open(path)[-1].start == 54
+    format_v1.check(stitcher.open(path))
+    assert {x.layout.codec for x in locate(path).commit().arrays.values()} == {"zstd"}
+    assert stitcher.verify(path, progress=False).ok
+
+
+def test_format_3_opens_and_resumes(tmp_path):
+    path = shutil.copytree(format_v3.STORE, tmp_path / "store")
+    assert [e.id for e in stitcher.open(path)] == list(range(4, 9))
+    format_v1.check(stitcher.open(path))
+    with format_v3.open_buffer(path, resume=json.loads(format_v3.TOKEN.read_text())) as buffer:
+        buffer.add(format_v3.steps(30, 37))
+    format_v1.check(stitcher.open(path))
+    windows = draw(buffer, window=stitcher.Window(2, start="segment"))
+    assert set(windows.index[:, 0]) == {18, 30}
+    assert (windows.state == windows.index[:, :1]).all()
 
 
 @pytest.mark.parametrize("from_checkpoint", [False, True])

@@ -11,7 +11,6 @@ from PIL import Image, ImageSequence
 import stitcher
 from helpers import ROOT, counting, filled, lane
 from stitcher import plots
-from stitcher_storage import decoding
 
 RELABEL = stitcher.Hindsight(lambda achieved, goal, extras: achieved == goal, achieved="step")
 
@@ -107,16 +106,9 @@ def test_an_animation_has_every_frame(episodes, tmp_path, monkeypatch):
     assert "data:image/gif;base64,R0lGOD" in animation._repr_html_()
 
 
-def test_frames_that_are_not_shown_are_not_decoded(monkeypatch):
-    episode, decode, chunks = filled(movie(400, 400)).episodes[0], decoding.decode, []
-
-    def counted(layout, frames):
-        chunks.extend(frames if layout.row_shape else ())
-        return decode(layout, frames)
-
-    monkeypatch.setattr(decoding, "decode", counted)
-    plots.filmstrip(episode, [0, 200])
-    assert len(chunks) == 2
+def test_frames_that_are_not_shown_are_not_decoded(decoded):
+    plots.filmstrip(filled(movie(400, 400)).episodes[0], [0, 200])
+    assert sum(read.chunks for read in decoded if read.layout.row_shape) == 2
 
 
 @pytest.mark.parametrize("step", [0, -1])

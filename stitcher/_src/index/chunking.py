@@ -116,6 +116,8 @@ def _trial(rows: HostArray, layout: Layout) -> tuple[float, float]:
     runs of several lanes share a chunk, as a lane's episodes do.
     """
     steps = min(len(rows), layout.chunk_rows, _TRIAL_ROWS)
+    if steps == 1 and layout.planes:  # So few bytes would show only the codecs' overheads.
+        return 1, 1
     count = max(min(_TRIAL_ROWS, _TRIAL_BYTES // layout.row_bytes) // steps, 1)
     runs = np.ascontiguousarray(rows[:steps, :count].swapaxes(0, 1))
     together = min(max(layout.chunk_rows * layout.chunk_lanes // steps, 1), len(runs))

@@ -11,11 +11,13 @@ import numpy as np
 
 from stitcher._src.base.arrays import HostArray, Ints
 from stitcher._src.base.bits import to_words
+from stitcher._src.index.chunking import Chunking, FirstRows, choose_chunks
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
 from stitcher._src.packing.parts import Packing
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.relabel.strategies import Name, goal_times
 from stitcher_storage import Array, Layout, floor_pow2
+from stitcher_storage.layout import Codec
 
 BATCH = 256
 _PACK_BYTES, _READ_BYTES = 2**24, 2**24  # The most to pack at once, and to decode for a timing.
@@ -50,13 +52,11 @@ def in_pieces(values: HostArray, leading: int) -> list[HostArray]:
 
 
 def step_costs(runs: HostArray, lengths: list[int], *, padded: bool = False) -> dict[int, Cost]:
-    """Of the stored rows `[steps, runs, ...]`, for each `chunk_steps`."""
-    steps, lanes, *shape = runs.shape
+    """Of the stored rows `[steps, runs, ...]`, for each `chunk_steps`, in their default codec."""
+    (steps, lanes), first = runs.shape[:2], [FirstRows(runs, padded)]
     costs, measured = {}, dict[Layout, Cost]()
     for length in lengths:
-        layout = Layout.for_lanes(
-            runs.dtype.name, tuple(shape), lanes, max_rows=steps, chunk_rows=length, padded=padded
-        )
+        (layout,) = choose_chunks(first, Chunking(steps=length), max_rows=steps, held_rows=steps)
         if layout not in measured:  # Small rows, and very large ones, leave little choice.
             array = Array.empty(layout).append([runs])
             measured[layout] = Cost(array.nbytes / (steps * lanes), _read_seconds(array))
@@ -93,14 +93,20 @@ def remap_bytes(lengths: Ints, relabel: Relabeler) -> float:
     strategy = cast(Name, name if name in ("final", "episode") else "future")
     goals = goal_times(strategy, rows, first, first, last, rng.random((len(rows), relabel.k)))
     offsets = np.asarray(goals - rows, "<i4")
-    return _list_bytes(offsets[..., None].view(np.uint8), 128, planes=True)
+    return _list_bytes(offsets[..., None].view(np.uint8), 128, planes=True, codec="lz4")
 
 
-def _list_bytes(rows: HostArray, chunk_rows: int, *, planes: bool) -> float:
+def _list_bytes(rows: HostArray, chunk_rows: int, *, planes: bool, codec: Codec = "zstd") -> float:
     """The bytes a row of an array with no lanes."""
     count = floor_pow2(len(rows))
     layout = Layout.for_list(
-        "row", rows.dtype.name, rows.shape[1:], chunk_rows=chunk_rows, max_rows=count, planes=planes
+        "row",
+        rows.dtype.name,
+        rows.shape[1:],
+        chunk_rows=chunk_rows,
+        max_rows=count,
+        planes=planes,
+        codec=codec,
     )
     return Array.empty(layout).append([np.ascontiguousarray(rows[:count])]).nbytes / count
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from stitcher._src.base.arrays import Array, DType, HostArray, Ints, namespace
-from stitcher._src.base.bits import from_bytes, to_bytes, word_dtype
+from stitcher._src.base.bits import from_bytes, from_words, to_bytes, to_words, word_dtype
 from stitcher._src.base.checks import check_int
 from stitcher._src.packing import positions
 from stitcher._src.packing.parts import Packing, from_json, register
@@ -52,7 +52,11 @@ class Patched(Packing):
         slots = data[..., first:].reshape(*data.shape[:-1], (data.shape[-1] - first) // size, size)
         at = from_bytes(slots[..., : -dtype.itemsize], np.min_scalar_type(width))
         values = from_bytes(slots[..., -dtype.itemsize :], word_dtype(dtype))
-        return positions.put(words, at[..., 0], values[..., 0])
+        if dtype != np.float32:
+            return positions.put(words, at[..., 0], values[..., 0])
+        # Put among words, they would make XLA copy each row into floats: 1.5 times the time.
+        floats = from_words(words, dtype), at[..., 0], from_words(values[..., 0], dtype)
+        return to_words(positions.put(*floats))
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": "Patched", "packing": self.packing.to_json(), "slots": self.slots}

@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from stitcher._src.base.arrays import Array, DType, Ints, namespace
+from stitcher._src.base.arrays import Array, DType, Ints
 from stitcher._src.base.checks import check_int
+from stitcher._src.packing.columns import take_columns
 from stitcher._src.packing.parts import Packing, _Lookup, _stated_width, from_json, register
 
 _MAX_MOVED = 2**24  # A description also comes from files, and checking it takes memory.
@@ -42,14 +43,16 @@ class Reorder(Packing):
         return self.part.nbytes(width, dtype)
 
     def encode(self, words: Array, dtype: DType) -> Array:
-        return self.part.encode(_take(words, self._order()), dtype)
+        return self.part.encode(take_columns(words, self._order()), dtype)
 
     def misfits(self, words: Array, restored: Array, dtype: DType) -> Array:
         if self.lossless:
             return super().misfits(words, restored, dtype)
         order = self._order()
-        misfits = self.part.misfits(_take(words, order), _take(restored, order), dtype)
-        return _take(misfits, np.argsort(order))
+        misfits = self.part.misfits(
+            take_columns(words, order), take_columns(restored, order), dtype
+        )
+        return take_columns(misfits, np.argsort(order))
 
     def to_json(self) -> dict[str, Any]:
         first = [[x.start, x.stop, x.step] if isinstance(x, range) else x for x in self.first]
@@ -88,7 +91,3 @@ def _checked(entry: int | range, width: int) -> int | range:
     if not entry or not 0 < entry.step <= width or entry[0] < 0 or entry[-1] >= width:
         raise ValueError(f"Reorder needs rising ranges within its {width} columns, not {entry}.")
     return entry
-
-
-def _take(x: Array, columns: Ints) -> Array:
-    return namespace(x).take(x, columns, axis=-1, mode="clip")

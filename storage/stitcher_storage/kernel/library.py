@@ -1,8 +1,10 @@
-"""How the kernel's C is built and loaded. The build runs this file alone, with no NumPy."""
+"""How the kernel's C is built and loaded. It needs no NumPy, since an install runs it alone."""
 
 import ctypes
 import hashlib
 import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,10 +13,10 @@ FILE = FOLDER / "libkernel.so"
 FLAGS = ("-std=c11", "-O2", "-shared", "-pthread", "-fPIC", "-fvisibility=hidden")
 
 
-def command(compiler: Sequence[str], target: Path) -> list[str]:
-    """The command line that builds the library."""
-    sources = map(os.fspath, sorted(FOLDER.glob("*.c")))
-    return [*compiler, *FLAGS, f"-DSOURCE_DIGEST={_digest()}", *sources, "-o", os.fspath(target)]
+def build(compiler: Sequence[str], target: Path = FILE) -> None:
+    """Compiles the library. `compiler` is a command, with any further flags."""
+    sources, digest = sorted(FOLDER.glob("*.c")), f"-DSOURCE_DIGEST={_digest()}"
+    subprocess.run([*compiler, *FLAGS, digest, *sources, "-o", target], check=True)
 
 
 def load(kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
@@ -43,3 +45,7 @@ def load(kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
 def _digest() -> int:
     source = b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.[ch]")))
     return int.from_bytes(hashlib.sha256(source).digest()[:4]) >> 1
+
+
+if __name__ == "__main__":
+    build(sys.argv[1:])
