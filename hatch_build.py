@@ -35,15 +35,18 @@ class BuildKernel(BuildHookInterface):
         return [] if own_compiler() else ["ziglang>=0.13"]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        self._folder = tempfile.TemporaryDirectory(dir=self.root, prefix=".build-")
-        built = Path(self._folder.name, KERNEL["FILE"].name)
-        KERNEL["build"](own_compiler() or ZIG, built)
+        library, compiler = KERNEL["FILE"], own_compiler() or ZIG
+        # An editable install replaces the library in one step, since a process may have it open.
+        self._folder = tempfile.TemporaryDirectory(
+            dir=library.parent if version == "editable" else None
+        )
+        KERNEL["build"](compiler, built := Path(self._folder.name, library.name))
         if version == "editable":
-            built.replace(KERNEL["FILE"])  # In one step, since a process may have the old one open.
+            built.replace(library)
         else:
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data.update(pure_python=False, tag=f"py3-none-{platform}")
-            build_data["force_include"][str(built)] = f"stitcher_storage/kernel/{built.name}"
+            build_data["force_include"][str(built)] = f"stitcher_storage/kernel/{library.name}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._folder.cleanup()

@@ -91,7 +91,7 @@ def sizes(work: Workload | None = None) -> Iterator[Figure]:
 
 
 def stopwatches(run: stitcher.Segment, pack: Any) -> dict[str, Callable[[], float]]:
-    """For adding packed segments, for batches and for refilling a pool. Each gives seconds a row."""
+    """For adding packed segments, drawing batches and refilling a pool. In seconds a row."""
     options = {"autoreset": "same_step", "relabel": SMALL_GOAL, "pack": pack}
     first, *rest = in_segments(run)
 

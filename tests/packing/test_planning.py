@@ -126,7 +126,7 @@ def test_tiles_are_found_and_what_early_rows_hide_still_fits(lead, counts_first)
         tiles = packing.packing.parts[counts_first]
         assert (tiles.part if isinstance(tiles, Reorder) else tiles) in (
             Repeat(40, Concat(OneHot(12), Bits(17))),
-            Concat(Repeat(40, OneHot(12)), Bits(40), Sparse(640, ones=43)),
+            Concat(Repeat(40, OneHot(12)), Bits(40), Sparse(640, ones=40)),
         )
 
 

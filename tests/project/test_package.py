@@ -1,20 +1,29 @@
 """The wheel, and the boundary between the two packages."""
 
+import os
+import shutil
 import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from helpers import ROOT, run_python
 
 
-def test_the_wheel_works_beside_a_user_s_own_storage_module(tmp_path):
+@pytest.mark.parametrize("compiler", ["its own", pytest.param("none", marks=pytest.mark.slow)])
+def test_the_wheel_works_beside_a_user_s_own_storage_module(tmp_path, compiler):
+    bare = {"PATH": "", "CC": "cc"} if compiler == "none" else {}
+    if not (shutil.which("cc") and compiler == "its own"):
+        pytest.importorskip("ziglang")  # An install fetches it by itself. This builds with no pip.
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
         cwd=ROOT,
+        env=os.environ | bare,
         check=True,
     )
     site, project = tmp_path / "site", tmp_path / "project"
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+    with zipfile.ZipFile(next(tmp_path.glob("*-py3-none-*_*.whl"))) as wheel:
         wheel.extractall(site)
     assert {p.name for p in site.iterdir() if not p.suffix} == {"stitcher", "stitcher_storage"}
     project.mkdir()

@@ -14,15 +14,19 @@ from stitcher_storage.shard import ENTRY_BYTES
 
 CodecChoice: TypeAlias = Literal["auto", "lz4", "zstd"]
 
-_MOST_EXTRA = 0.15  # LZ4 may add this share to the bytes that a step takes in zstd's usual chunks,
-_FEW_BYTES = 12  # but nothing to so few. Their first rows have made LZ4 look 10 to 30% too good.
+# LZ4 may add this share to the bytes that a step takes in zstd's usual chunks.
+_MOST_EXTRA = 0.15
+# First rows are stiller than later ones. Judged by them alone, Craftax would be denied LZ4 that
+# keeps within that share, so a few bytes are always allowed. Tiny steps, such as MinAtar's, get
+# none: there the first rows flatter LZ4.
+_ALWAYS_ALLOWED, _TINY_STEP = 3, 8
 # A chunk twice as long is slower to draw from, so it must save this share and these bytes a step.
 _WORTH_DOUBLING = {"lz4": (0.1, 6), "zstd": (0.05, 0)}
 _LONGEST_STEPS, _LONGEST_BYTES = 256, 160 * 2**10
 _SMALL_ROW_STEPS = 128  # With `codec="zstd"`, which also searches harder in rows that are short.
 _HARD_LEVEL, _HARD_ROW_BYTES = 7, 2**12
 _TRIAL_ROWS, _TRIAL_BYTES = 512, 2**22
-_SLOW_SCENE = {"lz4": 16, "zstd": 20}  # How many further rows take as much as a chunk's first.
+_SLOW_SCENE = {"lz4": 16, "zstd": 24}  # How many further rows take as much as a chunk's first.
 _FRAME_BYTES = {"lz4": 28, "zstd": 13}
 
 
@@ -71,7 +75,7 @@ def choose_chunks(
     if chunking.codec == "auto":
         plain = [lengths[0] for lengths in options("zstd")]
         total = other_bytes + sum(option.bytes_a_step for option in plain)
-        allowed = _MOST_EXTRA * total if total > _FEW_BYTES else 0
+        allowed = max(_MOST_EXTRA * total, _ALWAYS_ALLOWED) if total > _TINY_STEP else 0
         extra = [a[0].bytes_a_step - b.bytes_a_step for a, b in zip(chosen, plain, strict=True)]
         while sum(extra) > allowed:  # The costliest leaf gets longer chunks, or else zstd.
             i = extra.index(max(extra))

@@ -25,7 +25,7 @@ def take_columns(x: Array, columns: Ints) -> Array:
         return xp.take(x, columns, axis=-1, mode="clip")
     pieces = []
     for start, size, count, runs in patterns:
-        tiles = x[..., start : start + size * count]
+        tiles: Array = x[..., start : start + size * count]
         tiles = xp.pad(tiles, [(0, 0)] * len(lead) + [(0, size * count - tiles.shape[-1])])
         taken = xp.concatenate([tiles.reshape(*lead, count, size)[..., run] for run in runs], -1)
         pieces.append(taken.reshape(*lead, count * taken.shape[-1]))
@@ -35,7 +35,8 @@ def take_columns(x: Array, columns: Ints) -> Array:
 def _patterns(columns: Ints) -> list[_Pattern] | None:
     """Those that give these columns, one after the other. `None` if it takes too many."""
     firsts = np.flatnonzero(np.diff(columns, prepend=columns[0]) != 1)
-    starts, lengths, patterns = columns[firsts], np.diff(firsts, append=len(columns)), []
+    starts, lengths = columns[firsts], np.diff(firsts, append=len(columns))
+    patterns: list[_Pattern] = []
     while len(starts) and len(patterns) < _MOST_PATTERNS:
         options = (_leading(starts, lengths, n) for n in range(1, _MOST_RUNS_A_TILE + 1))
         patterns.append(

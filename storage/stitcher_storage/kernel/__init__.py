@@ -102,7 +102,7 @@ def gather(reads: Sequence[Read]) -> list[NDArray[np.uint8]] | None:
     Returns:
         `None` if every row was read. Otherwise, for each read, why each row was left, or 0.
     """
-    structs, held, work = [], [], 0
+    structs, held, work = list[bytes](), [], 0
     has_files = any(len(read.files.table) for read in reads)
     counts = [len(read.rows) for read in reads]
     left = np.zeros(sum(counts), np.uint8)

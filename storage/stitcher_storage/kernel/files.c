@@ -25,7 +25,8 @@ bool file_switch(File *file, const Shard *shard) {
     *file = (File){shard, shard ? open(shard->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC) : -1};
     if (file->descriptor < 0) return false;
     uint8_t stamp[STAMP_BYTES];
-    if (file_read(file, stamp, shard->size, STAMP_BYTES) && !memcmp(stamp, shard->bytes, STAMP_BYTES)) {
+    if (file_read(file, stamp, shard->size, STAMP_BYTES) &&
+        !memcmp(stamp, shard->bytes, STAMP_BYTES)) {
         return true;
     }
     close(file->descriptor);

@@ -20,8 +20,8 @@ static uint32_t crc_by_table(uint32_t crc, const uint8_t *at, int64_t size) {
 static uint32_t (*crc_update)(uint32_t, const uint8_t *, int64_t) = crc_by_table;
 
 #if defined(__x86_64__)
-__attribute__((target("sse4.2")))
-static uint32_t crc_by_words(uint32_t crc, const uint8_t *at, int64_t size) {
+__attribute__((target("sse4.2"))) static uint32_t crc_by_words(uint32_t crc, const uint8_t *at,
+                                                               int64_t size) {
     for (; size >= 8; at += 8, size -= 8) crc = (uint32_t)__builtin_ia32_crc32di(crc, load64(at));
     return crc_by_table(crc, at, size);
 }
@@ -64,7 +64,8 @@ bool frame_open(const Layout *layout, const uint8_t *frame, int64_t size, uint8_
                       (frame[FLAGS] & ~UNSPLIT) == (IS_LZ4 | (layout->planes ? SHUFFLED : 0)) &&
                       frame[TYPE_SIZE] == type_size(layout) && load32(frame + DECODED) == decoded &&
                       load32(frame + BLOCK) == decoded && load32(frame + FIRST) == ENCODED &&
-                      load32(frame + TOTAL) == HEADER + encoded && load32(frame + ENCODED) == encoded;
+                      load32(frame + TOTAL) == HEADER + encoded &&
+                      load32(frame + ENCODED) == encoded;
     if (!fits) return false;
     *decoder = (Decoder){frame + HEADER, frame + HEADER + encoded, out, decoded, 0, 0, 0};
     if (encoded == decoded) { /* It would not compress, and lies there as it is. */

@@ -1,10 +1,10 @@
-/* Gathers single rows of several arrays, and decodes each chunk once, as far as its last such row. */
+/* Gathers single rows of several arrays. It decodes each chunk once, and no further than needed. */
 #include <pthread.h>
 #include <stdatomic.h>
 
 #include "kernel.h"
 
-/* As in array.py. Its rows `start:stop` lie in files, then in shards in memory, then in the tail. */
+/* As in array.py. Its rows `start:stop` lie in files, then in memory, then in the tail. */
 typedef struct {
     Layout layout;
     int64_t start, memory_start, tail_start, stop;
@@ -25,15 +25,15 @@ typedef struct {
     uint8_t *left; /* Zeros. It gets the `Reason` of each row that is not read. */
 } Read;
 
-/* A row's file is unknown, changed or not cached; its chunk is damaged; the array has no such row. */
+/* Its file is unknown, changed or not cached; its chunk is damaged; there is no such row. */
 typedef enum { NOT_AT_HAND = 1, DAMAGED = 2, OUTSIDE = 4 } Reason;
 
-/* A row to read: its chunk, counted through the shards in their order, and its place in the `Read`. */
+/* A row to read: its chunk, counted shard by shard, and its place in the `Read`. */
 typedef struct {
     int64_t chunk, place;
 } Job;
 
-/* So many jobs ahead, the index entry is fetched into the cache, and half as far ahead the chunk. */
+/* An index entry is prefetched so many jobs ahead, and its chunk half as many. */
 enum { AHEAD = 12, LINE = 64, MOST_LINES = 24 };
 enum { MOST_THREADS = 64 };
 
@@ -57,7 +57,8 @@ static int64_t list_jobs(const Read *read, int64_t part, int64_t parts, Job *job
     for (int64_t i = 0; i < read->count; i++) {
         const int64_t row = read->rows[i], lane = read->lanes ? read->lanes[i] : 0;
         const bool wanted = !read->wanted || read->wanted[i];
-        const bool held = row >= array.start && row < array.stop && lane >= 0 && lane < layout.lanes;
+        const bool held =
+            row >= array.start && row < array.stop && lane >= 0 && lane < layout.lanes;
         if (wanted && held && row < array.tail_start) {
             const int64_t band = row / layout.chunk_rows, column = lane / layout.chunk_lanes;
             if (owner(band * layout.lanes + column, parts) != part) continue;
@@ -77,7 +78,7 @@ static int64_t list_jobs(const Read *read, int64_t part, int64_t parts, Job *job
     return count;
 }
 
-/* Sorts jobs by their chunks, a byte at a time. Gives `jobs` or `spare`, whichever has the result. */
+/* Sorts jobs by their chunks, a byte at a time. The result is `jobs` or `spare`. */
 static Job *sort(Job *jobs, Job *spare, int64_t count) {
     int64_t varying = 0;
     for (int64_t i = 0; i < count; i++) varying |= jobs[i].chunk ^ jobs[0].chunk;
@@ -137,7 +138,8 @@ static int take_row(const Layout *layout, Decoder *decoder, int64_t row, int64_t
     return 0;
 }
 
-static void do_jobs(const Read *read, const Job *jobs, int64_t count, uint8_t *scratch, int *reasons) {
+static void do_jobs(const Read *read, const Job *jobs, int64_t count, uint8_t *scratch,
+                    int *reasons) {
     const Array *array = &read->array;
     const Layout layout = array->layout;
     const int64_t chunks = shard_chunks(&layout);
@@ -150,7 +152,8 @@ static void do_jobs(const Read *read, const Job *jobs, int64_t count, uint8_t *s
         const int64_t row = read->rows[place], lane = read->lanes ? read->lanes[place] : 0;
         for (int64_t step = AHEAD / 2; step <= AHEAD && i + step < count; step *= 2) {
             const Job *later = jobs + i + step;
-            if (later->chunk != later[-1].chunk) prefetch(array, chunks, later->chunk, step == AHEAD);
+            if (later->chunk != later[-1].chunk)
+                prefetch(array, chunks, later->chunk, step == AHEAD);
         }
         if (!i || chunk != jobs[i - 1].chunk) {
             shard = row < array->memory_start
@@ -163,8 +166,8 @@ static void do_jobs(const Read *read, const Job *jobs, int64_t count, uint8_t *s
         if (!reason && (row < shard->start || row >= shard->stop)) reason = NOT_AT_HAND;
         if (!reason) {
             uint8_t *out = read->out + place * layout.row_bytes;
-            reason = failure =
-                take_row(&layout, &decoder, row % layout.chunk_rows, lane % layout.chunk_lanes, out);
+            reason = failure = take_row(&layout, &decoder, row % layout.chunk_rows,
+                                        lane % layout.chunk_lanes, out);
         }
         if (reason) *reasons |= read->left[place] = (uint8_t)reason;
     }
@@ -189,7 +192,8 @@ static void *do_parts(void *shared) {
     for (int64_t part; (part = work->taken++) < work->read_count * work->threads;) {
         const Read *read = work->reads + part / work->threads;
         const int64_t count = list_jobs(read, part % work->threads, work->threads, jobs, &reasons);
-        do_jobs(read, sort(jobs, jobs + count, count), count, (uint8_t *)(jobs + 2 * count), &reasons);
+        do_jobs(read, sort(jobs, jobs + count, count), count, (uint8_t *)(jobs + 2 * count),
+                &reasons);
     }
     work->reasons |= reasons;
     return NULL;
@@ -207,7 +211,9 @@ EXPORT int gather(const Read *reads, int64_t read_count, int64_t threads, uint8_
     Work work = {reads, read_count, min(threads, MOST_THREADS), scratch, room, 0, 0, 0};
     pthread_t helpers[MOST_THREADS];
     int count = 0;
-    while (count + 1 < work.threads && !pthread_create(helpers + count, NULL, do_parts, &work)) count++;
+    for (; count + 1 < work.threads; count++) {
+        if (pthread_create(helpers + count, NULL, do_parts, &work)) break;
+    }
     do_parts(&work);
     while (count) pthread_join(helpers[--count], NULL);
     return work.reasons;

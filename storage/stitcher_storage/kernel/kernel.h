@@ -86,7 +86,7 @@ typedef struct {
     const char *path;     /* NULL in memory. */
 } Shard;
 
-/* The one file that is open. `descriptor` is -1 if it is gone, or is not the one that was checked. */
+/* The one file that is open. `descriptor` is -1 if it is gone, or has changed. */
 typedef struct {
     const Shard *shard;
     int descriptor;

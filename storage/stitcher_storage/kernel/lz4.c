@@ -179,7 +179,8 @@ static inline uint8_t *write_sequence(uint8_t *out, const uint8_t *end, const ui
 }
 
 /* Compresses `size` bytes, whose rows are `stride` long, into fewer. Gives how many, or else 0. */
-int64_t lz4_encode(const uint8_t *in, int64_t size, int64_t stride, uint8_t *out, History *history) {
+int64_t lz4_encode(const uint8_t *in, int64_t size, int64_t stride, uint8_t *out,
+                   History *history) {
     int bits = 8;
     while (bits < HASH_BITS && 2 << bits < size) bits++;
     for (int i = 0; i < 1 << bits; i++) history->newest[i] = -WINDOW;
