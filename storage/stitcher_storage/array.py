@@ -264,23 +264,19 @@ class Cells(NamedTuple):
 
 def read_all(wanted: Sequence[Cells]) -> list[NDArray[Any]]:
     """`Array.read` for each. One call of the kernel serves all the arrays in LZ4."""
-    reads, others, nbytes = dict[int, kernel.Read](), {}, 0
+    reads, jobs, nbytes = dict[int, kernel.Read](), [], 0
     for i, (array, rows, lanes, where) in enumerate(wanted):
-        layout, count = array.layout, len(rows)
+        layout = array.layout
         if layout.codec == "lz4":
             files = array.files.for_kernel if array.files else kernel.NO_SHARDS
-            out = decoding.empty_rows(layout, count)
+            out = decoding.empty_rows(layout, len(rows))
             reads[i] = kernel.Read(layout, array.for_kernel, files, rows, lanes, where, out)
         else:
-            others[i] = partial(array._read_zstd, rows, lanes, where)
-            nbytes = max(nbytes, count * layout.chunk_bytes)
-    results = (
-        dict(zip(others, run_all(list(others.values()), nbytes=nbytes), strict=True))
-        if others
-        else {}
-    )
+            jobs.append(partial(array._read_zstd, rows, lanes, where))
+            nbytes = max(nbytes, len(rows) * layout.chunk_bytes)
     if reads and (left := kernel.gather(list(reads.values()))):
         for (i, read), reasons in zip(reads.items(), left, strict=True):
             if reasons.any():
                 wanted[i].array._read_left(read, reasons)
-    return [reads[i].out if i in reads else results[i] for i in range(len(wanted))]
+    from_zstd = iter(run_all(jobs, nbytes=nbytes) if jobs else ())
+    return [reads[i].out if i in reads else next(from_zstd) for i in range(len(wanted))]

@@ -36,9 +36,7 @@ class Bundle:
     def of(cls, tree: PyTree, *, join: bool = True) -> Self:
         leaves, structure = jax.tree.flatten(tree)
         groups: list[list[Array]] = []
-        open_groups: dict[
-            int, tuple[int, int]
-        ] = {}  # By item size: the group, and its size so far.
+        open_groups: dict[int, tuple[int, int]] = {}  # By item size: a group, and its length.
         places: list[_Place] = []
         for x in leaves:
             if join and is_small(x):

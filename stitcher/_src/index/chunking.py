@@ -16,10 +16,10 @@ CodecChoice: TypeAlias = Literal["auto", "lz4", "zstd"]
 
 # LZ4 may add this share to the bytes that a step takes in zstd's usual chunks.
 _MOST_EXTRA = 0.15
-# First rows are stiller than later ones. Judged by them alone, Craftax would be denied LZ4 that
-# keeps within that share, so a few bytes are always allowed. Tiny steps, such as MinAtar's, get
-# none: there the first rows flatter LZ4.
-_ALWAYS_ALLOWED, _TINY_STEP = 3, 8
+# A run's first few steps are stiller than later ones. Judged by them, Craftax would be denied LZ4
+# that keeps within that share, so some bytes are then allowed in any case. Tiny steps, such as
+# MinAtar's, get none: there the first rows flatter LZ4.
+_FEW_STEPS, _ALLOWED_AFTER_FEW, _TINY_STEP = 32, 3, 8
 # A chunk twice as long is slower to draw from, so it must save this share and these bytes a step.
 _WORTH_DOUBLING = {"lz4": (0.1, 6), "zstd": (0.05, 0)}
 _LONGEST_STEPS, _LONGEST_BYTES = 256, 160 * 2**10
@@ -75,7 +75,8 @@ def choose_chunks(
     if chunking.codec == "auto":
         plain = [lengths[0] for lengths in options("zstd")]
         total = other_bytes + sum(option.bytes_a_step for option in plain)
-        allowed = max(_MOST_EXTRA * total, _ALWAYS_ALLOWED) if total > _TINY_STEP else 0
+        least = _ALLOWED_AFTER_FEW if len(leaves[0].rows) <= _FEW_STEPS else 0
+        allowed = max(_MOST_EXTRA * total, least) if total > _TINY_STEP else 0
         extra = [a[0].bytes_a_step - b.bytes_a_step for a, b in zip(chosen, plain, strict=True)]
         while sum(extra) > allowed:  # The costliest leaf gets longer chunks, or else zstd.
             i = extra.index(max(extra))

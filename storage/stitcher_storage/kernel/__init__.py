@@ -24,7 +24,8 @@ _LAYOUT, _SHARD, _ROWS, _READ = (struct.Struct(f"{words}q") for words in (7, 7, 
 # A row's work, counted in decoded bytes: finding its chunk, and taking that from a file.
 _ROW_WORK, _FILE_WORK = 2**11, 2**15
 _THREAD_WORK = 2**21  # About 0.2 ms. For less, starting a thread gains nothing.
-_BRIEF_WORK = 2**21  # It keeps the GIL, which a busy thread would not give back for 5 ms.
+# About 1 ms. A briefer call keeps the GIL, which saves a batch 10 ms beside a busy Python thread.
+_BRIEF_WORK = 2**24
 
 _lib, _brief = library.load(), library.load(ctypes.PyDLL)
 
@@ -102,26 +103,23 @@ def gather(reads: Sequence[Read]) -> list[NDArray[np.uint8]] | None:
     Returns:
         `None` if every row was read. Otherwise, for each read, why each row was left, or 0.
     """
-    structs, held, work = list[bytes](), [], 0
-    has_files = any(len(read.files.table) for read in reads)
     counts = [len(read.rows) for read in reads]
     left = np.zeros(sum(counts), np.uint8)
-    left_at = _address(left)
+    structs, held, left_at = list[bytes](), [], _address(left)
     for (layout, array, files, rows, lanes, where, out), count in zip(reads, counts, strict=True):
-        columns = _column(rows, count), _column(lanes, count), _column(where, count, np.bool_)
         assert out.flags.c_contiguous
         assert out.nbytes == count * layout.row_bytes
-        places = *map(_address, columns), _address(out), left_at
+        held.append([_column(rows, count), _column(lanes, count), _column(where, count, np.bool_)])
+        places = *map(_address, held[-1]), _address(out), left_at
         structs += array.data, _READ.pack(files.address, len(files.table), count, *places)
-        held.append(columns)
         left_at += count
-        work += count * (layout.chunk_bytes // 2 + (_FILE_WORK if len(files.table) else _ROW_WORK))
-    threads = min(work // _THREAD_WORK, parallel.cores()) if work > 2 * _THREAD_WORK else 1
+
+    work = sum(map(_work, reads))
+    threads = min(work // _THREAD_WORK, parallel.cores(), max(counts)) or 1
     room = _brief.gather_scratch(max(counts), max(read.layout.chunk_bytes for read in reads))
-    scratch, lib = (
-        np.empty(threads * room, np.uint8),
-        _lib if work > _BRIEF_WORK or has_files else _brief,
-    )
+    scratch = np.empty(threads * room, np.uint8)
+    is_brief = work <= _BRIEF_WORK and not any(len(read.files.table) for read in reads)
+    lib = _brief if is_brief else _lib
     if lib.gather(b"".join(structs), len(reads), threads, _address(scratch), room):
         return np.split(left, np.cumsum(counts)[:-1])
     return None
@@ -160,6 +158,11 @@ def decode(layout: Layout, frames: Sequence[bytes | memoryview], out: NDArray[np
     sizes = np.fromiter(map(len, frames), np.int64, len(frames))
     arguments = b"".join(frames), _address(sizes), len(frames), _address(out)
     return bool(_lib.decode(_layout(layout), *arguments))
+
+
+def _work(read: Read) -> int:
+    finding = _FILE_WORK if len(read.files.table) else _ROW_WORK
+    return len(read.rows) * (finding + read.layout.chunk_bytes // 2)
 
 
 def _layout(x: Layout) -> bytes:
