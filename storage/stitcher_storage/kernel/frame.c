@@ -20,10 +20,11 @@ static uint32_t crc_by_table(uint32_t crc, const uint8_t *at, int64_t size) {
 static uint32_t (*crc_update)(uint32_t, const uint8_t *, int64_t) = crc_by_table;
 
 #if defined(__x86_64__)
-__attribute__((target("sse4.2"))) static uint32_t crc_by_words(uint32_t crc, const uint8_t *at,
-                                                               int64_t size) {
-    for (; size >= 8; at += 8, size -= 8) crc = (uint32_t)__builtin_ia32_crc32di(crc, load64(at));
-    return crc_by_table(crc, at, size);
+/* In assembly, since compilers disagree on the feature that their built-in needs. */
+static uint32_t crc_by_words(uint32_t crc, const uint8_t *at, int64_t size) {
+    uint64_t wide = crc;
+    for (; size >= 8; at += 8, size -= 8) __asm__("crc32q %1, %0" : "+r"(wide) : "r"(load64(at)));
+    return crc_by_table((uint32_t)wide, at, size);
 }
 #endif
 
