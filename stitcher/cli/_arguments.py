@@ -93,6 +93,8 @@ def _add_array_names(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", nargs="*", metavar="NAME", help=help)
     for name, help in _making.FLAGS.items():
         add(f"--{name}", metavar="NAME", help=help)
+    text = "why episodes end, where the source does not say"
+    add("--ending", choices=("terminated", "truncated"), help=text)
 
 
 def _add_frames(parser: argparse.ArgumentParser) -> None:
@@ -133,6 +135,7 @@ def _add_selection(parser: argparse.ArgumentParser) -> None:
     add("--min-length", type=int, default=0, metavar="N", help="only those of N steps or more")
     add("--min-return", type=float, metavar="R", help="only those with a return of R or more")
     add("--ending", choices=("terminated", "truncated"), help="only those that ended so")
+    add("--finished", action="store_true", help="leave running ones out of a copy or an export")
     add("--sort", choices=_SORT_KEYS, default="id", help="the order (default: id)")
     add("--reverse", action="store_true", help="largest first")
     add("-n", "--limit", type=_positive, metavar="N", help="only the first N, in that order")

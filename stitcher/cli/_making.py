@@ -31,7 +31,7 @@ def import_(args: argparse.Namespace) -> None:
     from stitcher.cli._new_store import check_target, new_store
 
     target = check_target(args.target, args.path)
-    options = {name: getattr(args, name) for name in (*TREES, *FLAGS)}
+    options = {name: getattr(args, name) for name in (*TREES, *FLAGS, "ending")}
     settings = {
         "autoreset": "same_step",
         "pack": "auto" if args.pack == "auto" else None,

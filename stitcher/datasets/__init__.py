@@ -5,10 +5,10 @@ from collections.abc import Generator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from stitcher.datasets import _formats, _minari
-from stitcher.datasets._source import Names, checked_options
+from stitcher.datasets._source import Names, Source, checked_options
 from stitcher.segment import Segment
 from stitcher_storage import local_path
 
@@ -29,6 +29,7 @@ def read(
     extras: Names | None = None,
     terminated: str | None = None,
     truncated: str | None = None,
+    ending: Literal["terminated", "truncated"] | None = None,
     next_obs: Names | None = None,
     final_obs: Names | None = None,
 ) -> Generator[Segment, None, None]:
@@ -46,21 +47,23 @@ def read(
         format: One of `FORMATS`. By default, it is told from what the source holds.
         obs: The observations, s_t.
         action: The actions.
-        reward: The rewards. They are zeros if there are none.
+        reward: The rewards. They are zeros if no array may be one, or with `[]`.
         goal: The goal that the agent was given at each row.
         extras: Other arrays to keep, with a row for each step.
-        terminated: The flag of a step that reached a terminal state. For "d4rl", "vault" and
-            "dreamer".
-        truncated: The flag of a step after which the episode was cut off. For "d4rl" and "vault".
-        next_obs: s_{t+1} at every row, with a name for each of `obs`. For "d4rl" and "vault".
-        final_obs: The same, but read only at rows with a flag. For "d4rl" and "vault".
+        terminated: The flag of a step that reached a terminal state. A mask or a discount marks
+            those steps with 0.
+        truncated: The flag of a step after which the episode was cut off. With both flags named,
+            no other array is taken for one. `""` names none.
+        ending: Why episodes end, where the file does not say: "terminated" or "truncated".
+        next_obs: s_{t+1} at every row, with a name for each of `obs`.
+        final_obs: The same, but read only at rows with a flag.
 
     Raises:
         FileNotFoundError: Nothing is at `source`.
         ImportError: The format needs a package that is not installed.
         ValueError: The source is damaged, of no known format or could be read two ways, or an
-            option does not fit it. This call reads the first episode, so only a fault further on
-            is raised later.
+            option does not fit it. This call reads the flags and the first episode, so only a
+            fault further on is raised later.
     """
     options = checked_options(
         obs=obs,
@@ -75,7 +78,9 @@ def read(
     )
     if format is not None and format not in FORMATS:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
-    episodes = _read_ahead(_formats.episodes(_find(source), format, options))
+    if ending not in (None, "terminated", "truncated"):
+        raise ValueError(f'ending must be "terminated" or "truncated", not {ending!r}.')
+    episodes = _read_ahead(_formats.episodes(Source(_find(source), {}, options, ending), format))
     next(episodes)
     return episodes
 

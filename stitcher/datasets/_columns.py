@@ -87,11 +87,11 @@ def parsing(what: object) -> Iterator[None]:
 
 class _Cursor:
     def __init__(self, column: Column) -> None:
-        self._column, self._blocks = column, column.blocks()
+        self.column, self._blocks = column, column.blocks()
         self._block: HostArray = np.empty(0)
 
     def take(self, count: int) -> HostArray:
-        column, done = self._column, 0
+        column, done = self.column, 0
         rows = np.empty((count, *column.shape[1:]), column.dtype.newbyteorder("="))
         while done < count:
             if not len(self._block):
@@ -114,6 +114,20 @@ class Rows:
     def take(self, count: int) -> PyTree:
         """The next rows, as new arrays in C order and the native byte order."""
         return jax.tree.unflatten(self._structure, [x.take(count) for x in self._cursors])
+
+    def skip(self, count: int) -> None:
+        for cursor in self._cursors:
+            size = block_rows(cursor.column.row_bytes)
+            for start in range(0, count, size):
+                cursor.take(min(size, count - start))
+
+
+def in_blocks(columns: PyTree) -> Iterator[tuple[int, PyTree]]:
+    """Each block of columns of one length, after the number of its first row."""
+    leaves, rows = jax.tree.leaves(columns), Rows(columns)
+    total, size = leaves[0].shape[0], block_rows(max(16, sum(x.row_bytes for x in leaves)))
+    for start in range(0, total, size):
+        yield start, rows.take(min(size, total - start))
 
 
 def whole(columns: PyTree) -> PyTree:

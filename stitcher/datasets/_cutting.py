@@ -1,4 +1,4 @@
-"""Finds where episodes end, and makes a segment of each."""
+"""Makes a segment of each episode's rows."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -7,11 +7,9 @@ import jax
 import numpy as np
 
 from stitcher._src.base.arrays import HostArray, Mask, PyTree
-from stitcher.datasets._columns import Column, Rows, block_rows
-from stitcher.datasets._source import Fields
+from stitcher.datasets._columns import Column, Rows, in_blocks
+from stitcher.datasets._source import Ending, Fields
 from stitcher.segment import Segment
-
-_SCAN_ROWS = 2**16
 
 
 class End(NamedTuple):
@@ -23,31 +21,38 @@ class End(NamedTuple):
     final_obs: PyTree = None
 
 
-def episode(rows: Fields, length: int, end: End) -> Segment:
-    """An episode with no flag is truncated, and one with no reward gets zeros."""
+def episode(rows: Fields, length: int, end: End, ending: Ending | None) -> Segment:
+    """An episode with no flag ends by `ending`, or is truncated. One with no reward gets zeros."""
     terminated, truncated = np.zeros(length, bool), np.zeros(length, bool)
-    terminated[-1], truncated[-1] = end.terminated, end.truncated or not end.terminated
+    terminated[-1] = end.terminated or (ending == "terminated" and not end.truncated)
+    truncated[-1] = end.truncated or not terminated[-1]
     if rows["reward"] is None:
         rows = rows | {"reward": np.zeros(length, np.float32)}
     return Segment(**rows, terminated=terminated, truncated=truncated, final_obs=end.final_obs)
 
 
-def cut(fields: Fields, ends: Iterable[End]) -> Iterator[Segment]:
+def cut(fields: Fields, ends: Iterable[End], ending: Ending | None = None) -> Iterator[Segment]:
     """The episodes of columns in which they lie end to end."""
     rows, start = Rows(fields), 0
     for end in ends:
         if length := end.stop - start:
-            yield episode(rows.take(length), length, end)
+            yield episode(rows.take(length), length, end, ending)
         start = end.stop
 
 
-def cut_trajectory(rows: Fields, terminated: Mask, truncated: Mask) -> Iterator[Segment]:
-    """The episodes of L steps with L + 1 observations: one, and another after each early flag."""
-    start, last = 0, len(terminated) - 1
+def cut_trajectory(
+    rows: Fields, terminated: Mask, truncated: Mask, ending: Ending | None
+) -> Iterator[Segment]:
+    """The episodes of L steps: one, and another after each early flag.
+
+    The last has a final observation if there are L + 1.
+    """
+    start, last, states = 0, len(terminated) - 1, len(jax.tree.leaves(rows["obs"])[0])
     for row in np.flatnonzero(terminated | truncated | (np.arange(last + 1) == last)):
         stop = int(row) + 1
-        end = End(stop, terminated[row], truncated[row], row_of(rows["obs"], stop))
-        yield episode(rows_of(rows, slice(start, stop)), stop - start, end)
+        final = row_of(rows["obs"], stop) if stop < states else None
+        end = End(stop, terminated[row], truncated[row], final)
+        yield episode(rows_of(rows, slice(start, stop)), stop - start, end, ending)
         start = stop
 
 
@@ -74,61 +79,41 @@ def as_flags(values: HostArray, column: Column) -> Mask:
     return flags[:, 0]
 
 
-def marked(column: Column, value: bool = True) -> Iterator[int]:
-    """The rows at which a flag has this value."""
-    rows, total = Rows(column), column.shape[0]
-    for start in range(0, total, _SCAN_ROWS):
-        flags = as_flags(rows.take(min(_SCAN_ROWS, total - start)), column)
-        yield from (start + np.flatnonzero(flags == value)).tolist()
+def marked(column: Column, *, zeros: bool = False) -> Iterator[int]:
+    """The rows at which a flag is 1 or, with `zeros`, at which any number is 0."""
+    for start, values in in_blocks(column):
+        flags = as_flags(values == 0 if zeros else values, column)
+        yield from (start + np.flatnonzero(flags)).tolist()
 
 
-def flagged_ends(
-    obs: PyTree,
-    flags: tuple[Column | None, Column | None],
-    after: PyTree,
-    *,
-    at_every_row: bool,
-    lane_steps: int | None = None,
-) -> Iterator[End]:
-    """The ends of rows that hold s_t, a_t, and whether the episode ended at s_{t+1}.
+def jumps(obs: PyTree, after: PyTree) -> Iterator[int]:
+    """The rows whose s_{t+1} is not the next row's observation. The first row follows the last."""
+    ahead, total = Rows(obs), jax.tree.leaves(obs)[0].shape[0]
+    first = ahead.take(min(1, total))
+    for start, states in in_blocks(after):
+        count = len(jax.tree.leaves(states)[0])
+        following = ahead.take(min(count, total - start - 1))
+        if start + count == total:
+            following = jax.tree.map(lambda *x: np.concatenate(x), following, first)
+        differs = jax.tree.leaves(jax.tree.map(_differs, states, following))
+        yield from (start + np.flatnonzero(np.any(differs, axis=0))).tolist()
 
-    Args:
-        flags: `terminated` and `truncated`.
-        after: The columns of s_{t+1}, or `None`.
-        at_every_row: Whether `after` holds at rows with no flag too. An episode then also ends
-            where the next row does not go on from it.
-        lane_steps: An episode also ends after each so many rows.
-    """
-    total = jax.tree.leaves(obs)[0].shape[0]
-    size = min(_SCAN_ROWS, block_rows(sum(x.row_bytes for x in jax.tree.leaves((flags, after)))))
-    rows, ahead = Rows((flags, after)), Rows(obs if at_every_row and after is not None else None)
-    ahead.take(min(1, total))
-    for start in range(0, total, size):
-        count = min(size, total - start)
-        values, states = rows.take(count)
-        terminated, truncated = (
-            np.zeros(count, bool) if column is None else as_flags(x, column)
-            for x, column in zip(values, flags, strict=True)
-        )
-        flagged = terminated | truncated
-        last = flagged | (np.arange(start + 1, start + count + 1) % (lane_steps or total) == 0)
-        if (following := ahead.take(min(count, total - start - 1))) is not None:
-            for differs in jax.tree.leaves(jax.tree.map(_differs, states, following)):
-                last[: len(differs)] |= differs
-        for row in np.flatnonzero(last).tolist():
-            final = None
-            if states is not None and (at_every_row or flagged[row]):
-                final = jax.tree.map(_like, row_of(states, row), obs)
-            yield End(start + row + 1, terminated[row], truncated[row], final)
+
+def final_states(after: PyTree, obs: PyTree, rows: Iterable[int]) -> Iterator[PyTree]:
+    """Some rows of `after`, in rising order, with the dtypes of `obs`."""
+    states, done = Rows(after), 0
+    for row in rows:
+        states.skip(row - done)
+        yield jax.tree.map(_like, row_of(states.take(1), 0), obs)
+        done = row + 1
 
 
 def _like(value: HostArray, column: Column) -> HostArray:
     return value.astype(column.dtype.newbyteorder("="), copy=False)
 
 
-def _differs(after: HostArray, following: HostArray) -> Mask:
-    """For each row of `following`. Floats are compared at the lesser precision, and NaN is NaN."""
-    a, b = after[: len(following)], following
+def _differs(a: HostArray, b: HostArray) -> Mask:
+    """For each row. Floats are compared at the lesser precision, and NaN is NaN."""
     if a.dtype.kind == b.dtype.kind == "f":
         dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
         a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)

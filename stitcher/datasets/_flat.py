@@ -1,6 +1,6 @@
 """The formats whose episodes lie end to end in the same arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
@@ -8,61 +8,58 @@ import jax
 import numpy as np
 
 from stitcher._src.base.arrays import PyTree
+from stitcher.datasets import _endings
 from stitcher.datasets._columns import Column, Rows, whole
-from stitcher.datasets._cutting import End, cut, episode, flagged_ends, marked, row_of
+from stitcher.datasets._cutting import End, cut, cut_trajectory, final_states, jumps, marked, row_of
+from stitcher.datasets._endings import Endings, RowSet
 from stitcher.datasets._source import Fields, Source, option, with_discrete_action
 from stitcher.segment import Segment
 
-TERMINATED = ("terminals", "terminations", "terminated")
-TRUNCATED = ("timeouts", "truncations", "truncated")
-_DONE = ("dones", "done")
+_NEXT = ("next_observations", "next_obs", "next_observation")
+_MOSTLY = 0.75
 
 
 def d4rl(source: Source) -> Iterator[Segment]:
     """A row has s_t, a_t, its reward, and whether the episode ended at s_{t+1}."""
-    fields = with_discrete_action(source.fields())
-    terminated = source.names("terminated", *TERMINATED)
-    truncated = source.names("truncated", *TRUNCATED)
-    done = source.names("done", *_DONE)
-    named = {"terminated", "truncated"} & source.options.keys()
-    if named or not done or bool(terminated) == bool(truncated):
-        return _transitions(source, fields, terminated, truncated)
-    # Beside one of the two flags, `done` marks the endings of the other kind too.
-    segments = _transitions(source, fields, terminated or done, truncated or done)
-    if terminated:
-        return (_without(x, "truncated", where="terminated") for x in segments)
-    return (_without(x, "terminated", where="truncated") for x in segments)
+    return _transitions(source, with_discrete_action(source.fields()))
 
 
 def vault(source: Source) -> Iterator[Segment]:
     """Rows as in D4RL, in several lanes, with no usual names for the flags."""
-    names = source.names("terminated"), source.names("truncated")
-    return _transitions(source, source.fields(), *names)
+    if not ({"terminated", "truncated"} & source.options.keys() or source.ending):
+        raise _no_endings(source)
+    return _transitions(source, source.fields())
 
 
 def ogbench(source: Source) -> Iterator[Segment]:
-    """`terminals` marks a row with the final state, whose action led nowhere."""
+    """`terminals` marks a row with the final state, whose action led nowhere.
+
+    `masks` is 0 at a step that reached the task's goal, after which the agent went on.
+    """
+    source = replace(source, options={**source.options, "truncated": ["terminals"]})
     fields = with_discrete_action(source.fields())
     if "next_observations" in source:  # OGBench's loader has taken those rows out.
-        yield from _transitions(source, fields, [], ["terminals"])
+        yield from _transitions(source, fields, goes_on=True)
         return
     compact = "valids" in source  # Its loader has marked the row before each of them too.
     flag = _flag(source, "valids" if compact else "terminals")
     total = source.count_rows(fields, flag)
+    reached = _endings.find(source, total, goes_on=True).terminated
     rows, start = Rows(fields), 0
-    for row in chain(marked(flag, not compact), [total - 1]):
+    for row in chain(marked(flag, zeros=compact), [total - 1]):
         if row >= start:
-            steps, final = rows.take(row - start), row_of(rows.take(1)["obs"], 0)
-            if row > start:
-                yield episode(steps, row - start, End(row, final_obs=final))
+            steps = range(start, row)
+            terminated = np.array([step in reached for step in steps], bool)
+            truncated = np.array([step == row - 1 for step in steps], bool)
+            yield from cut_trajectory(rows.take(row + 1 - start), terminated, truncated, None)
             start = row + 1
 
 
 def stable_baselines(source: Source) -> Iterator[Segment]:
     """`episode_starts` marks first rows."""
     fields, starts = with_discrete_action(source.fields()), _flag(source, "episode_starts")
-    total = source.count_rows(fields, starts)
-    return cut(fields, map(End, chain(marked(starts), [total])))
+    stops = [*marked(starts), source.count_rows(fields, starts)]
+    return _transitions(source, fields, frozenset(stop - 1 for stop in stops if stop))
 
 
 def diffusion_policy(source: Source) -> Iterator[Segment]:
@@ -74,7 +71,8 @@ def diffusion_policy(source: Source) -> Iterator[Segment]:
         if keys[0] == "data" and keys[1:]
     }
     data = replace(source, columns=columns)
-    obs = data.others([*data.names("action"), *data.names("reward")])
+    flags = [x.name for x in data.spare() if _endings.is_mark(x)]
+    obs = data.others([*flags, *data.names("action"), *data.reward_names()])
     fields = with_discrete_action(data.fields(obs=obs))
     total = data.count_rows(fields)
     if (stops % 1 != 0).any() or (np.diff([0, *stops.tolist(), total]) < 0).any():
@@ -82,7 +80,7 @@ def diffusion_policy(source: Source) -> Iterator[Segment]:
             f"has {total} rows, so meta/episode_ends must be whole numbers that rise from 0 to at "
             f"most that, not {np.array2string(stops, threshold=8)}."
         )
-    return cut(fields, map(End, chain(map(int, stops), [total])))
+    return _transitions(data, fields, frozenset(int(stop) - 1 for stop in stops if stop))
 
 
 def exported(source: Source) -> Iterator[Segment]:
@@ -108,33 +106,84 @@ def exported(source: Source) -> Iterator[Segment]:
     return cut(fields, ends())
 
 
-def _without(segment: Segment, flag: str, where: str) -> Segment:
-    return replace(segment, **{flag: getattr(segment, flag) & ~getattr(segment, where)})
-
-
 def _flag(source: Source, name: str) -> Column:
     column = source.flag([name])
     assert column is not None
     return column
 
 
-def _transitions(
-    source: Source, fields: Fields, terminated: Sequence[str], truncated: Sequence[str]
-) -> Iterator[Segment]:
-    if not (terminated or truncated or {"terminated", "truncated"} & source.options.keys()):
-        raise source.error(
-            "does not say where episodes end. Name the flag of a step that reached a terminal "
-            f"state with {option('terminated')}, that of a step that was cut off with "
-            f"{option('truncated')}, or both."
-        )
-    flags = source.flag(terminated), source.flag(truncated)
-    at_every_row = not source.options.get("final_obs")
-    after = _states_after(source, fields["obs"], "next_obs" if at_every_row else "final_obs")
-    source.count_rows(fields, flags, after)
-    ends = flagged_ends(
-        fields["obs"], flags, after, at_every_row=at_every_row, lane_steps=source.lane_steps
+def _no_endings(source: Source) -> ValueError:
+    return source.error(
+        "does not say where episodes end, so time limits and resets cannot be seen. Name the flag "
+        f"of a step that reached a terminal state with {option('terminated')}, that of a step "
+        f"that was cut off with {option('truncated')}, or both. If it is one episode, pass "
+        f"{option('ending', 'truncated')} or {option('ending', 'terminated')}. If it is one whose "
+        f"actions lead into their rows, pass {option('format', 'dreamer')}."
     )
-    return cut(fields, ends)
+
+
+def _transitions(
+    source: Source, fields: Fields, bounds: RowSet | None = None, *, goes_on: bool = False
+) -> Iterator[Segment]:
+    """Cuts rows of s_t, a_t and its reward. `bounds` and `goes_on` are for `_endings.find`."""
+    obs, at_every_row = fields["obs"], not source.options.get("final_obs")
+    after = _states_after(source, obs, "next_obs" if at_every_row else "final_obs")
+    total = source.count_rows(fields | {"obs": None})
+    if not (one_more := after is None and _has_one_more(obs, total)):
+        source.count_rows(fields, after)
+    if not total:
+        return iter(())
+    last, lanes = total - 1, source.lane_steps or total
+    breaks = frozenset(jumps(obs, after) if after is not None else ())
+    cuts = frozenset(range(lanes - 1, total, lanes)) | (breaks if at_every_row else frozenset())
+    found = _endings.find(source, total, bounds, cuts=cuts, goes_on=goes_on)
+    flagged, unexplained = found.rows, found.unexplained
+    if one_more and flagged - {last}:  # Then it is not known which episode that state is of.
+        source.count_rows(fields)
+
+    if not (
+        flagged or len(found.kinds) > 1 or (found.kinds and at_every_row and after is not None)
+    ):
+        if not (one_more or source.ending):
+            raise _no_endings(source)
+        unexplained = cuts if source.lane_steps is None else frozenset()
+    if "terminated" not in found.kinds:
+        _endings.check_last_rewards(source, fields["reward"], unexplained)
+
+    rows = sorted(flagged | cuts)
+    finals = final_states(obs, obs, [total])
+    known = {last} if one_more else set()
+    if after is not None:
+        known = set(rows if at_every_row else flagged) - _resets(found, breaks, last, goes_on)
+        finals = final_states(after, obs, sorted(known))
+    ends = (
+        End(
+            row + 1,
+            row in found.terminated,
+            row in found.truncated or not (row in flagged or row in unexplained),
+            next(finals) if row in known else None,
+        )
+        for row in rows
+    )
+    return cut(fields, ends, source.ending)
+
+
+def _has_one_more(obs: PyTree, steps: int) -> bool:
+    return all(column.shape[0] == steps + 1 for column in jax.tree.leaves(obs))
+
+
+def _resets(found: Endings, breaks: RowSet, last: int, goes_on: bool) -> RowSet:
+    """The last rows whose s_{t+1} is the next episode's first state, as shifting `obs` leaves it.
+
+    That can happen by chance. So it must hold at two endings or more, and at most of the file's
+    endings or most of one kind.
+    """
+    resets: RowSet = frozenset()
+    for rows in [found.truncated] if goes_on else [found.rows, found.terminated, found.truncated]:
+        same = rows - breaks - {last}
+        if len(same) >= max(2, _MOSTLY * len(rows - {last})):
+            resets |= same | ({last} if last in rows or last not in breaks else set())
+    return resets
 
 
 def _states_after(source: Source, obs: PyTree, key: str) -> PyTree:
@@ -143,6 +192,8 @@ def _states_after(source: Source, obs: PyTree, key: str) -> PyTree:
         raise ValueError(f"Give {option('next_obs')} or {option('final_obs')}, not both.")
     obs_names = source.names("obs")
     usual = [f"next_{name}" for name in obs_names]
+    if len(obs_names) == 1 and f"next_{obs_names[0]}" in _NEXT and usual[0] not in source:
+        usual = [name for name in _NEXT if name in source][:1]
     names = source.options.get(key, usual if all(name in source for name in usual) else [])
     if not names:
         return None

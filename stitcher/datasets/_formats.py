@@ -3,16 +3,21 @@
 import zipfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from stitcher.datasets import _dreamer, _files, _flat, _minari, _vault, _zarr
+from stitcher.datasets import _dreamer, _files, _flat, _minari, _unread, _vault, _zarr
 from stitcher.datasets._columns import parsing
-from stitcher.datasets._source import Columns, Options, Source, option
+from stitcher.datasets._names import meaning
+from stitcher.datasets._source import Columns, Source, option
 from stitcher.segment import Segment
 
 _FIELDS = ("obs", "action", "reward", "goal", "extras")
-_ENDINGS = ("terminated", "truncated", "next_obs", "final_obs")
+_FLAGS = ("terminated", "truncated")
+_D4RL_TERMINATED = ("terminals", "terminations", "terminated")
+_D4RL_TRUNCATED = ("timeouts", "truncations", "truncated")
+_ENDINGS = (*_FLAGS, "next_obs", "final_obs")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
@@ -32,32 +37,34 @@ class Reader(NamedTuple):
 READERS = {
     "minari": Reader(_minari.episodes),
     "d4rl": Reader(_flat.d4rl, _ENDINGS),
-    "ogbench": Reader(_flat.ogbench, foreign=("timeouts", "episode_starts")),
-    "diffusion_policy": Reader(_flat.diffusion_policy),
-    "stable_baselines": Reader(_flat.stable_baselines),
-    "dreamer": Reader(
-        _dreamer.dreamer, ("terminated",), ("terminals", "timeouts", "episode_starts")
-    ),
+    "ogbench": Reader(_flat.ogbench, ("terminated",), ("timeouts", "episode_starts")),
+    "diffusion_policy": Reader(_flat.diffusion_policy, _FLAGS),
+    "stable_baselines": Reader(_flat.stable_baselines, _ENDINGS),
+    "dreamer": Reader(_dreamer.dreamer, _FLAGS, ("terminals", "timeouts", "episode_starts")),
     "vault": Reader(_flat.vault, _ENDINGS),
     "stitcher": Reader(_flat.exported),
 }
 
 
-def episodes(path: Path, format: str | None, options: Options) -> Generator[Segment, None, None]:
+def episodes(request: Source, format: str | None) -> Generator[Segment, None, None]:
+    """`request` has the path and the options, and no columns yet."""
+    path = request.path
     if folder := _vault.find(path):
-        yield from _read(_vault.open_vault(folder, options), _only("vault", format, path))
+        vault = _vault.open_vault(replace(request, path=folder))
+        yield from _read(vault, _only("vault", format, path))
     elif folder := _minari.find(path):
-        yield from _read(Source(folder, {}, options), _only("minari", format, path))
+        yield from _read(replace(request, path=folder), _only("minari", format, path))
     elif format in ("vault", "minari"):
         raise ValueError(
             f"{path} is not in the format {format}, which is a folder with a metadata.json. Give "
             f"that folder, or leave out {option('format', format)}."
         )
     elif path.is_dir() and not _zarr.is_group(path):
-        yield from _read_folder(path, format, options)
+        yield from _read_folder(request, format)
     else:
         with _open(path) as columns:
-            source = Source(path, columns, options)
+            source = replace(request, columns=columns)
+            _unread.check_arrays(source)
             yield from _read(source, format or _detect(source))
 
 
@@ -82,18 +89,20 @@ def _only(found: str, format: str | None, path: Path) -> str:
     return found
 
 
-def _read_folder(path: Path, format: str | None, options: Options) -> Iterator[Segment]:
+def _read_folder(request: Source, format: str | None) -> Iterator[Segment]:
     """A folder with a file for each episode. Files with no actions are something else."""
-    found = False
+    path, found = request.path, False
     for file in _dreamer.files_in(path) if format in (None, "dreamer") else ():
         with _open(file) as columns:
-            source = Source(file, columns, options)
+            source = replace(request, path=file, columns=columns)
+            _unread.check_arrays(source)
             if any(name in source for name in (*source.names("action"), "is_first", "reward")):
                 if (format := format or _detect(source)) != "dreamer":
                     break
                 found = True
                 yield from _read(source, format)
     if not found:
+        _unread.check_folder(path)
         raise ValueError(
             f"{path} is a folder, but not a Minari dataset, a Vault, a Zarr group or a folder of "
             "Dreamer's episodes. Give the path of one of those, or of one .npz or HDF5 file."
@@ -107,20 +116,17 @@ def _open(path: Path) -> AbstractContextManager[Columns]:
     start = b""
     if path.is_file():
         with path.open("rb") as file:
-            start = file.read(len(_HDF5))
+            start = file.read(32)
     if start.startswith(b"PK"):
         with parsing(path), zipfile.ZipFile(path) as archive:
             is_zarr = _zarr.root_in(archive) is not None
+            is_torch = any(name.endswith("/data.pkl") for name in archive.namelist())
+        if is_torch:
+            raise _unread.refuse_pickle(path)
         return _zarr.open_zarr(path) if is_zarr else _files.open_npz(path)
-    if start == _HDF5:
+    if start.startswith(_HDF5):
         return _files.open_hdf5(path)
-    if start.startswith(b"\x80"):
-        raise ValueError(
-            f"{path} looks like a pickle, which can run code and is never loaded. If you trust "
-            "it, load it yourself and save its arrays with np.savez."
-        )
-    cause = "not a .npz, HDF5 or zipped Zarr file" if start else "empty"
-    raise ValueError(f"{path} is {cause}. Save or download the data set again, as one of those.")
+    raise _unread.refuse_file(path, start)
 
 
 def _detect(source: Source) -> str:
@@ -131,10 +137,14 @@ def _detect(source: Source) -> str:
         return "diffusion_policy"
     if has("episode_index") and has("has_final"):
         return "stitcher"
-    flags = has(*_flat.TERMINATED, *_flat.TRUNCATED)
-    if has(*_dreamer.MARKS) and has("action") and not (flags or has("episode_starts")):
-        return "dreamer"
-    if {"terminated", "truncated"} & source.options.keys():
+    flags = has(*_D4RL_TERMINATED, *_D4RL_TRUNCATED)
+    if not (flags or has("episode_starts")):
+        if has("step_type") or (has(*_dreamer.MARKS) and has("action")):
+            _dreamer.check_filler(source)
+            return "dreamer"
+        if has("is_first", "is_last") and not set(_FLAGS) & source.options.keys():
+            raise _dreamer.two_ways(source, "Dreamer and RLDS both mark first and last rows")
+    if set(_FLAGS) & source.options.keys() and (flags or not has("episode_starts")):
         return "d4rl"
     if has("episode_starts"):
         if not flags:
@@ -144,17 +154,16 @@ def _detect(source: Source) -> str:
             f"{option('format', 'stable_baselines')}. To go by the flags of last rows, pass "
             f"{option('format', 'd4rl')}."
         )
-    only_d4rl = has(*_flat.TRUNCATED) or (has("rewards", "reward") and not has("masks", "valids"))
-    if has("terminals") and not only_d4rl:
+    if has("terminals") and _may_be_ogbench(source):
         raise source.error(
             "can be read two ways. In OGBench, `terminals` marks the final state of an episode "
             f"that was cut off: pass {option('format', 'ogbench')}. In D4RL, it marks a step that "
             f"reached a terminal state: pass {option('format', 'd4rl')}."
         )
-    if flags:
-        return "d4rl"
-    raise source.error(
-        "has no array that marks episodes in a known format. If a flag marks their last steps, "
-        f"name it with {option('terminated')} or {option('truncated')}. If it is one episode, "
-        f"whose actions lead into their rows, pass {option('format', 'dreamer')}."
-    )
+    return "d4rl"
+
+
+def _may_be_ogbench(source: Source) -> bool:
+    if {meaning(x.name) for x in source.spare() if x.shape} & {"truncated", "done", "last"}:
+        return False
+    return "masks" in source or "valids" in source or not source.reward_names()

@@ -13,7 +13,7 @@ from stitcher._src.base import trees
 from stitcher._src.base.arrays import PyTree
 from stitcher.datasets._columns import parsing, sliced, whole
 from stitcher.datasets._cutting import as_flags, cut_trajectory
-from stitcher.datasets._source import Options, Source, name_of
+from stitcher.datasets._source import Source, name_of
 from stitcher.segment import Segment
 
 
@@ -33,7 +33,7 @@ def find(path: Path) -> Path | None:
 
 def episodes(dataset: Source) -> Iterator[Segment]:
     """The dataset has no columns of its own: each episode has."""
-    folder, options = dataset.path, dataset.options
+    folder = dataset.path
     storage = _open(folder)
     with parsing(folder):
         numbers = range(storage.total_episodes)
@@ -43,7 +43,7 @@ def episodes(dataset: Source) -> Iterator[Segment]:
     for number in numbers:
         with parsing(f"Episode {number} of {folder}"):
             record, notes = next(records)
-        yield from _episodes_of(_source(folder, record, options), notes)
+        yield from _episodes_of(_source(dataset, record), notes, number)
 
 
 def _open(folder: Path) -> Any:
@@ -67,29 +67,31 @@ def _open(folder: Path) -> Any:
         ) from error
 
 
-def _source(folder: Path, record: dict[str, Any], options: Options) -> Source:
+def _source(dataset: Source, record: dict[str, Any]) -> Source:
     # A list is the texts of a `Text` space.
     arrays = jax.tree.map(np.asarray, record, is_leaf=lambda x: isinstance(x, list))
     leaves = zip(trees.paths(arrays), jax.tree.leaves(arrays), strict=True)
-    return Source(
-        folder, {keys: sliced(folder, name_of(keys), x) for (keys, _), x in leaves}, options
-    )
+    columns = {keys: sliced(dataset.path, name_of(keys), x) for (keys, _), x in leaves}
+    return replace(dataset, columns=columns)
 
 
-def _episodes_of(source: Source, notes: dict[str, Any]) -> Iterator[Segment]:
+def _episodes_of(source: Source, notes: dict[str, Any], number: int) -> Iterator[Segment]:
     ours = "has_final" in notes  # From `export.to_minari`, which puts these in the infos.
     fields = source.fields(
         **{key: source.names(key, f"infos/{key}") for key in ("goal", "extras") if ours}
     )
     flags = [source.flag([name]) for name in ("terminations", "truncations")]
     steps = source.count_rows(flags)
+    # An episode may lack its last observation.
+    states = steps + any(x.shape[0] != steps for x in jax.tree.leaves(fields["obs"]))
     for key, tree in fields.items():
         for column in jax.tree.leaves(tree):
-            is_state = key == "obs" or column.name.startswith("observations")
-            is_info = key != "obs" and column.name.startswith("infos")
-            if column.shape[0] not in (steps + is_state, steps + (is_state or is_info)):
+            is_state = column.name.startswith("observations")
+            is_info = column.name.startswith("infos")
+            fits = [states] if key == "obs" or is_state else [steps, steps + is_info]
+            if column.shape[0] not in fits:
                 raise source.error(
-                    f"has an episode of {steps} steps, with {column.shape[0]} rows in "
+                    f"has episode {number} of {steps} steps, with {column.shape[0]} rows in "
                     f"{column.name}. Minari has one observation more than it has steps."
                 )
 
@@ -99,7 +101,8 @@ def _episodes_of(source: Source, notes: dict[str, Any]) -> Iterator[Segment]:
 
     rows = whole(fields)
     rows |= {key: of_steps(rows[key]) for key in ("action", "reward", "extras")}
-    segments = cut_trajectory(rows, *(as_flags(whole(x), x) for x in flags if x))
+    terminated, truncated = (as_flags(whole(x), x) for x in flags if x)
+    segments = cut_trajectory(rows, terminated, truncated, source.ending)
     if ours and not notes["has_final"]:  # The export had to put zeros there.
         return (replace(segment, final_obs=None) for segment in segments)
     return segments

@@ -1,16 +1,20 @@
 """The arrays of a source by name, and which of them is which field of a segment."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
+import numpy as np
 
 from stitcher._src.base.arrays import Key, PyTree
-from stitcher.datasets._columns import Column
+from stitcher.datasets._columns import Column, in_blocks
+from stitcher.datasets._names import may_be_reward, meaning
 
 Names: TypeAlias = str | Sequence[str]
+Ending: TypeAlias = Literal["terminated", "truncated"]
 Options: TypeAlias = Mapping[str, Sequence[str]]
 Columns: TypeAlias = dict[tuple[Key, ...], Column]
 Fields: TypeAlias = dict[str, PyTree]
@@ -18,8 +22,9 @@ Fields: TypeAlias = dict[str, PyTree]
 _USUAL_NAMES = {
     "obs": ("observations", "obs", "observation"),
     "action": ("actions", "action"),
-    "reward": ("rewards", "reward"),
 }
+_PARTS = ("reward", "terminated", "truncated")
+_INFO_GROUPS = ("next", "info", "infos")
 _MAX_LISTED = 40
 
 
@@ -50,12 +55,14 @@ class Source:
     """A file's columns, by the keys that lead to them, and the user's options.
 
     Attributes:
+        ending: Why episodes end, where the file does not say.
         lane_steps: If the rows are those of several lanes, end to end, how many each has.
     """
 
     path: Path
     columns: Columns
     options: Options
+    ending: Ending | None = None
     lane_steps: int | None = None
 
     def __contains__(self, name: str) -> bool:
@@ -68,12 +75,56 @@ class Source:
         return ValueError(f"{self.path} {message} It holds: {listed or 'no arrays'}.")
 
     def names(self, key: str, *usual: str) -> Sequence[str]:
-        """Those of the option, or else the first usual name that is there and is no flag."""
+        """Those of the option, or else the first usual name that is there."""
         if key in self.options:
             return self.options[key]
-        taken = {*self.options.get("terminated", ()), *self.options.get("truncated", ())}
-        usual = usual or _USUAL_NAMES.get(key, ())
-        return [name for name in usual if name in self and name not in taken][:1]
+        return [name for name in usual or _USUAL_NAMES.get(key, ()) if name in self][:1]
+
+    def spare(self) -> list[Column]:
+        """The columns that have no part yet. One that is only kept in `extras` has none."""
+        keys = {*_USUAL_NAMES, *self.options} - {"extras"}
+        taken = [name for key in keys for name in self.names(key)]
+        groups = tuple(f"{x}{name}/" for name in taken for x in ("", "next_"))
+        # A reward or a flag is still one if it is observed too.
+        named = [name for key in _PARTS for name in self.options.get(key, ())]
+        return [
+            x
+            for keys, x in self.columns.items()
+            if not f"{x.name}/".startswith(groups)
+            or (len(keys) == 1 and x.name not in named and meaning(x.name))
+        ]
+
+    def reward_names(self) -> Sequence[str]:
+        """The reward under any usual spelling. There is none only if nothing may be one."""
+        if "reward" in self.options:
+            return self.options["reward"]
+        actions = self._under(next(iter(self.names("action")), ""))
+        steps = {x.shape[:1] for x in actions.values()}
+        spare = [x for x in self.spare() if x.shape and may_be_reward(x.name)]
+        tops = dict.fromkeys(x.name.partition("/")[0] for x in spare)
+        names = [name for name in tops if meaning(name) == "reward"]
+        doubtful = [
+            x.name
+            for x in spare
+            if x.shape[:1] in steps or meaning(x.name) == "reward"
+            if math.prod(x.shape[1:]) == 1 or "rew" in x.name.lower()
+        ]
+        if not names and len(doubtful) == 1:
+            group, _, leaf = doubtful[0].rpartition("/")
+            if meaning(leaf) == "reward" if group in _INFO_GROUPS else doubtful[0] in ("r", "R"):
+                return doubtful
+        if not names and doubtful:
+            raise self.error(
+                f"has {' and '.join(doubtful[:3])}, which may be the reward. Name it with "
+                f"{option('reward')}, or give an empty name for rewards of zero."
+            )
+        for name in names[1:]:
+            if not _equal(*(without_unit_axis(self.tree([x])) for x in (names[0], name))):
+                raise self.error(
+                    f"has both {names[0]} and {name}, which differ. Name the reward with "
+                    f"{option('reward')}."
+                )
+        return names[:1]
 
     def others(self, unwanted: Iterable[str]) -> list[str]:
         """The top-level names with rows of numbers that are not unwanted, and in no option."""
@@ -102,6 +153,7 @@ class Source:
     def fields(self, **defaults: Sequence[str]) -> Fields:
         """The columns of `obs`, `action`, `reward`, `goal` and `extras`."""
         fields = {}
+        defaults["reward"] = self.reward_names()
         for key in ("obs", "action", "reward", "goal", "extras"):
             names = self.options.get(key, defaults[key]) if key in defaults else self.names(key)
             if not names and key in ("obs", "action"):
@@ -155,8 +207,8 @@ class Source:
 
 
 def without_unit_axis(column: PyTree) -> PyTree:
-    """A lone column `[N, 1]` as `[N]`."""
-    if isinstance(column, Column) and column.shape[1:] == (1,):
+    """A lone column `[N, 1]` or `[N, 1, 1]` as `[N]`."""
+    if isinstance(column, Column) and set(column.shape[1:]) == {1}:
         return replace(column, shape=column.shape[:1])
     return column
 
@@ -164,8 +216,17 @@ def without_unit_axis(column: PyTree) -> PyTree:
 def with_discrete_action(fields: Fields) -> Fields:
     """Integers `[N, 1]` are one discrete action. Floats of that shape are a continuous one."""
     action = fields["action"]
-    discrete = isinstance(action, Column) and action.dtype.kind in "iu"
+    discrete = isinstance(action, Column) and action.dtype.kind in "iu" and len(action.shape) == 2
     return fields | {"action": without_unit_axis(action) if discrete else action}
+
+
+def _equal(*trees: PyTree) -> bool:
+    first, second = (jax.tree.map(lambda x: str(x.shape), tree) for tree in trees)
+    return first == second and all(
+        np.array_equal(a.astype(np.float32), b.astype(np.float32), equal_nan=True)
+        for pair in zip(*map(jax.tree.leaves, trees), strict=True)
+        for _, (a, b) in in_blocks(pair)
+    )
 
 
 def _nested(columns: Columns) -> PyTree:

@@ -6,6 +6,7 @@
 import json
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from stitcher._src.base.arrays import HostArray
 from stitcher._src.inspect.frame_files import Header
 from stitcher.datasets._columns import Column, chunked_rows, parsing
 from stitcher.datasets._files import read_rows
-from stitcher.datasets._source import Columns, Options, Source, name_of
+from stitcher.datasets._source import Columns, Source, name_of
 
 
 def find(path: Path) -> Path | None:
@@ -34,7 +35,9 @@ def find(path: Path) -> Path | None:
     return found[0] if found else None
 
 
-def open_vault(path: Path, options: Options) -> Source:
+def open_vault(request: Source) -> Source:
+    path = request.path
+
     def open_array(name: str) -> Any:
         base = {"driver": "file", "path": f"{path}/"}
         kvstore = {"driver": "ocdbt", "base": base, "path": name}
@@ -49,7 +52,7 @@ def open_vault(path: Path, options: Options) -> Source:
             shape = (array.shape[0] * steps, *array.shape[2:])
             blocks = partial(_blocks, array, steps)
             columns[keys] = Column(path, name_of(keys), shape, array.dtype.numpy_dtype, blocks)
-    return Source(path, columns, options, lane_steps=steps)
+    return replace(request, columns=columns, lane_steps=steps)
 
 
 def _blocks(array: Any, steps: int) -> Iterator[HostArray]:

@@ -1,6 +1,7 @@
 """Opens a Zarr group, in a folder or a zip file, as columns."""
 
 import ast
+import importlib
 import json
 import re
 import zipfile
@@ -86,6 +87,8 @@ def _column(
         return keys, unread
     if "pickle" in str([metadata.get(key) for key in ("filters", "compressor", "codecs")]):
         return keys, replace(unread, problem="it is a pickle, which could run code")
+    if missing := _register_image_codecs(metadata):
+        return keys, replace(unread, problem=f"it needs {missing}. Run pip install imagecodecs")
     try:
         array = zarr.open_array(store, path=prefix + name, mode="r")
     except (ValueError, TypeError, KeyError) as error:
@@ -100,6 +103,17 @@ def _column(
         return keys, column
     leaf = tuple(map(_key, _KEY.finditer(attributes["leaf"])))
     return leaf, replace(column, name=name_of(leaf), dtype=jnp.dtype(attributes["source_dtype"]))
+
+
+def _register_image_codecs(metadata: Any) -> str | None:
+    """Zarr knows the codecs of UMI and Diffusion Policy only then. Gives one that is missing."""
+    for codec in re.findall(r"imagecodecs_\w+", str(metadata | {"attributes": None})):
+        try:
+            codecs = importlib.import_module("imagecodecs.numcodecs")
+        except ImportError:
+            return str(codec)
+        codecs.register_codecs([codec], verbose=False)
+    return None
 
 
 def _key(match: re.Match[str]) -> Key:

@@ -131,7 +131,8 @@ def test_every_value_survives_a_new_packing(run, tmp_path, options, kinds, chunk
     own = {"pack": pack, "chunk_steps": 128, "autoreset": "next_step"}
     filled(wide(), path="old", **own).close()
     result = run("copy", "old", "new", *options)
-    assert_holds("new", stitcher.open("old"))
+    old = stitcher.open("old")
+    assert_holds("new", [*old, *old.running])
     assert result["notes"] == ["Recurrent states are not copied."]
     assert [
         x["packing"] for x in run("info", "new")["arrays"] if "steps/obs" in x["array"]
@@ -292,6 +293,26 @@ def test_import_stores_what_read_gives(run):
             for episode, segment in zip(buffer.episodes, expected, strict=True):
                 rows = jax.tree.map(np.asarray, episode[:])
                 assert_same_bits(rows, dataclasses.replace(segment, final_obs=None))
+
+
+def test_import_asks_why_episodes_end_if_their_last_rewards_matter(run):
+    time = np.arange(200, dtype=np.int32)
+    rewards, starts = 1.0 * (time % 20 == 19), time % 20 == 0
+    np.savez("data.npz", obs=time, actions=time, rewards=rewards, episode_starts=starts)
+    assert "--ending terminated" in run("import", "data.npz", "new", fails=True)
+    assert run("import", "data.npz", "new", "--ending", "terminated")["episodes"] == 10
+    batch = jax.device_get(stitcher.Sampler("new", seed=0).sample(1024))
+    assert batch.reward.any()
+    assert np.array_equal(batch.terminated, batch.reward == 1)
+
+
+def test_import_takes_episodes_that_go_on_from_each_other(run):
+    """OGBench's agent goes on after a success, so each final observation begins an episode."""
+    time = np.arange(400, dtype=np.float32)
+    arrays = {"observations": time, "actions": time, "rewards": time, "masks": time % 5 < 4}
+    np.savez("data.npz", **arrays, terminals=time == 399)
+    assert run("import", "data.npz", "new", "--format", "ogbench")["episodes"] == 80
+    assert [x.final_obs for x in stitcher.open("new")] == [*range(5, 400, 5), 399]
 
 
 def test_import_has_a_flag_for_each_option_of_read(capsys):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import gymnasium as gym
+import h5py
 import jax
 import jax.numpy as jnp
 import minari
@@ -21,7 +22,7 @@ import stitcher
 from dataset_files import EPISODES, check, hdf5, less, npz, without, zarr_v2
 from helpers import assert_same_bits, contents, draw
 from stitcher import datasets, export
-from stitcher.datasets import _columns, _cutting
+from stitcher.datasets import _columns
 
 
 @pytest.fixture(params=["rows", "blocks", "whole"])
@@ -29,7 +30,6 @@ def _blocks(request, monkeypatch):
     """Blocks of one row and of a few, so that episodes end at every place in them."""
     if request.param != "whole":
         monkeypatch.setattr(_columns, "BLOCK_BYTES", {"rows": 1, "blocks": 80}[request.param])
-        monkeypatch.setattr(_cutting, "_SCAN_ROWS", 3)
 
 
 @pytest.mark.usefixtures("_blocks")
@@ -178,7 +178,7 @@ def test_older_dreamers_end_with_a_discount_of_zero(x, tmp_path):
     check(path, less(flags=True, episodes=[x]), "dreamer", terminated="")
 
 
-@pytest.mark.parametrize("name", ["is_first", "is_last", "stepid"])
+@pytest.mark.parametrize("name", ["is_first", "is_last", "stepid", "id"])
 def test_a_chunk_of_dreamer_v3_is_not_taken_for_an_episode(name, tmp_path):
     path = npz(tmp_path / "a", files.dreamer(EPISODES[0]) | {name: np.arange(6) == 3})
     with pytest.raises(ValueError, match="not one episode"):
@@ -232,6 +232,20 @@ def test_minari_with_an_action_too_many_is_not_shifted(tmp_path):
     x = replace(EPISODES[0], action=np.arange(6))
     with pytest.raises(ValueError, match="5 steps, with 6 rows in actions"):
         datasets.read(minari_dataset(tmp_path, [x]))
+
+
+def test_minari_with_an_episode_that_lacks_its_last_observation(tmp_path):
+    def keep(rows):
+        with h5py.File(tmp_path / "data/main_data.hdf5", "a") as file:
+            del file["episode_2/observations"]
+            file["episode_2/observations"] = EPISODES[2].obs[:rows]
+
+    minari_dataset(tmp_path, EPISODES)
+    keep(7)
+    check(tmp_path, [*EPISODES[:2], replace(EPISODES[2], final_obs=None)])
+    keep(6)
+    with pytest.raises(ValueError, match="episode 2 of 7 steps, with 6 rows in observations"):
+        list(datasets.read(tmp_path))
 
 
 def test_minari_with_nested_spaces_and_jpeg_images(tmp_path):

@@ -103,8 +103,11 @@ def test_nothing_is_unpickled(tmp_path):
     with pytest.raises(ValueError, match="Python objects or text in infos"):
         datasets.read(path, extras="infos")
     (tmp_path / "b.npz").write_bytes(pickle.dumps(objects))
-    with pytest.raises(ValueError, match="looks like a pickle"):
-        datasets.read(tmp_path / "b.npz")
+    with zipfile.ZipFile(tmp_path / "b.pt", "w") as archive:
+        archive.writestr("b/data.pkl", pickle.dumps(objects))
+    for name in ("b.npz", "b.pt"):
+        with pytest.raises(ValueError, match="looks like a pickle"):
+            datasets.read(tmp_path / name)
 
     arrays = files.diffusion_policy()
     path = zarr_v2(tmp_path / "c", arrays | {"data/odd": arrays["data/action"]})
@@ -138,6 +141,7 @@ def test_an_array_with_an_unknown_codec_matters_only_if_it_is_needed(tmp_path):
         ({}, {"obs": "pixels"}, r"no array named 'pixels'.*observations float32\[13, 2, 3\]"),
         ({}, {"format": "ogbench"}, "with timeouts, which the format ogbench does not have"),
         ({}, {"format": "dreamer"}, "with terminals, which the format dreamer does not have"),
+        ({}, {"ending": "done"}, 'ending must be "terminated" or "truncated"'),
         ({}, {"obs": 3}, "obs must be an array's name"),
         ({}, {"action": []}, "no array for action.*--action NAME"),
         ({}, {"next_obs": "observations", "final_obs": "observations"}, "not both"),
@@ -155,6 +159,60 @@ def test_the_call_itself_says_what_is_wrong(changes, options, message, tmp_path)
     arrays = {name: x for name, x in (files.d4rl() | changes).items() if x is not None}
     with pytest.raises(ValueError, match=message):
         datasets.read(npz(tmp_path / "a", arrays), **options)
+
+
+def test_image_codecs_are_named_when_they_are_missing(tmp_path, monkeypatch):
+    file = zarr_v2(tmp_path, files.diffusion_policy()) / "data/state/.zarray"
+    codec = {"compressor": {"id": "imagecodecs_jpegxl"}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | codec))
+    monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", None)
+    with pytest.raises(ValueError, match=r"imagecodecs_jpegxl.*pip install imagecodecs"):
+        datasets.read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "codec",
+    [{"id": "imagecodecs_jpegxl", "lossless": True}, {"id": "imagecodecs_jpeg2k", "level": 0}],
+)
+def test_frames_in_an_image_codec(codec, tmp_path):
+    imagecodecs = pytest.importorskip("imagecodecs")
+    frames = np.random.default_rng(0).integers(0, 256, (13, 8, 8, 3), "u1")
+    zarr_v2(tmp_path, files.diffusion_policy() | {"data/state": frames}, rows=1)
+    file = tmp_path / "data/state/.zarray"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"compressor": codec}))
+    encode = getattr(imagecodecs, codec["id"].removeprefix("imagecodecs_") + "_encode")
+    for row, frame in enumerate(frames):
+        file.with_name(f"{row}.0.0.0").write_bytes(encode(frame, **without(codec, "id")))
+    assert np.array_equal(files.joined(lambda x: x.obs, datasets.read(tmp_path)), frames)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "format"),
+    [
+        ("a", b"PAR1" + bytes(32) + b"PAR1", "Parquet"),
+        ("a", b"ARROW1\0\0", "Arrow"),
+        ("a", b"\x93NUMPY\1\0", r"\.npy"),
+        ("a", b"\x1f\x8b\x08", "gzip"),
+        ("a", b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
+        ("a.tfrecord-00000-of-00001", b"\x80\1" + bytes(10), "TFRecord"),
+        ("a/meta/info.json", b"{}", "LeRobot"),
+        ("a/dataset_info.json", b"{}", "RLDS"),
+        ("a", ["traj_0/obs", "traj_0/actions", "traj_0/terminated"], "ManiSkill"),
+        ("a", ["data/demo_0/obs/x", "data/demo_0/actions", "data/demo_0/dones"], "robomimic"),
+        ("a", ["observations_0", "actions_0", "terminated_0"], "d3rlpy 2"),
+        ("a", ["obs", "acts", "rews", "indices", "terminal"], "imitation"),
+        ("a", ["observation", "action", "step_type", "next_step_type"], "TF-Agents"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(name, content, format, tmp_path):
+    (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        hdf5(path, dict.fromkeys(content, np.zeros(3)))
+    with pytest.raises(ValueError, match=format) as error:
+        datasets.read(tmp_path / name.partition("/")[0])
+    assert "again" not in str(error.value)
 
 
 def test_sources_that_are_no_data_set(tmp_path):

@@ -1,0 +1,76 @@
+"""Names the formats that are known but not read, so that none is misread or called damaged."""
+
+import re
+from pathlib import Path
+
+from stitcher.datasets._source import Source
+
+_WAY_OUT = (
+    "That format is not read. Load it with its own library, and give each episode to add_episode "
+    "as a Segment, or save flat arrays with np.savez."
+)
+_FIRST_BYTES = {
+    rb"PAR1": "a Parquet file, as LeRobot and RLlib save",
+    rb"ARROW1|\xff\xff\xff\xff": "an Arrow file, as Hugging Face's datasets saves",
+    rb"\x93NUMPY": "a .npy file, with one array",
+    rb"\x1f\x8b": "compressed with gzip",
+    rb"MATLAB": "a MATLAB file",
+    rb"....ftyp": "a video",
+    rb'.{8}\{"': "a safetensors file",
+}
+_FILES = {
+    "meta/info.json": "a LeRobot data set",
+    "dataset_info.json": "a data set of TensorFlow Datasets (RLDS) or of Hugging Face",
+    "*.parquet": "a folder of Parquet files",
+}
+_GROUPS = {
+    r"traj_\d+/": "a group for each episode, as ManiSkill saves",
+    r"data/demo_\d+/": "a group for each episode, as robomimic, robosuite and Isaac Lab save",
+    r"episode_\d+/": "a group for each episode, as Minari saves beside a metadata.json",
+    r"observations_\d+$": "arrays for each episode, as d3rlpy 2 saves",
+}
+_ARRAYS = {
+    ("acts", "indices"): "the trajectories of the imitation library",
+    ("is_first", "stepid"): "a chunk of DreamerV3's replay, which is not one episode",
+    ("is_first", "id"): "a chunk of DreamerV3's replay, which is not one episode",
+    ("step_type", "next_step_type"): "a trajectory of TF-Agents",
+}
+
+
+def refuse_file(path: Path, start: bytes) -> ValueError:
+    """The error for a file that begins so, and is no `.npz`, HDF5 or zip file."""
+    if not start:
+        return ValueError(f"{path} is empty. Save or download the data set again.")
+    if start.startswith(b"version https://git-lfs"):
+        return ValueError(f"{path} is only a pointer of Git LFS. Fetch the data with git lfs pull.")
+    if ".tfrecord" in path.name:
+        return ValueError(f"{path} is a TFRecord file, as RLDS saves. {_WAY_OUT}")
+    for pattern, what in _FIRST_BYTES.items():
+        if re.match(pattern, start, re.DOTALL):
+            return ValueError(f"{path} is {what}. {_WAY_OUT}")
+    if start.startswith(b"\x80"):
+        return refuse_pickle(path)
+    return ValueError(f"{path} is not a .npz, HDF5 or zipped Zarr file. {_WAY_OUT}")
+
+
+def refuse_pickle(path: Path) -> ValueError:
+    return ValueError(
+        f"{path} looks like a pickle, as pickle.dump and torch.save write, which can run code and "
+        "is never loaded. If you trust it, load it yourself and save its arrays with np.savez."
+    )
+
+
+def check_folder(path: Path) -> None:
+    for pattern, what in _FILES.items():
+        if any(path.glob(pattern)):
+            raise ValueError(f"{path} is {what}. {_WAY_OUT}")
+
+
+def check_arrays(source: Source) -> None:
+    """One group of many can still be read, by naming its arrays."""
+    for names, what in _ARRAYS.items():
+        if all(name in source for name in names):
+            raise source.error(f"holds {what}. {_WAY_OUT}")
+    for pattern, what in _GROUPS.items() if not source.names("obs") else ():
+        if any(re.match(pattern, column.name) for column in source.columns.values()):
+            raise source.error(f"has {what}. {_WAY_OUT}")
