@@ -45,12 +45,13 @@ def cut_trajectory(
 ) -> Iterator[Segment]:
     """The episodes of L steps: one, and another after each early flag.
 
-    The last has a final observation if there are L + 1.
+    The last has a final observation if there are L + 1, and so has the first. Those between have
+    none, since a buffer refuses a run of episodes that each end where the next begins.
     """
     start, last, states = 0, len(terminated) - 1, len(jax.tree.leaves(rows["obs"])[0])
     for row in np.flatnonzero(terminated | truncated | (np.arange(last + 1) == last)):
         stop = int(row) + 1
-        final = row_of(rows["obs"], stop) if stop < states else None
+        final = row_of(rows["obs"], stop) if stop < states and (not start or row == last) else None
         end = End(stop, terminated[row], truncated[row], final)
         yield episode(rows_of(rows, slice(start, stop)), stop - start, end, ending)
         start = stop

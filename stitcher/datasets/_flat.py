@@ -34,8 +34,13 @@ def vault(source: Source) -> Iterator[Segment]:
 def ogbench(source: Source) -> Iterator[Segment]:
     """`terminals` marks a row with the final state, whose action led nowhere.
 
-    `masks` is 0 at a step that reached the task's goal, after which the agent went on.
+    `masks` is 0 at a step that reached the task's goal, after which the agent went on. The state
+    that follows begins the next episode, so it is not also a final observation.
     """
+    return (x if x.truncated[-1] else replace(x, final_obs=None) for x in _ogbench(source))
+
+
+def _ogbench(source: Source) -> Iterator[Segment]:
     source = replace(source, options={**source.options, "truncated": ["terminals"]})
     fields = with_discrete_action(source.fields())
     if "next_observations" in source:  # OGBench's loader has taken those rows out.

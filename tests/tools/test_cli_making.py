@@ -307,12 +307,12 @@ def test_import_asks_why_episodes_end_if_their_last_rewards_matter(run):
 
 
 def test_import_takes_episodes_that_go_on_from_each_other(run):
-    """OGBench's agent goes on after a success, so each final observation begins an episode."""
+    """OGBench's agent goes on after a success, which a buffer must not take for a missed reset."""
     time = np.arange(400, dtype=np.float32)
     arrays = {"observations": time, "actions": time, "rewards": time, "masks": time % 5 < 4}
     np.savez("data.npz", **arrays, terminals=time == 399)
     assert run("import", "data.npz", "new", "--format", "ogbench")["episodes"] == 80
-    assert [x.final_obs for x in stitcher.open("new")] == [*range(5, 400, 5), 399]
+    assert [x.final_obs for x in stitcher.open("new")] == [None] * 79 + [399]
 
 
 def test_import_has_a_flag_for_each_option_of_read(capsys):

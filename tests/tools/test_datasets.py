@@ -228,6 +228,13 @@ def test_minari_with_a_flag_before_the_last_row(tmp_path):
     check(minari_dataset(tmp_path, [x]), expected)
 
 
+def test_minari_with_a_flag_that_stays_on_is_taken_by_a_buffer(tmp_path):
+    x = replace(files.episode(1, 30), terminated=np.arange(30) >= 9, action=np.arange(30))
+    episodes = stored(datasets.read(minari_dataset(tmp_path, [x]))).episodes
+    assert [len(episode) for episode in episodes] == [10] + [1] * 20
+    assert [episode.final_obs is None for episode in episodes] == [False, *[True] * 19, False]
+
+
 def test_minari_with_an_action_too_many_is_not_shifted(tmp_path):
     x = replace(EPISODES[0], action=np.arange(6))
     with pytest.raises(ValueError, match="5 steps, with 6 rows in actions"):

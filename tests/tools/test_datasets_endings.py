@@ -280,7 +280,7 @@ def test_ogbench_does_not_bootstrap_where_its_mask_is_zero(layout, save):
         arrays = {name: x[:-1] for name, x in arrays.items()} | {"next_observations": states[1:]}
     path = save(arrays | {"terminals": arrays["actions"] == arrays["actions"][-1]})
     assert ends(path, "ogbench") == [(6, True), (1, True), (3, True)]
-    assert finals(path, format="ogbench") == [6, 7, 10]
+    assert finals(path, format="ogbench") == [None, None, 10]
     assert ends(path, "ogbench", terminated="") == [(10, False)]
     with pytest.raises(ValueError, match="masks, which may mark endings"):
         datasets.read(path, "d4rl")
