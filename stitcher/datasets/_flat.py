@@ -37,7 +37,8 @@ def ogbench(source: Source) -> Iterator[Segment]:
     `masks` is 0 at a step that reached the task's goal, after which the agent went on. The state
     that follows begins the next episode, so it is not also a final observation.
     """
-    return (x if x.truncated[-1] else replace(x, final_obs=None) for x in _ogbench(source))
+    for x in _ogbench(source):
+        yield replace(x, final_obs=None) if x.truncated is None or not x.truncated[-1] else x
 
 
 def _ogbench(source: Source) -> Iterator[Segment]:
