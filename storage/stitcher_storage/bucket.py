@@ -11,7 +11,7 @@ from stitcher_storage import patience
 from stitcher_storage.commit import Commit
 from stitcher_storage.errors import StoreLocked
 from stitcher_storage.failures import as_os_errors
-from stitcher_storage.folder import COPY, METADATA, Folder, Url
+from stitcher_storage.folder import COPY, METADATA, Folder, Url, is_litter
 from stitcher_storage.patience import Deadline
 from stitcher_storage.shard import file_size, index_bytes
 
@@ -82,7 +82,8 @@ class Bucket(Folder):
             listing = (self.kvstore / (folder and f"{folder}/")).list()
         one_key = ts.KvStore.KeyRange(METADATA, f"{METADATA}\0")
         keys = self._finish_long(listing, folder, lambda kvstore: kvstore.list(one_key))
-        return [key.decode() for key in keys]
+        names = (key.decode() for key in keys if key)  # An empty key only marks the folder.
+        return [name for name in names if not any(map(is_litter, name.split("/")))]
 
     def shard_sizes(self, keys: Iterable[str], chunks: int) -> list[int]:
         """A listing has no sizes, so they are worked out from each shard's index."""

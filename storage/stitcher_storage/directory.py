@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stitcher_storage import page_cache
 from stitcher_storage.commit import Commit
-from stitcher_storage.folder import COPY_FOLDER, LOST_AND_FOUND, METADATA, Folder
+from stitcher_storage.folder import COPY_FOLDER, METADATA, Folder, is_litter
 from stitcher_storage.forking import check_fork
 from stitcher_storage.parallel import run_waiting
+from stitcher_storage.syncing import sync_path, write_file
 from stitcher_storage.writer_lock import WriterLock, is_gone
 
 if TYPE_CHECKING:
@@ -101,20 +102,12 @@ class Directory(Folder):
                     self._sync(folder.parent)
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        """It makes as few system calls as it can, since each lets go of the GIL."""
-
-        def write_file(key: str, staged: str) -> None:
-            descriptor, rest = os.open(staged, flags, 0o666), memoryview(files[key])
-            try:
-                while rest:
-                    rest = rest[os.write(descriptor, rest) :]
-            finally:
-                os.close(descriptor)
+        def replace_file(key: str, staged: str) -> None:
+            write_file(staged, files[key], sync=self._syncs)
             os.replace(staged, target := f"{self._folder}/{key}")  # noqa: PTH105
             self._sync(target.rpartition("/")[0])
 
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | (os.O_SYNC if self._syncs else 0)
-        self._for_each(list(files), write_file)
+        self._for_each(list(files), replace_file)
 
     def delete(self, keys: Iterable[str]) -> None:
         def delete_file(key: str, staged: str) -> None:
@@ -129,7 +122,7 @@ class Directory(Folder):
 
     def names(self, folder: str) -> list[str]:
         try:
-            return [entry.name for entry in (self._folder / folder).iterdir()]
+            return [x.name for x in (self._folder / folder).iterdir() if not is_litter(x.name)]
         except FileNotFoundError:
             return []
 
@@ -153,10 +146,10 @@ class Directory(Folder):
                 "EpisodeBuffer."
             )
         children = []
-        for child in filter(Path.is_dir, self._folder.iterdir()):
+        for child in filter(Path.is_dir, (self._folder / name for name in self.names(""))):
             if os.access(child, os.X_OK):
                 children.append(type(self)(child, self._options))
-            elif child.name != LOST_AND_FOUND:
+            else:
                 warnings.warn(
                     f"{child} is left out, since you have no permission to enter it. If it is a "
                     "store, change its permissions.",
@@ -178,11 +171,7 @@ class Directory(Folder):
 
     def _sync(self, folder: Path | str) -> None:
         if self._syncs:
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync_path(folder)
 
     def _for_each(self, keys: Sequence[str], change: Callable[[str, str], None]) -> None:
         """Changes files side by side, each by way of its own path behind the writer's fence."""

@@ -27,12 +27,24 @@ METADATA = "zarr.json"
 COPY_FOLDER = "commit.copy"
 COPY = f"{COPY_FOLDER}/{METADATA}"  # The same bytes as the root's.
 LOCK = "writer.lock"
-LOST_AND_FOUND = "lost+found"  # At the top of a volume, for root alone to read.
 
 _UNFINISHED = ".__lock"  # Format 1 wrote a file under this suffix, then renamed it.
 
 _GROUP = {"zarr_format": 3, "node_type": "group"}  # Other Zarr readers need these.
-_NOT_DATA = {METADATA + _UNFINISHED, LOST_AND_FOUND, LOCK, COPY_FOLDER}
+_NOT_DATA = {METADATA + _UNFINISHED, LOCK, COPY_FOLDER}
+_LITTER = re.compile(
+    r"\.DS_Store|\._.*|\.localized|Icon\r|__MACOSX|\.AppleDouble|\.apdisk|\.VolumeIcon\.icns"
+    r"|\.Spotlight-V100|\.fseventsd|\.TemporaryItems|\.DocumentRevisions-V100|\.Trash(es|-\d+)?"
+    r"|(eh)?Thumbs\.db|desktop\.ini|\$RECYCLE\.BIN|System Volume Information"
+    r"|lost\+found|\.directory|\.nfs[0-9a-f]+|\.fuse_hidden[0-9a-f]+|\.snapshots?|@eaDir"
+    r"|\.ipynb_checkpoints|\.(git)?keep|\.gitignore",
+    re.IGNORECASE,
+)
+
+
+def is_litter(name: str) -> bool:
+    """Whether systems and tools leave such an entry in a folder that its user sees as empty."""
+    return bool(_LITTER.fullmatch(name))
 
 
 class _Unreadable(Exception):
@@ -167,7 +179,7 @@ class Folder(ABC):
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """The entries of a subfolder."""
+        """The entries of a subfolder, without litter."""
 
     @abstractmethod
     def shard_sizes(self, keys: Iterable[str], chunks: int) -> list[int]:
@@ -227,9 +239,9 @@ class Folder(ABC):
 
     def _commit_or_empty(self) -> Commit | None:
         commit = self.newest_commit()
-        if commit is None and set(self.names("")) - _NOT_DATA:
+        if commit is None and (others := set(self.names("")) - _NOT_DATA):
             raise FileExistsError(
                 f"{self.path} is not empty and is not an episode store, so it was left "
-                "untouched. Choose a new or empty folder."
+                f"untouched: it holds {min(others)!r}. Choose a new or empty folder."
             )
         return commit

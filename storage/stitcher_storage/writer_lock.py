@@ -18,6 +18,12 @@ from pathlib import Path
 from stitcher_storage.commit import group_file
 from stitcher_storage.errors import StoreLocked
 from stitcher_storage.folder import LOCK, METADATA
+from stitcher_storage.syncing import BINARY
+
+try:
+    import fcntl
+except ImportError:  # As on Windows, which then has the fence alone.
+    fcntl = None  # type: ignore[assignment]
 
 _PRIVATE = re.compile(r"[0-9a-f]{32}")
 _ATTEMPTS = 100  # At removing a folder whose writer is still adding files to it.
@@ -36,12 +42,14 @@ class WriterLock:
         self._store, self._file = store, store / LOCK / METADATA
         self.private: Path | None = None
         self._descriptors: list[int] = []
+        self._locked_file: int | None = None
         _held.add(self)
         try:
-            self._lock(store, os.O_RDONLY)  # The only lock that writers of format 1 take.
-            self._identity = os.fstat(self._descriptors[0])
+            # The folder's is the only lock that writers of format 1 take. Windows opens no folder.
+            self._identity = os.fstat(self._lock(store, os.O_RDONLY)) if fcntl else store.stat()
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                self._lock(self._file, os.O_RDWR)  # On NFS and Lustre, other machines see this one.
+                # On NFS and Lustre, other machines see this one.
+                self._locked_file = self._lock(self._file, os.O_RDWR)
         except BaseException:
             self.release()
             raise
@@ -49,11 +57,13 @@ class WriterLock:
     def take_over(self) -> None:
         """From now on, no earlier writer can change the store."""
         self._file.parent.mkdir(exist_ok=True)
-        if len(self._descriptors) == 1:
-            self._lock(self._file, os.O_RDWR | os.O_CREAT)
-        if os.pread(self._descriptors[1], len(_GROUP) + 1, 0) != _GROUP:
-            os.pwrite(self._descriptors[1], _GROUP, 0)
-            os.ftruncate(self._descriptors[1], len(_GROUP))
+        if self._locked_file is None:
+            self._locked_file = self._lock(self._file, os.O_RDWR | os.O_CREAT)
+        with os.fdopen(self._locked_file, "r+b", closefd=False) as file:
+            if file.read(len(_GROUP) + 1) != _GROUP:
+                file.seek(0)
+                file.write(_GROUP)
+                file.truncate()
         # Ours first: of two that start at once, at least one then sees the other.
         private = self.private = self._file.parent / uuid.uuid4().hex
         private.mkdir()
@@ -91,11 +101,9 @@ class WriterLock:
             )
 
     def release(self) -> None:
-        import fcntl
-
         if self.private and self._descriptors:
             shutil.rmtree(self.private, ignore_errors=True)
-        for descriptor in self._descriptors:
+        for descriptor in self._descriptors if fcntl else ():
             # Closing is not enough while a child process that is just starting shares the lock.
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -106,16 +114,16 @@ class WriterLock:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    def _lock(self, path: Path, flags: int) -> None:
-        import fcntl  # Only writing to disk needs POSIX.
-
-        self._descriptors.append(os.open(path, flags, 0o666))
+    def _lock(self, path: Path, flags: int) -> int:
+        self._descriptors.append(descriptor := os.open(path, flags | BINARY, 0o666))
         try:
-            fcntl.flock(self._descriptors[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if fcntl:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise self._in_use() from None
         except OSError:
             pass  # This file system has no locks.
+        return descriptor
 
     def _remove(self, private: Path) -> None:
         """Renaming would not do: on NFS, its writer would follow the folder to its new name."""

@@ -1,4 +1,4 @@
-"""What people pass as a path, and what else lies in a folder. No bucket is opened here."""
+"""What people pass as a path, and what else lies in a folder."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from etils import epath
 
 import stitcher
-from helpers import counting, filled, run_python
+from helpers import check_counting, contents, counting, filled, run_python
 from stitcher import export
 from stitcher.plots import Animation
 from stitcher_storage import locate
@@ -73,10 +73,57 @@ def test_a_folder_that_cannot_be_entered_does_not_stop_a_reader():
     assert run_python(UNREADABLE) == "10 2 True {'private'}\n"
 
 
-def test_a_store_can_be_made_at_the_top_of_a_volume(tmp_path):
-    (tmp_path / "lost+found").mkdir()
-    filled(counting(0, 5), path=tmp_path).close()
-    assert len(stitcher.open(tmp_path)) == 2
+def scatter_litter(root):
+    for folder in [root, *filter(Path.is_dir, root.rglob("*"))]:
+        for name in (".DS_Store", "Thumbs.db", "Desktop.ini", "._zarr.json", "._c.0.0.0"):
+            (folder / name).write_bytes(b"\0\0\0\1Bud1")
+        for name in ("lost+found", ".ipynb_checkpoints", "@eaDir/zarr.json"):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_folder_with_litter_alone_takes_a_store(tmp_path, saved):
+    scatter_litter(tmp_path)
+    before = contents(tmp_path)
+    if saved:
+        filled(counting(0, 5)).save(tmp_path)
+    else:
+        filled(counting(0, 5), path=tmp_path).close()
+    assert check_counting(stitcher.open(tmp_path)) == 10
+    assert before.items() < contents(tmp_path).items()
+
+
+def test_litter_in_a_store_or_around_it_harms_nothing(tmp_path):
+    with filled(path=(store := tmp_path / "actor")) as buffer:
+        empty = buffer.checkpoint()
+        buffer.add(counting(0, 5))
+    scatter_litter(tmp_path)
+    filled(counting(5, 10), path=store, resume=True).close()
+    assert check_counting(stitcher.open(tmp_path)) == len(stitcher.Sampler(tmp_path)) == 20
+    assert stitcher.verify(tmp_path, progress=False).ok
+    filled(counting(0, 15), path=store, resume=empty).close()  # This deletes all the arrays.
+    assert check_counting(stitcher.open(store)) == 30
+
+
+@pytest.mark.parametrize("name", ["notes.txt", ".env"])
+def test_the_refusal_of_a_folder_names_a_file_in_it(tmp_path, name):
+    scatter_litter(tmp_path)
+    (tmp_path / name).touch()
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=f"not empty.*it holds '{name}'"):
+        filled(path=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_prefix_with_litter_alone_takes_a_store(s3):
+    spec = s3.spec("run")
+    for key in (".DS_Store", ".ipynb_checkpoints/a.ipynb", "notes.txt"):
+        locate(spec).kvstore.write(key, b"x").result()
+    with pytest.raises(FileExistsError, match=r"it holds 'notes\.txt'"):
+        filled(path=spec)
+    locate(spec).kvstore.write("notes.txt", None).result()
+    filled(counting(0, 5), path=spec).close()
+    assert check_counting(stitcher.open(spec)) == 10
 
 
 def test_a_sampler_on_other_data_says_that_it_is_no_store(tmp_path):
