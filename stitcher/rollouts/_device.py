@@ -15,7 +15,7 @@ from stitcher._src.device.narrowing import narrow
 from stitcher._src.write.pack import pack_segment
 from stitcher.buffer import EpisodeBuffer
 from stitcher.rollouts._endings import step_lane
-from stitcher.rollouts._lanes import hand_out, in_lanes, own_copy
+from stitcher.rollouts._lanes import hand_out, in_lanes, new_episodes, own_copy
 from stitcher.rollouts._lease import BufferLease
 from stitcher.rollouts._rows import Agent, Policy, StepFunction, by_lane
 from stitcher.rollouts._vector import OptimisticResetVecEnvWrapper
@@ -185,7 +185,7 @@ class Collector:
         self._lease.restart(continues=False)
 
     def _new_episodes(self, key: jax.Array, count: int) -> PyTree:
-        return in_lanes(self._env.reset, self._env_params, key, count)
+        return new_episodes(self._env, self._env_params, key, count)
 
     def _make_pool(self, key: jax.Array) -> tuple[PyTree, jax.Array]:
         pool_key, next_key, _ = jax.random.split(key, 3)  # The last is for the steps.

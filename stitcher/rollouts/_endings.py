@@ -8,7 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from stitcher.rollouts._wrapped import layers, refuse_resetting_class, refuse_resetting_info
+from stitcher.rollouts._lanes import describe_result
+from stitcher.rollouts._wrapped import (
+    FINAL_KEYS,
+    layers,
+    refuse_resetting_class,
+    refuse_resetting_info,
+)
 from stitcher.segment import PyTree
 
 _FLAGS = ("truncated", "truncation", "TimeLimit.truncated")  # In `info`.
@@ -21,13 +27,14 @@ def step_lane(
     env: Any, key: jax.Array, state: PyTree, action: PyTree, *params: PyTree
 ) -> tuple[Any, ...]:
     """`(obs, state, reward, terminated, truncated, info)`, from a step of five values or of six."""
-    result = tuple(env.step(key, state, action, *params))
-    if len(result) == 6:
+    result = env.step(key, state, action, *params)
+    count = len(result) if isinstance(result, tuple | list) else 1
+    if count == 6:
         _check_one_ending(result[3:5])
-        return result
-    if len(result) != 5 or not isinstance(result[4], Mapping | None):
+        return _with_final(env, *result)
+    if count != 5 or not isinstance(result[4], Mapping | None):
         raise ValueError(
-            f"env.step gave {len(result)} values; expected (obs, state, reward, terminated, "
+            f"env.step gave {describe_result(result)}; expected (obs, state, reward, terminated, "
             "truncated, info) or (obs, state, reward, done, info), where info is a dict."
         )
     obs, state, reward, done, info = result
@@ -37,6 +44,19 @@ def step_lane(
     done = jnp.asarray(done, bool)
     truncated = done & _is_timeout(env, state, info or {}, *params)
     return obs, state, reward, done & ~truncated, truncated, info
+
+
+def _with_final(env: Any, obs: PyTree, *rest: PyTree) -> tuple[Any, ...]:
+    """A step of six values, whose `obs` at an ending is the final one unless `info` has that."""
+    *_, terminated, truncated, info = rest
+    name = next((name for name in FINAL_KEYS if name in (info or ())), None)
+    if name is None:
+        # An adapter over gymnax may well call its `step_env`, which does not reset.
+        refuse_resetting_class(env, gymnax=False)
+    elif name != "final_observation":  # A `Collector` reads that one, and then does not reset.
+        done = jnp.asarray(terminated, bool) | jnp.asarray(truncated, bool)
+        obs = jax.tree.map(lambda final, x: jnp.where(done.any(), final, x), info[name], obs)
+    return obs, *rest
 
 
 def _check_one_ending(flags: Sequence[PyTree]) -> None:

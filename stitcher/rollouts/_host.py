@@ -1,5 +1,6 @@
 """`GymnasiumCollector`: a Python loop over a Gymnasium vector environment."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -12,11 +13,15 @@ from stitcher._src.base.caller import refuse_tracing
 from stitcher._src.base.checks import check_int, check_timeout
 from stitcher._src.base.timing import TIMEOUT
 from stitcher.buffer import EpisodeBuffer
+from stitcher.rollouts._finals import AtariGames, copying_finals, with_finals
 from stitcher.rollouts._lease import BufferLease
 from stitcher.rollouts._rows import Agent, Policy, StepFunction, by_lane
 from stitcher.segment import PyTree, Segment
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]  # By the path of each leaf.
+
+# The collector that last reset each environment, by the environment's `id`.
+_DRIVERS: "weakref.WeakValueDictionary[int, GymnasiumCollector]" = weakref.WeakValueDictionary()
 
 
 class GymnasiumCollector:
@@ -28,7 +33,8 @@ class GymnasiumCollector:
     Args:
         buffer: With `autoreset="next_step"` if the environment resets so, as it does by default.
             With `"same_step"` if it resets in the same step, or not at all.
-        env: A `gymnasium.vector.VectorEnv`. It stays yours to close.
+        env: A `gymnasium.vector.VectorEnv`. It stays yours to close. Do not step or reset it
+            yourself between two calls of `collect`, unless you then call `reset`.
         policy: `(params, obs, state, key) -> action`, or `-> Act`, for all lanes at once.
         key: For the environment's seed and the policy.
         steps: The length of a segment, T.
@@ -58,7 +64,8 @@ class GymnasiumCollector:
         reward_fn: StepFunction | None = None,
         extras_fn: StepFunction | None = None,
     ) -> None:
-        self._env, self._mode = env, _reset_mode(env)
+        self._env, self._unwrapped = env, getattr(env, "unwrapped", env)
+        self._mode = _reset_mode(env)
         self._lease = BufferLease(
             buffer,
             "next_step" if self._mode == "NEXT_STEP" else "same_step",
@@ -81,6 +88,9 @@ class GymnasiumCollector:
             ValueError: The keys or shapes that `extras_fn` or the policy gives have changed.
         """
         timeout = check_timeout(timeout)
+        refuse_tracing("collect")
+        if _DRIVERS.get(id(self._unwrapped)) is not self:  # Another has reset the environments.
+            self.reset(self._key)
         with self._lease.segment():
             state = _copy(self._policy_state) if self._agent.record_state else None
             self._key, *keys = jax.random.split(self._key, self._steps + 1)
@@ -101,10 +111,16 @@ class GymnasiumCollector:
         """
         refuse_tracing("reset")
         self._key, seed_key = jax.random.split(key)
-        self._obs = _copy(self._env.reset(seed=int(jax.random.randint(seed_key, (), 0, 2**30)))[0])
+        _DRIVERS.pop(id(self._unwrapped), None)
+        obs, info = self._env.reset(seed=int(jax.random.randint(seed_key, (), 0, 2**30)))
+        self._obs = _copy(obs)
+        _check_all_lanes(self._obs, self._agent.lanes)
+        is_atari = hasattr(self._unwrapped, "ale") and "frame_number" in info
+        self._games = AtariGames(info) if is_atari else None
         self._policy_state = jax.tree.map(lambda x: x.copy(), self._agent.policy_state)
         self._ended, self._info = np.zeros(self._agent.lanes, bool), dict[str, Any]()
         self._lease.restart(continues=False)
+        _DRIVERS[id(self._unwrapped)] = self
 
     def _check_alike(self, rows: list[Segment]) -> None:
         """Raises unless all rows have the keys and shapes of the first that went to the buffer."""
@@ -134,22 +150,25 @@ class GymnasiumCollector:
         obs = self._obs
         act = self._agent.act(params, obs, self._policy_state, key)
         act = replace(act, action=_copy(act.action))
-        after, reward, terminated, truncated, info = self._env.step(_copy(act.action))
+        with copying_finals(self._unwrapped if self._mode == "SAME_STEP" else None):
+            after, reward, terminated, truncated, info = self._env.step(_copy(act.action))
         after = next_obs = _copy(after)
         restarted = done = np.logical_or(terminated, truncated)
+        went_on = ~self._games.restarted(info) if self._games else np.zeros_like(done)
         if self._mode == "NEXT_STEP":
             restarted, self._ended = self._ended, done
+            if self._lease.buffer is not None and (restarted & went_on).any():
+                raise ValueError(
+                    "The game went on after an ending, as it does with life_loss_info=True, so a "
+                    "real step would be dropped as a reset. Make the environment with "
+                    'autoreset_mode="SameStep", and the buffer with autoreset="same_step".'
+                )
             # If all lanes only reset, `info` lacks the keys of a step, and no row is a transition.
             info = self._info = self._info if restarted.all() else info
         elif self._mode == "SAME_STEP" and done.any():
-            if "final_obs" not in info:
-                raise ValueError(
-                    'An episode ended, but info has no "final_obs", as AutoresetMode.SAME_STEP '
-                    "promises. Remove the wrapper that drops it."
-                )
-            next_obs = _copy(after)
-            for lane in np.flatnonzero(done).tolist():
-                _put(next_obs, lane, info["final_obs"][lane])
+            next_obs = with_finals(after, info, done & ~went_on)
+            if (done & went_on).any():
+                self._lease.vouch_for_finals()
             info = _overlay(info, info.get("final_info", {}), done)
         row = self._agent.row(obs, act, next_obs, reward, terminated, truncated, info)
         stored: Segment = _copy(replace(row, final_obs=None) if self._mode == "NEXT_STEP" else row)
@@ -177,6 +196,15 @@ def _reset_mode(env: Any) -> str:
     return name
 
 
+def _check_all_lanes(obs: PyTree, lanes: int) -> None:
+    if shapes := [x.shape for x in jax.tree.leaves(obs) if x.shape[:1] != (lanes,)]:
+        raise ValueError(
+            f"env.reset gave observations of shape {shapes[0]} for {lanes} environments. Row i "
+            "must always be environment i, so an asynchronous batch_size cannot be used: leave "
+            "it out."
+        )
+
+
 def _shapes(row: Segment) -> Shapes:
     return {jax.tree_util.keystr(path)[1:]: x.shape for path, x in jax.tree.leaves_with_path(row)}
 
@@ -184,15 +212,6 @@ def _shapes(row: Segment) -> Shapes:
 def _copy(tree: PyTree) -> PyTree:
     """Environments and policies may reuse their arrays."""
     return jax.tree.map(np.array, tree)
-
-
-def _put(batch: PyTree, lane: int, value: PyTree) -> None:
-    """Writes one lane's observation, whose containers need not be of the batch's types."""
-    if isinstance(batch, np.ndarray):
-        batch[lane] = value
-    else:
-        for key in batch if isinstance(batch, Mapping) else range(len(batch)):
-            _put(batch[key], lane, value[key])
 
 
 def _overlay(info: Mapping[str, Any], final: Mapping[str, Any], done: Mask) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """One lane's functions in many lanes, and new episodes for the lanes that ended."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,28 @@ def in_lanes(
         return narrow(tuple(method(*arguments, *params)), "The environment's result")
 
     return jax.vmap(call)(jax.random.split(key, lanes), *arguments)
+
+
+def new_episodes(env: Any, params: tuple[PyTree, ...], key: jax.Array, count: int) -> PyTree:
+    """The `(obs, state)` of so many resets, `[count, ...]`."""
+
+    def reset(*arguments: PyTree) -> PyTree:
+        result = env.reset(*arguments)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"env.reset must give the pair (obs, state), not {describe_result(result)}. If "
+                "the state holds the observation, as in Brax, wrap the environment: reset gives "
+                "(state.obs, state), and step(key, state, action) gives (state.obs, state, "
+                "reward, terminated, truncated, info)."
+            )
+        return result
+
+    return in_lanes(reset, params, key, count)
+
+
+def describe_result(result: Any) -> str:
+    several = isinstance(result, tuple | list)
+    return f"{len(result)} values" if several else f"one {type(result).__name__}"
 
 
 def hand_out(

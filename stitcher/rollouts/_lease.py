@@ -33,6 +33,11 @@ class BufferLease:
         """Notes that the lanes were replaced, and whether they continue the buffer's episodes."""
         self._continues, self._started, self._broken = continues, False, False
 
+    def vouch_for_finals(self) -> None:
+        """Tells the buffer that an episode really did end where the next begins."""
+        if self.buffer is not None:
+            engine_of(self.buffer).stitcher.settings.check_final_obs = False
+
     @contextlib.contextmanager
     def segment(self) -> Iterator[None]:
         """Surrounds the making and the adding of one segment."""

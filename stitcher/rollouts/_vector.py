@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from stitcher._src.base.checks import check_int
 from stitcher.rollouts._endings import step_lane
-from stitcher.rollouts._lanes import hand_out, in_lanes, own_copy
+from stitcher.rollouts._lanes import hand_out, in_lanes, new_episodes, own_copy
 from stitcher.rollouts._rows import check_lanes
 from stitcher.rollouts._wrapped import refuse_resetting_class, refuse_resetting_info
 from stitcher.segment import PyTree
@@ -98,7 +98,7 @@ class OptimisticResetVecEnvWrapper:
         return _jitted(method, last, *arguments)
 
     def _reset_lanes(self, params: tuple[PyTree, ...], key: jax.Array) -> PyTree:
-        return own_copy(in_lanes(self._env.reset, params, key, self.num_envs))
+        return own_copy(new_episodes(self._env, params, key, self.num_envs))
 
     def _step_lanes(
         self, params: tuple[PyTree, ...], key: jax.Array, state: PyTree, action: PyTree
@@ -111,7 +111,7 @@ class OptimisticResetVecEnvWrapper:
         refuse_resetting_info(info or {})
         terminated, truncated = terminated.astype(bool), truncated.astype(bool)
         done = terminated | truncated
-        pool = in_lanes(self._env.reset, params, reset_key, self.num_resets)
+        pool = new_episodes(self._env, params, reset_key, self.num_resets)
         after, _ = hand_out(pool, jnp.int32(0), done, (final_obs, state))
         ending = {"final_observation": final_obs, "terminated": terminated, "truncated": truncated}
         return *own_copy(after), reward, done, {**(info or {}), **ending}

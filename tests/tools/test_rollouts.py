@@ -1,5 +1,8 @@
 """`Collector`, on an environment whose observations say where they come from, and on gymnax."""
 
+import dataclasses
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,14 +38,21 @@ def check_whole(buffer):
 
 
 class SelfResetting(Counter):
+    name = "final_observation"
+
     def step(self, key, state, action):
         obs, state, reward, terminated, truncated, _ = super().step(key, state, action)
         after = jax.lax.cond(terminated | truncated, self.reset, lambda _: (obs, state), key)
-        return *after, reward, terminated, truncated, {"final_observation": obs}
+        return *after, reward, terminated, truncated, {self.name: obs}
+
+
+class OtherName(SelfResetting):
+    name = "terminal_observation"
 
 
 @pytest.mark.parametrize(
-    ("env", "resets"), [(Counter, None), (Counter, 1), (Counter, 12), (SelfResetting, None)]
+    ("env", "resets"),
+    [(Counter, None), (Counter, 1), (Counter, 12), (SelfResetting, None), (OtherName, None)],
 )
 def test_episodes_are_whole_and_keep_their_final_observation(env, resets):
     buffer = new_buffer(pack={"mask": stitcher.packing.Bits(8)})
@@ -73,7 +83,7 @@ def test_a_recurrent_policy_starts_each_episode_from_its_first_state():
     segment = run(new_collector(buffer, policy, policy_state={"h": first}, record_state=True), 6)
     assert np.array_equal(segment.extras, segment.obs["time"] + np.asarray(first)[None])
     buffer.wait()
-    windows = draw(buffer, window=stitcher.Window(2, start="segment"))
+    windows = draw(buffer, window=stitcher.Window(2, start="segment", across=False))
     assert np.array_equal(windows.state["h"], 100 * windows.index[:, 1] + windows.index[:, 2])
 
 
@@ -168,6 +178,16 @@ def test_no_gap_is_stitched_over():
     assert np.array_equal(batch.next_obs["world"], batch.obs["world"])
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class State:
+    obs: float
+
+
+def giving(reset=(0.0, 0.0), step=None):
+    return SimpleNamespace(reset=lambda key: reset, step=lambda *_: step)
+
+
 class FiveValues(Counter):
     def step(self, *arguments):
         return super().step(*arguments)[:5]
@@ -180,6 +200,10 @@ class FiveValues(Counter):
         ({"resets": 0}, "resets must be"),
         ({"env": "CartPole-v1"}, "env must have reset"),
         ({"env": FiveValues()}, "gave 5 values"),
+        ({"env": giving(reset=State(0.0))}, r"reset must give the pair.*not one State"),
+        ({"env": giving(reset=jnp.zeros(2))}, "reset must give the pair"),
+        ({"env": giving(reset=(0, 0, {}))}, "reset must give the pair.*not 3 values"),
+        ({"env": giving(step=State(0.0))}, "step gave one State"),
         ({"policy": None}, "policy must be a function"),
         ({"policy": lambda *_: 0}, r"action has shape \(\)"),
         ({"policy_state": {"h": np.zeros(7)}}, r"policy_state\['h'\] has shape \(7,\)"),

@@ -46,10 +46,24 @@ class Line(gym.Env):
         return {k: np.float32([v]) for k, v in (values | {"desired_goal": self.goal}).items()}
 
 
+class InPlace(Line):
+    """Writes two of its three keys into the same arrays at every step and reset."""
+
+    def __init__(self):
+        self.arrays = {key: np.zeros(1, np.float32) for key in ("observation", "achieved_goal")}
+
+    def observe(self):
+        obs = super().observe()
+        for key, x in self.arrays.items():
+            x[:] = obs[key]
+        return obs | self.arrays
+
+
 MAKERS = {
     "CartPole": functools.partial(gym.make, "CartPole-v1", max_episode_steps=14),
     "Blackjack": functools.partial(gym.make, "Blackjack-v1", max_episode_steps=2),  # Tuples.
     "Line": Line,
+    "InPlace": InPlace,
 }
 
 
@@ -149,7 +163,7 @@ def test_a_recurrent_policy_that_works_in_place_starts_each_episode_afresh(mode)
 
     buffer, env = new_buffer(mode), SyncVectorEnv([Line] * LANES, autoreset_mode=mode)
     run(buffer, env, policy, policy_state=100 * np.arange(LANES), record_state=True)
-    windows = draw(buffer, window=stitcher.Window(2, start="segment"))
+    windows = draw(buffer, window=stitcher.Window(2, start="segment", across=False))
     assert np.array_equal(windows.state, 100 * windows.index[:, 1] + windows.index[:, 2])
     batch = draw(buffer)
     assert np.array_equal(batch.extras, 100 * batch.index[:, 1] + batch.index[:, 2] + 1)
@@ -227,3 +241,106 @@ def test_a_policy_whose_goal_changes_shape_is_named():
     collector = GymnasiumCollector(None, gym.make_vec("CartPole-v1", 2), policy, key=KEY)
     with pytest.raises(ValueError, match=r"The policy .* goal went from the shape \(2, 1\) to"):
         collector.collect()
+
+
+class Reshaped(gym.vector.VectorWrapper):
+    """Gives `info["final_obs"]` in another form."""
+
+    def __init__(self, make, reshape):
+        super().__init__(SyncVectorEnv([make] * LANES, autoreset_mode=AutoresetMode.SAME_STEP))
+        self.reshape = reshape
+
+    def step(self, action):
+        *result, info = self.env.step(action)
+        if "final_obs" in info:
+            info["final_obs"] = self.reshape(info["final_obs"])
+        return *result, info
+
+
+def as_batch(finals):
+    """As Isaac Lab gives them. The lanes that go on hold nonsense."""
+    other = jax.tree.map(lambda x: x * 0 + 77, next(x for x in finals if x is not None))
+    return jax.tree.map(lambda *x: np.stack(x), *(other if x is None else x for x in finals))
+
+
+@pytest.mark.parametrize("reshape", [as_batch, list])
+@pytest.mark.parametrize("name", MAKERS)
+def test_final_observations_may_be_a_batch_or_a_list(name, reshape):
+    env = Reshaped(MAKERS[name], reshape)
+    run(buffer := new_buffer(AutoresetMode.SAME_STEP), env)
+    check_against_plain_loop(buffer, MAKERS[name], env.unwrapped.np_random_seed)
+    assert all(isinstance(single, gym.Env) for single in env.unwrapped.envs)
+
+
+@pytest.mark.parametrize(
+    "reshape",
+    [
+        lambda finals: None,
+        lambda finals: [None] * LANES,
+        lambda finals: [x for x in finals if x is not None],
+        lambda finals: {"policy": as_batch(finals)},
+    ],
+)
+def test_final_observations_that_do_not_say_their_lane_are_refused(reshape):
+    with pytest.raises(ValueError, match='info has no "final_obs" for it'):
+        run(new_buffer(AutoresetMode.SAME_STEP), Reshaped(MAKERS["CartPole"], reshape))
+
+
+@each_mode
+@pytest.mark.parametrize("shares", ["the buffer", "the environment", "both"])
+def test_a_second_collector_never_joins_two_episodes(mode, shares):
+    buffer, env = new_buffer(mode), SyncVectorEnv([Line] * LANES, autoreset_mode=mode)
+    first, rng = GymnasiumCollector(buffer, env, chance, key=KEY, steps=3), generator()
+    for key in jax.random.split(KEY, 6):
+        first.collect(rng)
+        GymnasiumCollector(
+            None if shares == "the environment" else buffer,
+            SyncVectorEnv([Line] * LANES, autoreset_mode=mode) if shares == "the buffer" else env,
+            chance,
+            key=key,
+            steps=2,
+        ).collect(rng)
+        if shares == "the buffer":
+            first.reset(key)
+    buffer.truncate()
+    for episode in buffer.episodes:
+        assert episode.obs["observation"][:, 0].tolist() == list(range(episode.length))
+    batch = draw(buffer)
+    steps = batch.next_obs["observation"] - batch.obs["observation"]
+    assert (steps[batch.has_next] == 1).all()
+
+
+def breakout(mode, lanes=2, **options):
+    vector = pytest.importorskip("ale_py.vector_env")
+    small = {"img_height": 42, "img_width": 42, "num_threads": 1}
+    return vector.AtariVectorEnv("breakout", lanes, autoreset_mode=mode, **small | options)
+
+
+def fire(params, obs, state, key):
+    return np.ones(len(obs), int)
+
+
+@pytest.mark.parametrize(
+    ("mode", "option"),
+    [
+        (AutoresetMode.SAME_STEP, "life_loss_info"),
+        (AutoresetMode.SAME_STEP, "episodic_life"),
+        (AutoresetMode.NEXT_STEP, "episodic_life"),
+    ],
+)
+def test_in_atari_a_lost_life_ends_with_the_frames_that_follow(mode, option):
+    env, buffer = breakout(mode, 5, **{option: True}), new_buffer(mode)
+    run(buffer, env, fire, steps=16)
+    assert len(buffer.episodes) >= 30  # More than the five lives of a game in each lane.
+    for episode in buffer.episodes:
+        stacks = np.concatenate([episode.obs[:], episode.final_obs[None]])
+        assert np.array_equal(stacks[1:, :-1], stacks[:-1, 1:])
+        assert episode.terminated
+
+
+def test_atari_that_would_lose_steps_or_swap_lanes_is_refused():
+    mode = AutoresetMode.NEXT_STEP
+    with pytest.raises(ValueError, match=r'life_loss_info=True.*autoreset_mode="SameStep"'):
+        run(new_buffer(mode), breakout(mode, life_loss_info=True), fire)
+    with pytest.raises(ValueError, match="an asynchronous batch_size cannot be used"):
+        run(new_buffer(mode), breakout(mode, 4, batch_size=2), fire)

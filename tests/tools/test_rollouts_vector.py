@@ -203,6 +203,15 @@ class NoAutoResetWrapper(Log):
     pass
 
 
+class SixValues(Log):
+    def step(self, *arguments):
+        *result, done, info = self._env.step(*arguments)
+        return *result, done, False, info
+
+    def reset(self, key):
+        return self._env.reset(key)
+
+
 def trace_vector(env):
     env = Vector(env, LANES, 2)
     jax.eval_shape(lambda: env.step(KEY, env.reset(KEY)[1], jnp.zeros(LANES, int)))
@@ -222,6 +231,7 @@ def limited(env):
     ("env", "message"),
     [
         (Cut(AutoResetWrapper(Game())), "AutoResetWrapper resets itself"),
+        (SixValues(AutoResetWrapper(Game())), "AutoResetWrapper resets itself"),
         (Plain(lambda *_: {"final_observation": 0}), 'its info has "final_observation"'),
         (limited(Plain()), r"params.max_timesteps, but a timeout cannot be told"),
         (Vector(Game(), LANES, 1), "OptimisticResetVecEnvWrapper"),
