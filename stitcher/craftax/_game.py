@@ -156,9 +156,11 @@ def partly(kind: Any, **values: PyTree) -> PyTree:
 
 @contextlib.contextmanager
 def _defaults() -> Iterator[None]:
-    """JAX's default promotion and 32-bit numbers, which Craftax relies on."""
-    narrow = (
-        jax.enable_x64(False) if jax.config.read("jax_enable_x64") else contextlib.nullcontext()
-    )
-    with narrow, jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    """JAX's default promotion, 32-bit numbers and random bits. A scene's pixels depend on them."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.threefry_partitionable(True),
+    ):
         yield

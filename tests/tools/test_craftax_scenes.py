@@ -26,6 +26,7 @@ from stitcher.rollouts import Collector
 pytestmark = [pytest.mark.optimized, pytest.mark.timeout(2400)]
 CLASSIC, FULL = "Craftax-Classic-Pixels-v1", "Craftax-Pixels-v1"
 BATCH = 16  # All batches are padded to this size, so that each program is compiled once.
+THREEFRY = "threefry2x32"
 HOME = (20, 23)
 DIRECTIONS = [(0, -1), (0, 1), (-1, 0), (1, 0)]
 VITALS = ["player_health", "player_food", "player_drink", "player_energy"]
@@ -390,6 +391,20 @@ def test_render_reads_the_scene_alone(game):
     jaxpr = jax.make_jaxpr(game.env.render)(obs).jaxpr
     read = {id(x) for equation in jaxpr.eqns for x in equation.invars}
     assert [k for k, x in zip(sorted(obs), jaxpr.invars, strict=True) if id(x) in read] == ["scene"]
+
+
+def test_the_noise_of_a_night_is_the_same_under_any_random_settings(game):
+    night = game.state(light_level=0.1)
+    obs = game.observe([night] * BATCH)  # By Craftax itself, under JAX's defaults.
+    with (
+        jax.threefry_partitionable(False),
+        jax.default_prng_impl("rbg"),
+        jax.default_matmul_precision("bfloat16"),
+    ):
+        assert_same_bits(jax.jit(game.env.render)({"scene": obs["scene"]}), obs["pixels"])
+        night = night.replace(state_rng=jax.random.wrap_key_data(night.state_rng, impl=THREEFRY))
+        seen = jax.jit(game.env._obs)(None, night)
+    assert_same_bits(seen["pixels"], obs["pixels"][0])
 
 
 def test_render_is_a_function_of_the_module(game):
