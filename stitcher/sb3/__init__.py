@@ -54,8 +54,10 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         n_steps: The rewards to sum in each row, all under the goal that it is drawn with.
         gamma: The model's discount. Needed if `n_steps > 1`.
         pack: As for `EpisodeBuffer`: `"auto"`, or a dict of packings by key of the observation.
-        unfinished: As for `EpisodeBuffer`: whether to draw from running episodes too.
+        unfinished: Whether to draw from running episodes too. By default it does with
+            `n_sampled_goal=0`, or once episodes outlive the buffer.
         max_bytes: As for `EpisodeBuffer`.
+        check_final_obs: As for `EpisodeBuffer`: `False` if episodes end where the next begins.
 
     As in SB3, `her_ratio` and `goal_selection_strategy` may be set at any time.
 
@@ -82,8 +84,9 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         n_steps: int = 1,
         gamma: float | None = None,
         pack: PyTree = None,
-        unfinished: bool = False,
+        unfinished: bool | None = None,
         max_bytes: int | None = None,
+        check_final_obs: bool = True,
     ) -> None:
         self._check_hooks()
         keys = observation_space.keys() if isinstance(observation_space, spaces.Dict) else ()
@@ -111,9 +114,10 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         self.goal_selection_strategy = GoalSelectionStrategy[strategy.upper()]
         self.n_sampled_goal: Any = n_sampled_goal  # SB3 declares an int, and takes any number.
         self.her_ratio = 1 - 1 / (self.n_sampled_goal + 1)
-        seed = int(np.random.randint(2**31))  # SB3 seeds NumPy with the model's seed.
-        self._options: dict[str, Any] = {"pack": pack, "max_bytes": max_bytes, "seed": seed}
-        self.unfinished = unfinished
+        self._options = dict[str, Any](
+            pack=pack, max_bytes=max_bytes, check_final_obs=check_final_obs
+        )
+        self.unfinished = True if unfinished is None and n_sampled_goal == 0 else unfinished
         self._rewards = Rewards(env, n_envs)
         self.reset()
 
@@ -139,11 +143,12 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         """Empties the buffer."""
         BaseBuffer.reset(self)
         self._rewards.infos, self._time = {}, 0
+        self._options = self._options | {"seed": _new_seed()}
         self._buffer = self._make_buffer()
         self._rows: list[Segment] = []  # Steps `[B, ...]` that the buffer has yet to get.
         self._last: Segment | None = None  # The newest step, while any episode is running.
         self._ends_since_cut = math.inf
-        self._stale = False  # Whether steps that can be drawn may not be stitched yet.
+        self._stale = True  # Whether steps that can be drawn may not be stitched yet.
 
     def add(  # type: ignore[override, unused-ignore]
         self,
@@ -181,7 +186,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         self._ends_since_cut += bool(done.any())
         self._gather(row, infos)
         self._last = None if done.all() else row
-        self._stale |= bool(done.any() or self.unfinished)
+        self._stale |= bool(done.any())
         self.pos: int = (self.pos + 1) % self.buffer_size
         self.full |= self.pos == 0
 
@@ -195,7 +200,8 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         """
         self._check_hooks()
         self._follow_settings()
-        buffer, self._stale = self.buffer if self._stale else self._buffer, False
+        stale = self._stale or (self._rows and engine_of(self._buffer).sampler.unfinished)
+        buffer = self.buffer if stale else self._buffer
         try:
             with on_the_host():
                 batch = buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps)
@@ -206,6 +212,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
                 "longer than an episode in every environment, or add unfinished=True to "
                 "replay_buffer_kwargs."
             ) from error
+        self._stale = False
 
         def observations(obs: PyTree) -> dict[str, torch.Tensor]:
             # As in SB3, a row that is not relabeled keeps the goal that its next state had.
@@ -249,6 +256,8 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         self.__dict__.update(state)
         self._rewards = Rewards(None, self.n_envs)
         self._rewards.infos = state["_rewards"]
+        if not _is_from_current_seed(self._options["seed"]):
+            self._options = self._options | {"seed": _new_seed()}
         self._buffer = pickling.thaw(state["_buffer"], self._make_buffer)
 
     def _check_hooks(self) -> None:
@@ -345,6 +354,21 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         self._hand_over()
         self._buffer.truncate()
         self._last = None
+
+
+def _new_seed(source: Any = np.random) -> int:
+    """SB3 seeds NumPy with the model's seed, just before it makes the buffer."""
+    return int(source.randint(2**31))
+
+
+def _is_from_current_seed(seed: int) -> bool:
+    """Whether a buffer is that of a model with the `seed=` in force, and so goes on as it would.
+
+    SB3 gives PyTorch that seed too, and only PyTorch can tell it. Any other buffer that is loaded
+    or copied takes a new seed, so that runs which start from one file do not draw alike.
+    """
+    current = torch.initial_seed()
+    return current < 2**32 and seed == _new_seed(np.random.RandomState(current))
 
 
 def _strategy_name(strategy: GoalSelectionStrategy | str) -> Any:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.experimental
 import numpy as np
 
 from stitcher._src.base.arrays import HostArray, PyTree
@@ -64,6 +63,5 @@ def jumps(last: Segment, row: Segment) -> dict[str, float]:
 @contextlib.contextmanager
 def on_the_host() -> Iterator[None]:
     """Keeps JAX off the GPU, whose memory is PyTorch's, and keeps 64-bit values whole."""
-    module: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # As in JAX 0.7.
-    with jax.default_device(jax.devices("cpu")[0]), module.enable_x64(True):
+    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
         yield

@@ -1,5 +1,6 @@
 """The buffer for Stable-Baselines3, beside SB3's own and inside its algorithms."""
 
+import copy
 import gc
 import pickle
 import threading
@@ -74,25 +75,24 @@ def counters(lanes=3):
 
 
 def model_of(kind, env, *, algorithm="TD3", size=10_000, train=None, **options):
-    settings = {"learning_starts": 10**9, "policy_kwargs": {"net_arch": [8]}} | (train or {})
+    settings = {"learning_starts": 10**9, "policy_kwargs": {"net_arch": [8]}, "seed": 0}
     return getattr(sb3, algorithm)(
         "MultiInputPolicy",
         env,
         buffer_size=size,
         replay_buffer_class=kind,
         replay_buffer_kwargs=options,
-        seed=0,
         device="cpu",
-        **settings,
+        **settings | (train or {}),
     )
 
 
-def collector(kind, env=None, **options):
+def collector(kind, env=None, *, seed=0, **options):
     """A model that only collects. Its networks never see the observations, which are huge."""
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
     blind = {"features_extractor_class": lambda space: BaseFeaturesExtractor(space, 1)}
-    train = {"policy_kwargs": blind | {"net_arch": []}}
+    train = {"policy_kwargs": blind | {"net_arch": []}, "seed": seed}
     return model_of(kind, env or counters(), train=train, **options)
 
 
@@ -253,6 +253,95 @@ def test_a_loaded_buffer_goes_on_with_the_same_batches_and_needs_an_environment(
     loaded.set_env(model.env)
     a, b = (tensors(buffer.sample(100)) for buffer in (model.replay_buffer, loaded))
     assert all(torch.equal(a[name], b[name]) for name in a)
+
+
+def draws(buffer):
+    return tuple(buffer.sample(50).observations["achieved_goal"].flatten().tolist())
+
+
+def test_only_runs_with_one_seed_draw_alike_also_from_one_file(tmp_path):
+    def run(seed, file=None):
+        model = collector(HindsightReplayBuffer, seed=seed).learn(45)
+        if file:
+            model.load_replay_buffer(tmp_path / file, truncate_last_traj=False)
+        return draws(model.replay_buffer)
+
+    for seed in (0, None):
+        collector(HindsightReplayBuffer, seed=seed).learn(45).save_replay_buffer(
+            tmp_path / f"{seed}"
+        )
+    for file in (None, "0", "None"):
+        assert run(1, file) == run(1, file)
+        assert len({run(seed, file) for seed in (0, 1, 2, None, None)}) == 5
+
+
+def test_without_a_seed_copies_and_an_emptied_buffer_draw_anew():
+    model = collector(HindsightReplayBuffer, seed=None).learn(45)
+    buffers = [model.replay_buffer, *(copy.deepcopy(model.replay_buffer) for _ in range(2))]
+    for buffer in buffers[1:]:
+        buffer.set_env(model.env)
+    assert len(seen := set(map(draws, buffers))) == 3
+    model.replay_buffer.reset()
+    model.set_env(counters())
+    assert draws(model.learn(45).replay_buffer) not in seen
+
+
+@pytest.mark.parametrize("limit", [{"size": 60}, {"max_bytes": 20_000}], ids=str)
+def test_a_full_buffer_is_loaded_with_all_its_steps(tmp_path, limit):
+    model = collector(HindsightReplayBuffer, **limit).learn(3000)
+    held = model.replay_buffer.buffer.stats().steps
+    assert held < 3000
+    model.save_replay_buffer(tmp_path / "buffer")
+    smaller = collector(HindsightReplayBuffer, size=6)
+    smaller.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
+    assert smaller.replay_buffer.buffer.stats().steps == held
+    assert transitions(smaller, 200)
+
+
+def test_saving_and_loading_need_no_fcntl(tmp_path):
+    code = """
+import stable_baselines3, like_windows
+from fixtures.released_pickles import sb3_model
+sb3_model(learning_starts=10**9).learn(52).save_replay_buffer("buffer")
+model = sb3_model()
+model.load_replay_buffer("buffer", truncate_last_traj=False)
+print(model.replay_buffer.buffer.stats().steps, len(model.replay_buffer.sample(5).rewards))
+"""
+    assert run_python(code, cwd=tmp_path) == "52 5\n"
+
+
+def add_walk(buffer, steps, *, length=None):
+    """One environment whose state is the time. An episode ends at every `length` steps."""
+
+    def obs(x):
+        return {"observation": np.zeros(1, int), "achieved_goal": [[x]], "desired_goal": [[0]]}
+
+    for t in range(steps):
+        done = bool(length) and (t + 1) % length == 0
+        buffer.add(obs(t), obs(t + 1), np.zeros(2), [0], [done], [{}])
+
+
+@pytest.mark.parametrize("options", [{"size": 16}, {"n_sampled_goal": 0}], ids=str)
+def test_running_episodes_are_drawn_if_they_outlive_the_buffer_or_are_not_relabeled(options):
+    buffer = collector(HindsightReplayBuffer, counters(1), **options).replay_buffer
+    add_walk(buffer, 40)
+    assert buffer.sample(2000).observations["achieved_goal"].max() >= 38
+    buffer = collector(
+        HindsightReplayBuffer, counters(1), unfinished=False, **options
+    ).replay_buffer
+    add_walk(buffer, 40)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(NotReady):
+        buffer.sample(1)
+
+
+def test_terminal_observations_that_are_resets_are_refused_unless_they_are_meant():
+    buffer = collector(HindsightReplayBuffer, counters(1)).replay_buffer
+    add_walk(buffer, 60, length=3)
+    with pytest.raises(ValueError, match="check_final_obs=False"):
+        buffer.sample(1)
+    model = collector(HindsightReplayBuffer, counters(1), check_final_obs=False)
+    add_walk(model.replay_buffer, 60, length=3)
+    assert {row[:2] for row in transitions(model)} == {(t, t + 1) for t in range(60)}
 
 
 def test_old_steps_go_with_their_infos():
