@@ -79,7 +79,7 @@ class Game(abc.ABC):
     def _observe(self, state: PyTree) -> dict[str, jax.Array]:
         # The barriers keep XLA from merging the renderer with a step. Merged, it rounds the last
         # bit otherwise in 14% of Classic's frames on JAX 0.12. The pixels come from the state, not
-        # from the scene, so that a buffer's spot checks notice a scene that lacks something.
+        # from the scene, so that a buffer's checks notice a scene that lacks something.
         with _defaults():
             state = jax.lax.optimization_barrier(state)
             pixels = jax.lax.optimization_barrier(self.env.get_obs(state))

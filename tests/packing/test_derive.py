@@ -92,14 +92,14 @@ def test_batches_are_those_of_a_buffer_that_stores_the_leaf(goals, form):
     data, pack = list(segments(**fields)), {"place": Patched(Raw(), 1)}
     ours = filled(*data, relabel=relabel, derive=DERIVE, pack=pack)
     stored = filled(*data, relabel=relabel)
-    assert_same_bits(ours.sample((4, 8), **form), stored.sample((4, 8), **form))
-    waiting = ours.sample(32, unpack=False, **form)
-    assert_same_bits(jax.jit(ours.unpack)(waiting), stored.sample(32, **form))
+    assert_same_bits(*(x.sample((4, 8), gamma=0.9, **form) for x in (ours, stored)))
+    waiting = ours.sample(32, gamma=0.9, unpack=False, **form)
+    assert_same_bits(jax.jit(ours.unpack)(waiting), stored.sample(32, gamma=0.9, **form))
     if goals in ("none", "whole"):
         assert sum(x.nbytes for x in jax.tree.leaves(waiting)) < 32 * 2000
     if goals in ("own", "key"):
         pools = (x.refill(x.pool(64, **form), 16) for x in (ours, stored))
-        assert_same_bits(*(pool.sample(jax.random.key(0), 32) for pool in pools))
+        assert_same_bits(*(pool.sample(jax.random.key(0), 32, gamma=0.9) for pool in pools))
 
 
 def test_a_goal_that_only_looks_like_the_stored_keys_gains_none(tmp_path):
@@ -205,7 +205,7 @@ def test_a_function_that_disagrees_late_in_the_run_is_an_error(add):
         assert buffer.stats().steps == 32 * LANES
 
 
-def test_every_lane_is_checked_in_time_and_rounding_is_no_error():
+def test_every_lane_is_checked_and_rounding_is_no_error():
     (segment,) = segments(0, 8)
     pixels = segment.obs["pixels"]
     rounded = replace(segment, obs=segment.obs | {"pixels": np.nextafter(pixels, 2)})
@@ -214,7 +214,7 @@ def test_every_lane_is_checked_in_time_and_rounding_is_no_error():
         wrong = pixels.copy()
         wrong[5, lane] = 0
         with pytest.raises(stitcher.DeriveError, match=f"step 5, lane {lane}"):
-            filled(*[replace(segment, obs=segment.obs | {"pixels": wrong})] * 30, derive=DERIVE)
+            filled(replace(segment, obs=segment.obs | {"pixels": wrong}), derive=DERIVE)
 
 
 @pytest.mark.parametrize(
@@ -293,15 +293,17 @@ def test_a_sampler_tries_a_new_goal_set_on_an_old_run(unfinished, tmp_path):
 
     old = list(segments(carry=False))
     new = [replace(x, obs=with_mask(x.obs), final_obs=with_mask(x.final_obs)) for x in old]
+    new = [replace(x, reward=0 * x.reward) for x in new]  # No row reaches its own goal.
     filled(*old, path=tmp_path / "old").close()
     filled(*new, path=tmp_path / "new").close()
     options = {
         "relabel": stitcher.GoalSet("mask", desired="wish", rarity=1),
         "unfinished": unfinished,
+        "seed": 0,
     }
     ours = stitcher.Sampler(tmp_path / "old", derive={"mask": mask, "wish": no_goal}, **options)
     stored = stitcher.Sampler(tmp_path / "new", **options)
-    for form in ({}, {"n_step": 2}):
+    for form in ({}, {"n_step": 2, "gamma": 0.9}):
         batch = ours.sample(128, **form)
         assert_same_bits(batch, stored.sample(128, **form))
     assert 0.3 < batch.relabeled.mean() < 1
@@ -322,7 +324,7 @@ def test_a_buffer_relabels_by_a_derived_mask_but_not_in_jit():
 
 def test_a_sampler_pickles_with_its_functions(tmp_path):
     filled(*segments(), derive=DERIVE, path=tmp_path).close()
-    sampler = stitcher.Sampler(tmp_path, derive=DERIVE)
+    sampler = stitcher.Sampler(tmp_path, derive=DERIVE, seed=0)
     copy = pickle.loads(pickle.dumps(sampler))
     assert_same_bits(copy.sample(8), sampler.sample(8))
     batch = sampler.pool(32, like=next(segments())).sample(jax.random.key(0), 8)

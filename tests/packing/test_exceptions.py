@@ -193,7 +193,7 @@ def test_goals_windows_stacks_and_passes_keep_their_exceptions():
     ours, plain = (
         filled(*segments, pack=pack, relabel=stitcher.Hindsight(same)) for pack in ("auto", None)
     )
-    for options in ({}, {"n_step": 3, "stack": 2}, {"window": 4}):
+    for options in ({}, {"n_step": 3, "gamma": 0.9, "stack": 2}, {"window": 4}):
         assert_same_bits(ours.sample(64, **options), plain.sample(64, **options))
     assert_same_bits(*(list(x.passes(48, newest=96)) for x in (ours, plain)))
 

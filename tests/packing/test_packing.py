@@ -150,7 +150,7 @@ def test_a_misfit_stops_the_buffer_until_truncate(prepare, field, tmp_path):
         assert (error.segment, error.leaf, error.column, error.value) == (1, field, 20, 0.25)
         assert (error.step, error.lane) == (4, 1)
     assert len(stitcher.open(tmp_path)) == 1
-    assert set(draw(buffer).action) == {0, 1, 2}
+    assert set(draw(buffer).action) == {0, 1, 2, 3}
 
     buffer.truncate()
     buffer.add(segment(15))
@@ -166,7 +166,7 @@ def test_a_misfit_is_never_dropped_in_silence(tmp_path):
     bad.obs[0, 0, 0] = 3
     buffer = filled(segment(), pack=PACKING)
     buffer.add(bad)
-    with pytest.warns(UserWarning, match="dropped"):
+    with pytest.raises(stitcher.PackingError, match="dropped"):
         buffer.truncate()
     buffer.add(bad)
     buffer.save(tmp_path)

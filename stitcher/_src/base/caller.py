@@ -14,6 +14,11 @@ _EAGER_TRACES = frozenset({"EvalTrace", "JVPTrace", "LinearizeTrace"})
 _core: Any = jax.extend.core if hasattr(jax.extend.core, "find_top_trace") else jax.core  # JAX 0.7
 
 
+def is_tracing() -> bool:
+    """Whether any of JAX's transformations is under way."""
+    return type(_core.find_top_trace(())).__name__ != "EvalTrace"
+
+
 def refuse_tracing(call: str) -> None:
     """Raises a `ValueError` under `jit`, `scan`, `vmap` and the like, whatever the arguments."""
     trace = _core.find_top_trace(())

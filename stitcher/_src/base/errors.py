@@ -90,6 +90,5 @@ class DeriveError(PackingError):
 
     def _cause_and_fix(self) -> tuple[str, str]:
         return "its function in `derive` does not give", (
-            "Store all that the function needs and correct it, or store the leaf itself. Only some "
-            "rows are checked, so earlier ones may disagree too."
+            "Store all that the function needs and correct it, or store the leaf itself."
         )

@@ -16,7 +16,7 @@ from stitcher._src.index.locations import in_steps
 from stitcher._src.index.schema import DerivedLeaf, Field, Leaf, Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.derived import Derive, Recipe, name_of
-from stitcher._src.packing.digest import differ, digest
+from stitcher._src.packing.digest import differ
 from stitcher_storage import DamagedStore, Evicted
 
 
@@ -70,11 +70,17 @@ def check_unchanged(snapshot: Snapshot, stored: Schema) -> None:
         if not (probes and leaf.recipe and leaf.name in recorded):
             continue
         time, lane, *words = np.array(probes).T
+        theirs, wrong = np.stack(words, axis=-1).astype(np.uint32), np.ones(len(time), bool)
         with contextlib.suppress(DamagedStore, Evicted):  # Reading those rows will say so.
-            rows = leaf.to_numpy(read_any_leaf(snapshot, leaf, in_steps(time, lane)))
-            theirs = np.stack(words, axis=-1).astype(np.uint32)
-            if len(wrong := np.flatnonzero(differ(np.asarray(digest(rows)), theirs, rows.dtype))):
-                at = f"step {time[wrong[0]]} of lane {lane[wrong[0]]}"
+            # Stores of earlier releases have digests in their device's default precision.
+            for recipe in (leaf.recipe, replace(leaf.recipe, exact=False)):
+                if wrong.any():
+                    rows = read_any_leaf(
+                        snapshot, replace(leaf, recipe=recipe), in_steps(time, lane)
+                    )
+                    wrong &= differ(leaf.to_numpy(rows), theirs, recipe)
+            if wrong.any():
+                at = f"step {time[wrong][0]} of lane {lane[wrong][0]}"
                 raise _changed(recorded[leaf.name], f"it gives other values for {at}")
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from stitcher._src.base.arrays import Array, HostArray, PyTree
+from stitcher._src.base.caller import is_tracing
 from stitcher._src.base.dtypes import is_prng_key
 
 
@@ -64,9 +65,14 @@ def split_axes(sharding: NamedSharding | None) -> tuple[str, ...]:
 @contextlib.contextmanager
 def no_mesh() -> Iterator[None]:
     """Lifts the user's `jax.set_mesh`, which would bind our own programs to its devices."""
-    is_set = not jax.sharding.get_abstract_mesh().empty
-    with jax.set_mesh(None) if is_set else contextlib.nullcontext():
+    if jax.sharding.get_abstract_mesh().empty:
         yield
+    elif is_tracing():  # There, `jax.set_mesh` raises.
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            yield
+    else:
+        with jax.set_mesh(None):
+            yield
 
 
 @no_mesh()

@@ -1,7 +1,8 @@
 """A leaf that is computed from the stored ones, and the pytree node that stands for it."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self, TypeAlias
@@ -18,6 +19,9 @@ from stitcher._src.packing.packed import Deferred, Value, row_by_row, unpack_tre
 Function: TypeAlias = Callable[[PyTree], Array]
 Derive: TypeAlias = Mapping[Key, Function | None]
 
+# Of a row's largest value: four steps of the 10 bits to which a GPU rounds the factors of a matmul.
+TF32_ROUNDING = 2**-8
+
 _TRACED_ROWS = 7  # Unlikely to be the size of any other axis.
 
 
@@ -29,6 +33,10 @@ class Recipe:
         inputs: The keys, and the shape and dtype of one row, of each stored leaf.
         used: The positions of those leaves that the function reads. They are its *sources*.
         shape, dtype: Of one row of the result.
+        has_matmul: Whether it has a matmul or a convolution of floats that a device may round
+            coarsely, as a GPU does by default.
+        sets_precision: Whether it asks for such rounding itself, which `exact` cannot undo.
+        exact: Whether the others are computed in full precision, and so alike on every device.
     """
 
     function: Function = field(hash=False)
@@ -37,6 +45,9 @@ class Recipe:
     used: tuple[int, ...]
     shape: tuple[int, ...]
     dtype: DType
+    has_matmul: bool = False
+    sets_precision: bool = False
+    exact: bool = True
 
     @classmethod
     def trace(cls, key: Key, function: Function, stored: PyTree, leading: int) -> Self:
@@ -49,7 +60,8 @@ class Recipe:
         batch = [jax.ShapeDtypeStruct((_TRACED_ROWS, *shape), dtype) for _, shape, dtype in inputs]
         try:
             trace = jax.make_jaxpr(lambda xs: function(structure.unflatten(xs)), return_shape=True)
-            program, result = trace(batch)
+            with jax.default_matmul_precision(None):
+                program, result = trace(batch)
         except Exception as error:
             found = ", ".join(f"obs{path}" for _, path in trees.paths(stored))
             raise ValueError(
@@ -68,7 +80,9 @@ class Recipe:
         jaxpr = program.jaxpr
         read = {id(x) for step in jaxpr.eqns for x in step.invars} | set(map(id, jaxpr.outvars))
         used = tuple(i for i, x in enumerate(jaxpr.invars) if id(x) in read)
-        return cls(function, structure, inputs, used, result.shape[1:], result.dtype)
+        coarse = [x for x in _precisions(jaxpr) if x != (jax.lax.Precision.HIGHEST,) * 2]
+        matmuls = bool(coarse), any(x is not None for x in coarse)
+        return cls(function, structure, inputs, used, result.shape[1:], result.dtype, *matmuls)
 
     def __call__(self, sources: Sequence[Value], lead: tuple[int, ...]) -> jax.Array:
         """The leaf `[*lead, ...]`, from sources with those leading axes. It is pure."""
@@ -77,8 +91,20 @@ class Recipe:
             given[i].reshape(rows, *shape) if i in given else jnp.zeros((rows, *shape), dtype)
             for i, (_, shape, dtype) in enumerate(self.inputs)
         ]
-        result = jnp.asarray(self.function(self.structure.unflatten(batch)), self.dtype)
+        exact = self.exact and self.has_matmul
+        with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
+            result = jnp.asarray(self.function(self.structure.unflatten(batch)), self.dtype)
         return result.reshape(*lead, *self.shape)
+
+
+def _precisions(jaxpr: Any) -> Iterator[object]:
+    """What each matmul and convolution of floats asks for, in inner programs too."""
+    for step in jaxpr.eqns:
+        if "precision" in step.params and jnp.issubdtype(step.outvars[0].aval.dtype, jnp.inexact):
+            yield step.params["precision"]
+        for inner in jax.tree.leaves(list(step.params.values())):
+            if hasattr(inner, "eqns"):
+                yield from _precisions(inner)
 
 
 @jax.tree_util.register_dataclass

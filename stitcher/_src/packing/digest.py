@@ -1,20 +1,23 @@
 """A few numbers for each row of a derived leaf, by which a store notices a changed function.
 
-Floats are summed with random signs, so that another device's rounding is no change.
+Floats are summed with random signs, so that another device's rounding is no change. Their first
+word is the row's largest size. It is negated if the function has matmuls, all in full precision.
+Without that mark, as in stores of earlier releases, they may have been rounded to TF32.
 """
 
 import jax.numpy as jnp
 import numpy as np
 
-from stitcher._src.base.arrays import Array, DType, HostArray, Mask, namespace
+from stitcher._src.base.arrays import Array, HostArray, Mask, namespace
+from stitcher._src.packing.derived import TF32_ROUNDING, Recipe
 
 WORDS = 4
 
 _ROUNDING = 1e-4  # Of a row's length as a vector. Summing 40,000 float32 can be off by 1e-5 of it.
 
 
-def digest(rows: Array) -> Array:
-    """`uint32[N, WORDS]` for rows `[N, ...]`."""
+def digest(rows: Array, recipe: Recipe) -> Array:
+    """`uint32[N, WORDS]` for rows `[N, ...]` that the recipe gave."""
     xp, rows = namespace(rows), rows.reshape(len(rows), -1)
     hashes = xp.arange(1, WORDS * rows.shape[1] + 1, dtype=np.uint32).reshape(1, WORDS, -1)
     for factor in np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35], np.uint32):
@@ -28,14 +31,19 @@ def digest(rows: Array) -> Array:
     rows = rows / largest
     length = xp.sqrt((rows * rows).sum(axis=-1, keepdims=True))
     sums = xp.where(hashes[:, 2:] >> np.uint32(31) != 0, rows[:, None], -rows[:, None]).sum(axis=-1)
-    return xp.concatenate([largest, length, sums], axis=-1).view(np.uint32)
+    mark = -1 if recipe.has_matmul and not recipe.sets_precision else 1
+    return xp.concatenate([mark * largest, length, sums], axis=-1).view(np.uint32)
 
 
-def differ(ours: HostArray, theirs: HostArray, dtype: DType) -> Mask:
-    """`[N]`: whether the digests of rows of `dtype` differ by more than rounding."""
-    if not jnp.issubdtype(dtype, jnp.floating):
+def differ(rows: HostArray, theirs: HostArray, recipe: Recipe) -> Mask:
+    """`[N]`: whether rows that the recipe gave differ from some digests by more than rounding."""
+    ours = np.asarray(digest(rows, recipe))
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
         return np.asarray((ours != theirs).any(axis=-1))
     a, b = (x.view(np.float32).astype(np.float64) for x in (ours, theirs))
+    may_be_tf32 = recipe.has_matmul & (b[:, :1] > 0)
+    a[:, 0], b[:, 0] = abs(a[:, 0]), abs(b[:, 0])
     scale = np.concatenate([a[:, :1], a[:, 1:2].repeat(WORDS - 1, axis=1)], axis=1)
-    rounding = max(_ROUNDING, 4 * float(jnp.finfo(dtype).eps))
+    rounding = np.where(may_be_tf32, TF32_ROUNDING, _ROUNDING)
+    rounding = np.maximum(rounding, 4 * float(jnp.finfo(rows.dtype).eps))
     return np.asarray((abs(a - b) > rounding * scale).any(axis=-1))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from stitcher._src.base.arrays import HostArray, Ints, Mask
+from stitcher._src.base.arrays import Array, HostArray, Ints, Mask
 from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.errors import DeriveError, PackingError
 from stitcher._src.index.boundaries import RUNNING
@@ -17,8 +17,8 @@ from stitcher._src.index.patches import Exceptions
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.packing.packed import Packed, Value, is_packed, pack, pack_on_device
 from stitcher._src.packing.patched import Patched
-from stitcher._src.write import patching, spot_checks
-from stitcher._src.write.spot_checks import Checked
+from stitcher._src.write import derive_checks, patching
+from stitcher._src.write.derive_checks import Checked
 from stitcher._src.write.transfer import PendingSegment, ending_rows, endings_of
 from stitcher._src.write.validate import SegmentArrays
 
@@ -32,7 +32,7 @@ class HostSegment(NamedTuple):
         finals: The rows of `final_obs` that end an episode, by time and then by lane.
         endings: `[T, B]`: `RUNNING`, `TERMINATED` or `TRUNCATED`.
         exceptions: Those of each `Patched` leaf, by the name of its array of steps or of finals.
-        probes: `[N, 6]` for each derived leaf: the step, lane and digest of the rows it computed.
+        probes: `[N, 6]` for each derived leaf: the step, lane and digest of a few rows.
     """
 
     schema: Schema
@@ -59,15 +59,19 @@ def receive(segment: PendingSegment, number: int) -> HostSegment:
     arrival = _Arrival(segment, number, endings := endings_of(arrays.flags))
     finals = arrays.finals if segment.finals_selected else ending_rows(arrays.finals, endings)
     final = functools.partial(arrival.stored, final=True)
-    return HostSegment(
+    stored = HostSegment(
         schema,
         list(map(arrival.stored, schema.leaves, arrays.steps, spares.steps)),
         [x[None] for x in map(arrival.stored, schema.state.leaves, arrays.state)],
         list(map(final, schema.final_leaves, finals, spares.finals)),
         endings,
         arrival.exceptions,
-        list(map(arrival.probes, schema.derived, arrays.derived)),
+        list(map(arrival.probes, arrays.probes)),
     )
+    for (name, leaf), x in zip(derive_checks.places(schema), arrays.derived, strict=True):
+        if x is not None:
+            arrival.check(x, f"{name}[{leaf.key!r}]", final=False)
+    return stored
 
 
 class _Arrival:
@@ -90,17 +94,16 @@ class _Arrival:
             elif not leaf.patched:
                 x = pack(x, leaf.packing, 1 if final else 2)
         if is_packed(x) and not (leaf.patched and spare is not None):
-            self._check(x, f"final_{leaf.label}" if final else leaf.label, final=final)
+            self.check(x, f"final_{leaf.label}" if final else leaf.label, final=final)
         if leaf.patched:
             return self._patched(leaf, x, spare, final)
         if is_packed(x):
             return np.ascontiguousarray(x.data)
         return np.ascontiguousarray(x, leaf.host_dtype).view(leaf.stored_dtype)
 
-    def probes(self, leaf: Leaf, x: Checked) -> Ints:
-        self._check(x, leaf.label, final=False)
-        at = np.argwhere(np.asarray(x.misfit_column) != spot_checks.UNCHECKED)
-        return np.concatenate([at, np.asarray(x.digest)[*at.T]], axis=1, dtype=np.int64)
+    def probes(self, digests: Array) -> Ints:
+        at = np.unravel_index(derive_checks.probe_rows(self._ended.shape), self._ended.shape)
+        return np.column_stack([*at, np.asarray(digests)]).astype(np.int64)
 
     def _patched(self, leaf: Leaf, x: Value, spare: Value | None, final: bool) -> HostArray:
         lead = x.shape[: 1 if final else 2]
@@ -115,7 +118,7 @@ class _Arrival:
         self.exceptions[final_array(leaf) if final else steps_array(leaf)] = found
         return rows.reshape(*lead, *leaf.stored_shape)
 
-    def _check(self, x: Packed | Checked, label: str, *, final: bool) -> None:
+    def check(self, x: Packed | Checked, label: str, *, final: bool) -> None:
         """Raises the error for the first value that does not fit, if there is one."""
         columns = np.ravel(np.asarray(x.misfit_column))
         if not len(wrong := np.flatnonzero(columns > 0)):

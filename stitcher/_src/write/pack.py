@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Array, Key, PyTree
+from stitcher._src.base.arrays import Array, Key
 from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.segment import Segment, check_segment
 from stitcher._src.index.schema import Schema
@@ -16,7 +16,7 @@ from stitcher._src.packing.packed import Packed, is_packed, pack, pack_on_device
 from stitcher._src.packing.parts import Packing, check_packing
 from stitcher._src.packing.patched import Patched
 from stitcher._src.relabel.relabeler import check_key
-from stitcher._src.write import spot_checks
+from stitcher._src.write import derive_checks
 from stitcher._src.write.settings import AUTO, Choice, Settings
 
 
@@ -34,7 +34,7 @@ def pack_segment(
     shapes = [np.shape(x) for x in trees.flatten(replace(segment, state=None))[0]]
     if lead[-1:] == (1,) and any(shape[: len(lead)] != lead for shape in shapes):
         lead = lead[:-1]  # Flags shaped [..., 1].
-    segment, carried = spot_checks.without_derived(segment, settings.functions)
+    segment, carried = derive_checks.without_derived(segment, settings.functions)
     packings = leaf_packings(segment, len(lead), settings)
     checked = _check_derived(segment, carried, lead, packings, settings, schema)
 
@@ -119,26 +119,27 @@ def _pack_with_room(x: Array, packing: Patched, slots: int, leading: int) -> Pac
 
 def _check_derived(
     segment: Segment,
-    carried: Mapping[tuple[str, Key], PyTree],
+    carried: derive_checks.Carried,
     lead: tuple[int, ...],
     packings: Mapping[str, list[Choice | None]],
     settings: Settings,
     schema: Schema | None,
-) -> dict[str, dict[Key, spot_checks.Checked]]:
+) -> dict[str, dict[Key, derive_checks.Checked]]:
     """For each field, what stands for the derived leaves that it carried."""
     known = {x.key: x.recipe for x in schema.obs.derived} if schema else {}
-    checked: dict[str, dict[Key, spot_checks.Checked]] = {}
+    checked: dict[str, dict[Key, derive_checks.Checked]] = {}
+    flags = [x for x in (segment.terminated, segment.truncated) if x is not None]
     for (name, key), x in carried.items():
         if x is None or (function := settings.functions[key]) is None:
             continue
         stored = getattr(segment, name)
         recipe = known.get(key) or Recipe.trace(key, function, stored, len(lead))
-        spot_checks.check_carried(key, f"{name}[{key!r}]", x, recipe, lead)
-        if not isinstance(x, spot_checks.Checked):
-            count = spot_checks.ROWS_A_SEGMENT if len(lead) > 1 else 1  # Or it is one step.
-            values = trees.flatten(stored)[0]
-            rows = spot_checks.rows_by_content((values, segment.action), lead, count)
-            choices = packings.get(name, [None] * len(values))
-            x = spot_checks.spot_check(recipe, values, choices, x, lead, rows)
-        checked.setdefault(name, {})[key] = x
+        values = trees.flatten(stored)[0]
+        checked.setdefault(name, {})[key] = derive_checks.check(
+            derive_checks.Deriver.of(recipe, packings.get(name, [None] * len(values))),
+            values,
+            derive_checks.valid_leaf(name, key, x, recipe, lead),
+            in_obs=carried.get(("obs", key)),
+            flags=flags if name == "final_obs" else (),
+        )
     return checked

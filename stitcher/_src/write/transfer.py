@@ -20,8 +20,7 @@ from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.packing.packed import Value, is_packed, pack
 from stitcher._src.packing.parts import Packing
 from stitcher._src.packing.patched import Patched
-from stitcher._src.write import spot_checks
-from stitcher._src.write.spot_checks import Checked
+from stitcher._src.write import derive_checks
 from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
 _OBJECT_BYTES = 4096  # Roughly what Python adds, so that tiny segments fill the queue too.
@@ -62,19 +61,30 @@ def queued_bytes(segment: ValidSegment) -> int:
     return ((row + len(arrays.flags)) * length + state) * schema.lanes + _OBJECT_BYTES
 
 
-def with_spot_checks(segment: ValidSegment, rows: Array) -> ValidSegment:
-    """The segment with its derived leaves `Checked` in these flat rows. It is pure."""
+def with_checks(segment: ValidSegment) -> ValidSegment:
+    """The segment with its carried derived leaves `Checked`, and with probes. It is pure."""
     schema, length, arrays = segment
-    stored = dict(zip((leaf.name for leaf in schema.leaves), arrays.steps, strict=True))
-    checked = []
-    for leaf, x in zip(schema.derived, arrays.derived, strict=True):
-        sources = schema.fields[leaf.field].leaves
-        values, packings = [stored[x.name] for x in sources], [x.packing for x in sources]
-        if not isinstance(x, Checked):
-            recipe, lead = leaf.checked_recipe(), (length, schema.lanes)
-            x = spot_checks.spot_check(recipe, values, packings, x, lead, rows)
-        checked.append(x)
-    return segment._replace(arrays=arrays._replace(derived=checked))
+    steps = dict(zip((leaf.name for leaf in schema.leaves), arrays.steps, strict=True))
+    places = derive_checks.places(schema)
+    in_obs = {x.key: rows for x, rows in zip(schema.obs.derived, arrays.derived, strict=False)}
+    checked, probes = [], []
+    for (name, leaf), carried in zip(places, arrays.derived, strict=True):
+        sources, is_final = schema.fields[leaf.field].leaves, name == "final_obs"
+        deriver = derive_checks.Deriver.of(leaf.checked_recipe(), [x.packing for x in sources])
+        values = arrays.finals if is_final else [steps[x.name] for x in sources]
+        if not is_final:
+            probes.append(derive_checks.probe(deriver, values, (length, schema.lanes)))
+        if carried is not None:
+            carried = derive_checks.check(
+                deriver,
+                values,
+                carried,
+                in_obs=in_obs[leaf.key],
+                flags=arrays.flags if is_final else (),
+                any_length=schema.whole_episodes,
+            )
+        checked.append(carried)
+    return segment._replace(arrays=arrays._replace(derived=checked, probes=probes))
 
 
 def send(
@@ -153,7 +163,8 @@ def _packings(segment: ValidSegment) -> tuple[Packing | None, ...]:
     """That of each of a segment's arrays, by its flat position."""
     schema, _, arrays = segment
     leaves = (*schema.leaves, *schema.state.leaves, *schema.final_leaves)
-    return (*(leaf.packing for leaf in leaves), *[None] * (len(arrays.flags) + len(arrays.derived)))
+    others = len(arrays.flags) + len(arrays.probes) + sum(x is not None for x in arrays.derived)
+    return (*(leaf.packing for leaf in leaves), *[None] * others)
 
 
 def _to_stored(x: Value, packing: Packing | None) -> Value:

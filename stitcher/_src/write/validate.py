@@ -22,9 +22,9 @@ from stitcher._src.packing.parts import Packing
 from stitcher._src.packing.patched import Patched
 from stitcher._src.relabel.relabeler import takes_whole_states
 from stitcher._src.relabel.trial import check_relabeling
+from stitcher._src.write.derive_checks import in_places, without_derived
 from stitcher._src.write.pack import leaf_packings
 from stitcher._src.write.settings import AUTO, Settings
-from stitcher._src.write.spot_checks import check_carried, without_derived
 from stitcher_storage.layout import MAX_LANES, MAX_ROW_AXES, MAX_ROW_BYTES
 
 _SKIPPED = " If you skip this segment, call truncate() before the next."
@@ -47,8 +47,9 @@ class SegmentArrays(NamedTuple):
         state: `[B, ...]`: those of the recurrent state.
         finals: `[T, B, ...]`: those of `final_obs`.
         flags: `[T, B]`: `terminated`, then `truncated` if there is one.
-        derived: `[T, B, ...]`: for each derived leaf, the segment's own, or `None`. They become
-            `Checked` before they are sent.
+        derived: `[T, B, ...]`: for each of `derive_checks.places`, the segment's own leaf, or
+            `None`. They become `Checked` before they are sent.
+        probes: Then also, for each derived leaf, the digests of a few rows.
     """
 
     steps: list[Value]
@@ -56,6 +57,7 @@ class SegmentArrays(NamedTuple):
     finals: list[Value]
     flags: list[Array]
     derived: Sequence[Any] = ()
+    probes: Sequence[Array] = ()
 
 
 class ValidSegment(NamedTuple):
@@ -104,9 +106,7 @@ def validate(
         state, structures["state"] = _match("state", segment, schema.state, schema, (lanes,))
         if schema.has_final_obs:
             finals, _ = _match("final_obs", segment, schema.obs, schema, (steps, lanes))
-        derived = [carried.get((leaf.field, leaf.key)) for leaf in schema.derived]
-        for leaf, x in zip(schema.derived, derived, strict=True):
-            check_carried(leaf.key, leaf.label, x, leaf.checked_recipe(), (steps, lanes))
+        derived = in_places(carried, schema, (steps, lanes))
     except ValueError as error:
         skipped = "" if schema.whole_episodes else _SKIPPED
         raise ValueError(f"{error} Nothing was added.{skipped}") from None
