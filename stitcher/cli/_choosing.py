@@ -10,19 +10,37 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stitcher._src.base.arrays import HostArray, Mask
     from stitcher._src.inspect.columns import Table
+    from stitcher._src.inspect.episode import Episode
     from stitcher._src.packing.derived import Derive
     from stitcher.episodes import Collection, Episodes
 
+FILTERED = ("id", "lane", "start", "length", "terminated", "truncated", "return")
 
-def select(args: argparse.Namespace) -> "tuple[Episodes | Collection, HostArray, Table]":
-    """The store, the positions that the options choose, and their rows of its table."""
+
+def open_with_table(
+    args: argparse.Namespace,
+) -> "tuple[Episodes | Collection, Table]":
+    """The store and its table."""
     import stitcher
 
     episodes = stitcher.open(args.path, derive=functions(getattr(args, "derive", [])))
     table = newest_table(episodes, args)
     check_ids(episodes, args)
-    rows = in_order(table, matching(table, args), args)
-    return episodes, rows, {name: column[rows] for name, column in table.items()}
+    return episodes, table
+
+
+def with_running(
+    table: "Table", episodes: "Episodes | Collection", args: argparse.Namespace
+) -> "tuple[Table, list[Episode]]":
+    """The `FILTERED` columns with rows for the running episodes at their end, and those.
+
+    They have no id, ending or return yet, so an option that names or counts some leaves them out.
+    """
+    import numpy as np
+
+    running = [] if args.finished or args.ids or args.ending or args.limit else episodes.running
+    more = {x: [getattr(episode, x, np.nan) for episode in running] for x in FILTERED}
+    return {x: np.append(table[x], np.array(more[x], table[x].dtype)) for x in FILTERED}, running
 
 
 def newest_table(episodes: "Episodes | Collection", args: argparse.Namespace) -> "Table":
@@ -59,11 +77,11 @@ def matching(table: "Table", args: argparse.Namespace) -> "Mask":
     return keep
 
 
-def in_order(table: "Table", keep: "Mask", args: argparse.Namespace) -> "HostArray":
-    """The positions of the kept rows, sorted and limited."""
+def in_order(table: "Table", args: argparse.Namespace) -> "HostArray":
+    """The positions of the rows that pass the filters, sorted and limited. NaN comes last."""
     import numpy as np
 
-    rows = np.flatnonzero(keep)
+    rows = np.flatnonzero(matching(table, args))
     values = rows if args.sort == "id" else table[args.sort][rows]  # Under a root, store by store.
     order: HostArray = rows[np.argsort(-values if args.reverse else values, kind="stable")]
     return order[: args.limit]

@@ -20,14 +20,17 @@ from stitcher._src.inspect.episode import Episode, total_reward
 from stitcher._src.inspect.episodes import Episodes
 from stitcher._src.packing import parts
 from stitcher._src.packing.derived import Derive
-from stitcher.cli._choosing import check_ids, in_order, matching, newest_table
+from stitcher.cli._choosing import (
+    FILTERED,
+    check_ids,
+    in_order,
+    matching,
+    newest_table,
+    with_running,
+)
 from stitcher_storage import DamagedStore, Evicted
 
-_COLUMNS = np.dtype(
-    [(name, int) for name in ("id", "lane", "start", "length")]
-    + [("terminated", bool), ("truncated", bool), ("return", float)]
-)
-_FILTERED = _COLUMNS.names or ()
+_COLUMNS = np.dtype(list(zip(FILTERED, "qqqq??d", strict=True)))
 
 
 class Chosen:
@@ -45,10 +48,13 @@ class Chosen:
         stores = self._by_name()
         check_ids(self._all, args)
         tables = [self._table(name, store) for name, store in stores.items()]
-        table = {name: np.concatenate([x[name] for x in tables]) for name in _FILTERED}
+        table = {name: np.concatenate([x[name] for x in tables]) for name in FILTERED}
         names = np.repeat(np.array(list(stores), object), [len(x["id"]) for x in tables])
-        rows = in_order(table, matching(table, args), args)
-        self._names, self._ids = names[rows], table["id"][rows]
+        table, running = with_running(table, self._all, args)
+        names = np.append(names, np.array([x.store for x in running], object))
+        rows = in_order(table, args)
+        self._running = {(x.store, x.id): x for x in running}
+        self._names, self._ids, self._held = names[rows], table["id"][rows], len(names)
         self.steps = int(table["length"][rows].sum())
         if not len(rows):
             raise self.nothing_to_copy()
@@ -58,9 +64,9 @@ class Chosen:
         for name, id in zip(self._names, map(int, self._ids), strict=True):
             episode = None
             with self.skipping(name, id):
-                episode = replace(stores[name].by_id(id), store=name)
+                episode = self._running.get((name, id)) or stores[name].by_id(id)
             if episode is not None:
-                yield episode
+                yield replace(episode, store=name)
 
     @contextlib.contextmanager
     def skipping(self, store: str | None, id: int) -> Iterator[None]:
@@ -78,7 +84,7 @@ class Chosen:
         return [store for name, store in self._by_name().items() if name in used]
 
     def damaged(self) -> list[int | str]:
-        """As `verify` names them."""
+        """As `verify` names them. A running episode has the id that `truncate()` would give it."""
         order = {name: i for i, name in enumerate(self._by_name())}
         pairs = sorted(self._damaged, key=lambda pair: (order[pair[0]], pair[1]))
         return [id if name is None else f"{name}/{id}" for name, id in pairs]
@@ -87,7 +93,7 @@ class Chosen:
         lost = {"damaged": len(self._damaged), "evicted meanwhile": self.evicted}
         why = "".join(f" {count:,} were {how}." for how, count in lost.items() if count)
         return ValueError(
-            f"None of the {len(self._all):,} finished episodes was chosen"
+            f"None of the {self._held:,} episodes was chosen"
             f"{' and could be read' * bool(why)}, so no store was made.{why}"
         )
 
@@ -105,12 +111,12 @@ class Chosen:
         for id in tqdm(ids, "Looking for sound episodes", disable=args.quiet):
             with self.skipping(name, id):
                 episode = store.by_id(id)
-                row = np.array([(*(getattr(episode, x) for x in _FILTERED[:-1]), np.inf)], _COLUMNS)
+                row = np.array([(*(getattr(episode, x) for x in FILTERED[:-1]), np.inf)], _COLUMNS)
                 # The filters come first, so that one which is not wanted is not missed either.
-                if matching({x: row[x] for x in _FILTERED}, args)[0]:
+                if matching({x: row[x] for x in FILTERED}, args)[0]:
                     rows.append((*row[0].tolist()[:-1], total_reward(episode)))
         table = np.array(rows, _COLUMNS)
-        return {x: table[x] for x in _FILTERED}
+        return {x: table[x] for x in FILTERED}
 
 
 def settings_of(

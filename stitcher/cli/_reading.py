@@ -4,7 +4,7 @@ import argparse
 import math
 import sys
 
-from stitcher.cli._choosing import functions, select
+from stitcher.cli._choosing import functions, in_order, open_with_table, with_running
 from stitcher.cli._printing import print_json, print_table, printable
 
 
@@ -23,10 +23,11 @@ def info(args: argparse.Namespace) -> None:
 
 
 def episodes(args: argparse.Namespace) -> None:
-    _, _, table = select(args)
+    _, table = open_with_table(args)
+    order = in_order(table, args)
     records = [
         dict(zip(table, row, strict=True))
-        for row in zip(*(column.tolist() for column in table.values()), strict=True)
+        for row in zip(*(column[order].tolist() for column in table.values()), strict=True)
     ]
     if args.json:
         print_json([r if math.isfinite(r["return"]) else r | {"return": None} for r in records])
@@ -86,19 +87,25 @@ def verify(args: argparse.Namespace) -> int:
 
 def export(args: argparse.Namespace) -> None:
     from stitcher.export import to_minari, to_zarr
+    from stitcher.export._exporting import transitions_in
 
     if args.root and not args.minari:
         raise ValueError("--root is the folder of Minari's datasets, so it needs --minari.")
-    store, rows, table = select(args)
-    if not len(table["id"]):
-        raise ValueError(f"None of the {len(store):,} finished episodes was chosen.")
-    chosen = store[rows]
+    store, table = open_with_table(args)
+    table, running = with_running(table, store, args)
+    rows = in_order(table, args)
+    chosen = [store[i] if i < len(store) else running[i - len(store)] for i in rows]
+    if not chosen:
+        raise ValueError(f"None of the {len(table['id']):,} episodes was chosen.")
     if args.minari:
         to_minari(chosen, args.minari, root=args.root, progress=not args.quiet)
     else:
         to_zarr(chosen, args.zarr, progress=not args.quiet)
-    target, steps = args.minari or args.zarr, int(table["length"].sum())
+    lengths = [x for x in map(transitions_in if args.minari else len, chosen) if x]
+    target, count, steps = args.minari or args.zarr, len(lengths), sum(lengths)
     if args.json:
-        print_json({"target": target, "episodes": len(chosen), "steps": steps})
-    else:
-        print(f"Wrote {len(chosen):,} episodes of {steps:,} steps to {printable(target)}")
+        print_json({"target": target, "episodes": count, "steps": steps})
+        return
+    print(f"Wrote {count:,} episodes of {steps:,} steps to {printable(target)}")
+    if last := sum(map(len, chosen)) - steps:
+        print(f"{last:,} last rows have no next observation, so Minari holds just their own.")

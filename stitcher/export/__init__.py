@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stitcher.episodes import Episode
-from stitcher.export._exporting import count_steps, progress_bar, staged
+from stitcher.export._exporting import count_steps, progress_bar, staged, with_running
 from stitcher_storage import local_path
 
 __all__ = ["to_minari", "to_zarr"]
@@ -22,7 +22,8 @@ def to_zarr(
     complete.
 
     Args:
-        episodes: Any sequence of episodes with the same trees, shapes and dtypes.
+        episodes: Any sequence of episodes with the same trees, shapes and dtypes. With a whole
+            store's, from `stitcher.open` or `buffer.episodes`, go its running ones, as truncated.
         path: A new local folder.
         progress: Whether to show a progress bar.
 
@@ -36,6 +37,7 @@ def to_zarr(
     """
     from stitcher.export import _to_zarr
 
+    episodes = with_running(episodes)
     target, steps = local_path(path), count_steps(episodes)
     with staged(target) as folder, progress_bar(steps, progress) as advance:
         _to_zarr.write(episodes, steps, folder, advance)
@@ -59,7 +61,8 @@ def to_minari(
     episode gets zeros, and a truncated one ends a row earlier: as in a `Batch`.
 
     Args:
-        episodes: Any sequence of episodes with the same trees, shapes and dtypes.
+        episodes: Any sequence of episodes with the same trees, shapes and dtypes. With a whole
+            store's, from `stitcher.open` or `buffer.episodes`, go its running ones, as truncated.
         dataset_id: `name-v0` or `namespace/name-v0`.
         root: The folder of datasets. By default, the one that `minari.load_dataset` reads.
         observation_space: A Gymnasium space. By default, boxes as wide as each dtype.
@@ -85,6 +88,7 @@ def to_minari(
             'the clone, or pip install "minari[hdf5]" pillow.'
         ) from error
 
+    episodes = with_running(episodes)
     namespaces, steps = _to_minari.namespaces_of(dataset_id), count_steps(episodes)
     datasets = _to_minari.default_root() if root is None else local_path(root)
     spaces = _to_minari.spaces_of(episodes[0], observation_space, action_space)

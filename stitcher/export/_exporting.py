@@ -16,13 +16,40 @@ from tqdm.auto import tqdm
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import DType
 from stitcher._src.index.schema import FIELDS
+from stitcher._src.inspect.episode import state_count
+from stitcher._src.inspect.sequence import EpisodeSequence
 from stitcher.episodes import Episode, LazyArray
 from stitcher.segment import PyTree
+from stitcher_storage.syncing import sync_path
 
 Advance: TypeAlias = Callable[[int], object]
 
 PIECE_BYTES = 2**22
 PIECE_ROWS = 2**16
+
+
+class _WithRunning(Sequence[Episode]):
+    """A store's finished episodes, which stay lazy, and then its running ones."""
+
+    def __init__(self, episodes: EpisodeSequence) -> None:
+        self._finished, self._running = episodes, episodes.running
+
+    def __len__(self) -> int:
+        return len(self._finished) + len(self._running)
+
+    def __getitem__(self, position: int) -> Episode:  # type: ignore[override]
+        beyond = position - len(self._finished)
+        return self._finished[position] if beyond < 0 else self._running[beyond]
+
+
+def with_running(episodes: Sequence[Episode]) -> Sequence[Episode]:
+    """All that a whole store holds, or a selection as it is."""
+    return _WithRunning(episodes) if isinstance(episodes, EpisodeSequence) else episodes
+
+
+def transitions_in(episode: Episode) -> int:
+    """Its rows, but for a last one that neither is terminal nor has a next observation."""
+    return state_count(episode) - 1 if episode.truncated else episode.length
 
 
 def count_steps(episodes: Sequence[Episode]) -> int:
@@ -33,7 +60,7 @@ def count_steps(episodes: Sequence[Episode]) -> int:
             "list, stitcher.open(path) or buffer.episodes."
         )
     if not len(episodes):
-        raise ValueError("There are no episodes to export. Only finished episodes are listed.")
+        raise ValueError("There are no episodes to export.")
     steps, first = 0, None
     for position, episode in enumerate(episodes):
         if not isinstance(episode, Episode):
@@ -98,11 +125,11 @@ def staged(target: Path, prefix: str = ".exporting-", *, if_empty: bool = False)
         yield folder
         for parent, _, files in os.walk(folder):
             for name in [*files, "."]:
-                _sync(Path(parent, name))
+                sync_path(Path(parent, name))
         if not if_empty:
             _refuse_existing(target)
         folder.rename(target)
-    _sync(target.parent)
+    sync_path(target.parent)
 
 
 def _kinds(episode: Episode) -> dict[str, str]:
@@ -112,11 +139,3 @@ def _kinds(episode: Episode) -> dict[str, str]:
 def _refuse_existing(target: Path) -> None:
     if os.path.lexists(target):
         raise FileExistsError(f"{target} already exists. Delete it first, or choose another name.")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

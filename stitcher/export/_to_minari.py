@@ -20,7 +20,14 @@ from minari.storage.datasets_root_dir import get_dataset_path
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import HostArray
 from stitcher.episodes import Episode, LazyArray
-from stitcher.export._exporting import Advance, final_obs_of, leaves_of, plain_dtype, rows_per_piece
+from stitcher.export._exporting import (
+    Advance,
+    final_obs_of,
+    leaves_of,
+    plain_dtype,
+    rows_per_piece,
+    transitions_in,
+)
 from stitcher.segment import PyTree
 
 Space = spaces.Space[Any]
@@ -95,7 +102,7 @@ def write(episodes: Sequence[Episode], storage: MinariStorage, advance: Advance)
         number = 0
         for position, episode in enumerate(episodes):
             final = final_obs_of(episode)
-            count = max(0, episode.length - (final is None and episode.truncated))
+            count = transitions_in(episode)
             steps[position], has_final[position] = count, final is not None or episode.truncated
             for piece in _pieces(episode, final, count, number):
                 yield piece

@@ -30,8 +30,10 @@ _PARTS = 8  # Of a reward with more, only the sum is drawn.
 def returns(episodes: Sequence[Episode]) -> Figure:
     """The return and the length of each episode, against the steps of its store when it ended.
 
-    The lines are means over consecutive groups of all episodes. Of more than 5,000 episodes, an
-    even selection is drawn as dots. Up to 8 parts of a reward are also drawn, in a third panel.
+    The lines are means over consecutive groups of all episodes. An episode whose head is evicted
+    has no return, and its group has no mean, since the others there are the short ones. Of more
+    than 5,000 episodes, an even selection is drawn as dots. Up to 8 parts of a reward are also
+    drawn, in a third panel.
 
     Args:
         episodes: `buffer.episodes`, `stitcher.open(path)`, or any list of episodes.
@@ -47,15 +49,16 @@ def returns(episodes: Sequence[Episode]) -> Figure:
     parts = [name for name in table if name.startswith("return") and name != "return"]
     figure = new_figure(11, 3.4)
     left, *middle, right = figure.subplots(1, 2 + (1 < len(parts) <= _PARTS))
-    _trend(left, "Return", ended, table["return"], BLUE)
+    cut = table["evicted"] > 0
+    _trend(left, "Return", ended, table["return"], BLUE, cut)
     for axes in middle:
         for i, name in enumerate(parts):
-            _trend(axes, "Parts of the return", ended, table[name], f"C{i}")
+            _trend(axes, "Parts of the return", ended, table[name], f"C{i}", cut)
         handles = [Patch(color=f"C{i}", label=name) for i, name in enumerate(parts)]
         figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
-    _trend(right, "Length", ended, table["length"] + table["evicted"], ORANGE)
-    if cut := np.count_nonzero(table["evicted"]):
-        left.set_title(f"{cut:,} episodes lack evicted rewards", loc="right", fontsize=9)
+    _trend(right, "Length", ended, table["length"] + table["evicted"], ORANGE, np.zeros_like(cut))
+    if cut.any():
+        left.set_title(f"{cut.sum():,} partly evicted episodes have none", loc="right", fontsize=9)
     return figure
 
 
@@ -177,13 +180,16 @@ def _window(name: str, wanted: slice, low: int, high: int) -> range:
     return window
 
 
-def _trend(axes: Axes, title: str, x: HostArray, y: HostArray, colour: str) -> None:
-    x, y = x[np.isfinite(y)], y[np.isfinite(y)]
-    dots = np.linspace(0, len(x) - 1, min(len(x), _DOTS)).astype(int)
-    axes.scatter(x[dots], y[dots], 10, colour, alpha=0.35 if len(x) > 50 else 0.9, linewidths=0)
-    if (groups := min(len(x) // 20, _BINS)) > 1:
-        means = ([part.mean() for part in np.array_split(z, groups)] for z in (x, y))
-        axes.plot(*means, color=colour, linewidth=2)
+def _trend(axes: Axes, title: str, x: HostArray, y: HostArray, colour: str, cut: Mask) -> None:
+    known = np.flatnonzero(np.isfinite(y))
+    dots = known[np.linspace(0, len(known) - 1, min(len(known), _DOTS)).astype(int)]
+    axes.scatter(x[dots], y[dots], 10, colour, alpha=0.35 if len(dots) > 50 else 0.9, linewidths=0)
+    counted = np.flatnonzero(np.isfinite(y) | cut)
+    if (count := min(len(counted) // 20, _BINS)) > 1:
+        groups = [group for group in np.array_split(counted, count) if not cut[group].any()]
+        axes.plot(
+            *([z[group].mean() for group in groups] for z in (x, y)), color=colour, linewidth=2
+        )
     axes.set_title(title, loc="left", fontsize=11, color=INK)
     axes.set_xlabel("environment steps")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -55,7 +55,7 @@ def test_a_column_is_its_function_of_each_episode(monkeypatch, autoreset, final,
     episodes = filled(segment, autoreset=autoreset, **options).episodes
     table = episodes.table(COLUMNS)
     assert table["evicted"].any()
-    assert table["return"].tolist() == episodes.table()["return"].tolist()
+    np.testing.assert_array_equal(table["return"], episodes.table()["return"])
     for name, function in COLUMNS.items():
         assert table[name].tolist() == [function(episode) for episode in episodes], name
     assert (table["any"].dtype, table["wide"].dtype) == (bool, np.int32)
@@ -98,6 +98,7 @@ def test_only_the_leaves_in_use_are_decoded_and_about_once(monkeypatch, decoded,
     segment = rollout(512, 64, ends=0.05)
     segment.terminated[-1] = True
     episodes = filled(segment, chunk_steps=32).episodes
+    decoded.clear()  # The writer reads some final observations too.
     columns = {"a": lambda e: e.states["wide"][0, 0], "b": lambda e: e.obs["wide"][-1, 0]}
     episodes.table(columns | {"c": lambda e: e.final_obs["wide"][0] * e.reward[0]})
     chunks = {  # Those in the store.

@@ -115,7 +115,8 @@ def test_the_table_agrees_with_the_episodes(path, monkeypatch, autoreset, dtype,
         episodes = buffer.episodes
     table = (stitcher.open(path) if path else episodes).table()
     rewards = [segment.reward[e.start : e.start + e.length, e.lane] for e in episodes]
-    assert table.pop("return").tolist() == [x.astype(float).sum() for x in rewards]
+    whole = np.where(table["evicted"], np.nan, [x.astype(float).sum() for x in rewards])
+    np.testing.assert_array_equal(table.pop("return"), whole)
     for name, column in table.items():
         assert column.tolist() == [getattr(episode, name) for episode in episodes]
     assert all(table[name].any() for name in ("evicted", "terminated", "truncated"))

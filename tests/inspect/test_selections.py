@@ -20,7 +20,8 @@ def paid(start, stop, **options):
 
 def check_table(episodes):
     table = stitcher.EpisodeList(episodes).table({"first": lambda e: e.obs[0, 0]})
-    assert table.pop("return").tolist() == [np.sum(e.reward[:], dtype=float) for e in episodes]
+    whole = [np.nan if e.evicted else np.sum(e.reward[:], dtype=float) for e in episodes]
+    np.testing.assert_array_equal(table.pop("return"), whole)
     assert table.pop("first").tolist() == [e.obs[0, 0] for e in episodes]
     if "store" in table:
         assert table.pop("store").tolist() == [e.store or "" for e in episodes]
@@ -116,6 +117,7 @@ def test_an_empty_one_has_the_columns_of_its_origin(episodes, tmp_path):
 
 def test_its_table_reads_its_own_episodes_alone(decoded):
     episodes = filled(paid(0, 2560)).episodes
+    decoded.clear()  # The writer reads some final observations too.
     episodes[[0, 1000, 0]].table()
     assert sum(read.chunks for read in decoded) == 2
     episodes.table()

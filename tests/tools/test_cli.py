@@ -143,6 +143,56 @@ def test_export_to_zarr(run, store):
     assert zarr.open_group("out", mode="r")["action"][:].tolist() == [200, 201, 202] * 2
 
 
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [("", 2), ("--lane=1", 1), ("--min-length=3", 0), ("--finished", 0), ("--min-return=0", 0)],
+)
+def test_copies_and_exports_keep_running_episodes_unless_told(run, store, options, count):
+    listed = json.loads(run("episodes", store, "--json", *options.split()).out)
+    steps = sum(row["length"] for row in listed) + 2 * count
+    for command in (["copy", store, "new"], ["export", store, "--zarr=out"]):
+        result = json.loads(run(*command, "--json", *options.split()).out)
+        assert (result["episodes"], result["steps"]) == (len(listed) + count, steps)
+    assert len(zarr.open_group("out", mode="r")["action"][:]) == steps
+    running = stitcher.open("new")[len(listed) :]
+    assert [(e.action[:].tolist(), e.truncated, e.final_obs) for e in running] == [
+        ([0, 1], True, None)
+    ] * count
+
+
+def test_a_folder_of_stores_is_copied_with_every_step(run):
+    for name, steps in ("a", 7), ("b", 3):
+        filled(counting(0, steps), path=f"root/{name}").close()
+    assert json.loads(run("copy", "root", "new", "--json", "--sort=length").out)["steps"] == 20
+    assert list(map(len, stitcher.open("new"))) == [2, 2, 3, 3, 5, 5]
+
+
+def test_a_partly_evicted_episode_has_no_return_nor_has_its_copy(run, store):
+    def table(path, *options):
+        rows = json.loads(run("episodes", path, "--json", *options).out)
+        return [(row["length"], row["evicted"], row["return"]) for row in rows]
+
+    run("copy", store, "new", "--finished")
+    run("copy", "new", "newer")
+    cut = [row for row in table(store) if row[1]]
+    assert [row[2] for row in cut] == [None, None]
+    for path in (store, "newer"):
+        assert table(path) == table(store)
+        assert table(path, "--sort=return")[-2:] == cut
+        assert table(path, "--sort=return", "--reverse")[-2:] == cut
+        assert table(path, "--min-return=0") == table(store)[2:]
+
+
+def test_minari_is_counted_as_it_is_written(run):
+    import minari
+
+    filled(counting(0, 8), path="old").close()
+    result = json.loads(run("export", "old", "--minari=a-v0", "--root=sets", "--json").out)
+    dataset = minari.MinariDataset(os.path.realpath("sets/a-v0/data"))
+    assert (result["episodes"], result["steps"]) == (dataset.total_episodes, dataset.total_steps)
+    assert dataset.total_steps == 14
+
+
 @pytest.mark.slow
 def test_export_to_minari(run, store, tmp_path, monkeypatch):
     import minari

@@ -109,7 +109,7 @@ def test_minari_reads_chosen_episodes_in_the_order_given(tmp_path):
 @pytest.mark.usefixtures("_pieces")
 def test_a_reset_never_stands_in_for_a_missing_final_observation(tmp_path):
     segment = lane([1, 2, 3, 10, 20, 21, 22, 30], terminated=[2], truncated=[3, 6])
-    episodes = filled(segment).episodes
+    episodes = filled(segment).episodes[:]
     data = as_zarr(episodes, tmp_path)
     assert data.obs.values.tolist() == [1, 2, 3, 10, 20, 21, 22]
     assert data.has_final.values.tolist() == [False] * 3
@@ -125,8 +125,22 @@ def test_a_reset_never_stands_in_for_a_missing_final_observation(tmp_path):
         as_minari(episodes[1:2], tmp_path / "none")
 
 
+def test_a_whole_store_is_exported_with_its_running_episodes(tmp_path, path):
+    with filled(lane([1, 2, 10, 11, 12], terminated=[1]), path=path) as buffer:
+        pass
+    episodes = stitcher.open(path) if path else buffer.episodes
+    data = as_zarr(episodes, tmp_path)
+    assert data.obs.values.tolist() == [1, 2, 10, 11, 12]
+    assert data.action.values.tolist() == [10, 20, 100, 110, 120]
+    assert (data.truncated.values.tolist(), data.id.values.tolist()) == ([False, True], [0, 1])
+    _, cut = as_minari(episodes, tmp_path)
+    assert (cut.observations.tolist(), cut.truncations.tolist()) == ([10, 11, 12], [0, 1])
+    assert as_zarr(episodes[:], tmp_path / "chosen").obs.values.tolist() == [1, 2]
+    assert as_zarr(filled(lane([7, 8])).episodes, tmp_path / "only").obs.values.tolist() == [7, 8]
+
+
 def test_next_step_resets_give_their_row_as_the_final_observation(tmp_path):
-    episodes = filled(lane([1, 2, 3, 10], truncated=[1]), autoreset="next_step").episodes
+    episodes = filled(lane([1, 2, 3, 10], truncated=[1]), autoreset="next_step").episodes[:]
     data, (got,) = as_zarr(episodes, tmp_path), as_minari(episodes, tmp_path)
     assert (data.obs.values.tolist(), data.final_obs.values.tolist()) == ([1, 2], [3])
     assert (got.observations.tolist(), got.truncations.tolist()) == ([1, 2, 3], [0, 1])

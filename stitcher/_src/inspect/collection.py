@@ -11,7 +11,7 @@ import numpy as np
 from stitcher._src.inspect import html
 from stitcher._src.inspect.columns import Columns, Table, make_table
 from stitcher._src.inspect.episode import Episode
-from stitcher._src.inspect.episodes import Episodes, as_sources, load_snapshot
+from stitcher._src.inspect.episodes import Episodes, and_running, as_sources, load_snapshot
 from stitcher._src.inspect.sequence import EpisodeSequence
 from stitcher._src.inspect.summary import read_summary
 from stitcher._src.packing.derived import Derive, check_derive
@@ -60,7 +60,8 @@ class Collection(EpisodeSequence):
         return any(value in store for store in self.stores.values())
 
     def __repr__(self) -> str:
-        return f"<{len(self)} episodes in {len(self.stores)} stores in {self._root.path}>"
+        place = f"{len(self.stores)} stores in {self._root.path}"
+        return f"<{len(self)} episodes in {place}{and_running(self)}>"
 
     def _repr_html_(self) -> str:
         return html.of_summary("Episodes", read_summary(self._root))
@@ -72,6 +73,9 @@ class Collection(EpisodeSequence):
     def _optional_columns(self) -> tuple[str, ...]:
         parts = (name for x in self.stores.values() for name in x._optional_columns())  # noqa: SLF001
         return ("store", *dict.fromkeys(parts))
+
+    def _running(self) -> list[Episode]:
+        return [replace(x, store=name) for name, own in self.stores.items() for x in own.running]
 
     def _at(self, position: int) -> Episode:
         which = bisect_right(self._starts, position) - 1
@@ -89,6 +93,8 @@ def needs_one_store(collection: Collection, what: str) -> ValueError:
 
 def open(path: Location, *, derive: Derive | None = None) -> Episodes | Collection:
     """The finished episodes of a store, read-only. A buffer may be writing to it meanwhile.
+
+    Episodes that had not ended, even in a closed store, are in the result's `running`.
 
     Args:
         path: A store's folder, or its URL or TensorStore spec in a bucket. A folder of stores

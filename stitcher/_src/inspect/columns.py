@@ -59,17 +59,21 @@ def make_table(sources: Sequence[Source], columns: Columns, *, progress: bool) -
     """That of the sources' episodes, one source's after another's, in new arrays."""
     counts = [len(source.ids) for source in sources]
     values = {name: np.empty(sum(counts), object) for name in columns}
-    tables, first = [_plain(np.zeros(0, np.int64), EpisodeIndex().episodes, 0)], 0
+    tables, first = [_plain(np.zeros(0, np.int64), EpisodeIndex().episodes, 0, {})], 0
     tables[0]["return"] = np.zeros(0)
     for source in sources:
         snapshot, ids, ranges, _ = source
+        running = ids >= snapshot.episode_ids.stop
         is_all = len(ids) == snapshot.finished.count == len(snapshot.episode_ids)
         own = {name: x[first : first + len(ids)] for name, x in values.items()}
-        if is_all and has_one_reward(snapshot.schema) and not columns:
+        if is_all and has_one_reward(snapshot.schema) and not (columns or running.any()):
             returns = {"return": _all_returns(snapshot, progress=progress)}
         else:
             returns = _sweep(source, columns, own, progress)
-        tables.append(_plain(ids, ranges, snapshot.oldest_step) | returns)
+        plain = _plain(ids, ranges, snapshot.oldest_step, snapshot.lost_heads)
+        for column in returns.values():
+            column[running | (plain["evicted"] > 0)] = np.nan
+        tables.append(plain | returns)
         first += len(ids)
     table = {}
     if any(source.store is not None for source in sources):
@@ -89,15 +93,17 @@ def with_empty(table: Table, optional: Iterable[str], columns: Columns) -> Table
     return first | table | more | {name: _to_column(name, []) for name in columns}
 
 
-def _plain(ids: Ints, episodes: EpisodeRanges, oldest_step: int) -> Table:
+def _plain(ids: Ints, episodes: EpisodeRanges, oldest_step: int, lost: Mapping[int, int]) -> Table:
     """The columns that need nothing decoded."""
     start = np.maximum(episodes.start, oldest_step)
+    evicted, copied = start - episodes.start, np.flatnonzero(np.isin(ids, list(lost)))
+    evicted[copied] += np.array([lost[id] for id in ids[copied].tolist()], np.int64)
     return {
         "id": ids,
         "lane": episodes.lane,
         "start": start,
         "length": episodes.stop - start,
-        "evicted": start - episodes.start,
+        "evicted": evicted,
         "terminated": episodes.terminated != 0,
         "truncated": episodes.terminated == 0,
     }
@@ -163,7 +169,7 @@ def _to_column(name: str, values: list[object]) -> HostArray:
 
 
 def _all_returns(snapshot: Snapshot, *, progress: bool) -> Floats:
-    """The return of every episode of a snapshot with one reward a row, read all lanes at a time.
+    """The sum of each episode's held rewards, where a row has one, read all lanes at a time.
 
     Each is summed alone: differences of a running total would spread one NaN over a whole lane.
     """

@@ -1,4 +1,4 @@
-"""One finished episode. Nothing is decoded until it is asked for."""
+"""One episode. Nothing is decoded until it is asked for."""
 
 import math
 from collections.abc import Callable
@@ -28,7 +28,7 @@ _MOST_PARTS = 64  # Of a reward, for each to be shown with a return of its own.
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """A finished episode. Its trees have `LazyArray` leaves of `length` rows, unpacked.
+    """An episode. Its trees have `LazyArray` leaves of `length` rows, unpacked.
 
     A derived leaf is computed when it is read. Without its function, reading it raises.
 
@@ -36,11 +36,11 @@ class Episode:
     times at which they were taken: a rollback gives old ids to new episodes.
 
     Attributes:
-        id: Its number, in the order in which episodes ended. It never changes.
+        id: Its number, in the order in which episodes ended. It never changes once it has ended.
         lane: The environment that it ran in.
         start: The time of its first row that is held, in steps of its lane.
         length: The rows held.
-        evicted: The rows lost from its head.
+        evicted: The rows lost from its head, here or in the store that it was copied from.
         terminated: Whether it reached a terminal state.
         truncated: Whether it was cut off instead.
         store: In a collection, the name of its store's folder.
@@ -60,10 +60,12 @@ class Episode:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Episode):
             return NotImplemented
+        if self.running or other.running:
+            return (self._snapshot.writer, self._range) == (other._snapshot.writer, other._range)
         return (self._snapshot.writer, self.id) == (other._snapshot.writer, other.id)
 
     def __hash__(self) -> int:
-        return hash((self._snapshot.writer, self.id))
+        return hash((self._snapshot.writer, self.lane, self._range.stop))
 
     def __len__(self) -> int:
         return self.length
@@ -84,6 +86,11 @@ class Episode:
             trees = {name: self._row(name, int(rows)) for name in fields}
         last = rows == self.length - 1
         return Segment(terminated=last & self.terminated, truncated=last & self.truncated, **trees)
+
+    @property
+    def running(self) -> bool:
+        """Whether it is one of `Episodes.running`, and so only stands as if it were cut off."""
+        return self.id >= self._snapshot.episode_ids.stop
 
     @property
     def obs(self) -> PyTree:
@@ -129,7 +136,7 @@ class Episode:
 
         An entry is -1 if its state is evicted, or its row cannot be relabeled. For a goal set, it
         is the first later state that holds the goal, or -1 if none does. Strategies that store no
-        goals give `None`.
+        goals give `None`, and so does a running episode.
         """
 
         def states(rows: Ints, remaps: HostArray) -> HostArray:
@@ -177,7 +184,7 @@ class Episode:
         return html.card(f"Episode {self.id}", facts, ("leaf", "shape", "dtype", "raw"), rows, 3)
 
     def _remaps(self, decode: Callable[[Ints, HostArray], HostArray]) -> LazyArray | None:
-        if REMAPS not in self._snapshot.arrays:
+        if REMAPS not in self._snapshot.arrays or self.running:
             return None
         array, first = self._snapshot.arrays[REMAPS], self._range.remap_stop - self.length
         return LazyArray(
@@ -214,15 +221,16 @@ class Episode:
 
 
 def total_reward(episode: Episode) -> float:
-    """Over all rows held, and all parts of a reward."""
+    """Its return, over all parts of a reward."""
     return float(sum(part_returns(episode).tolist()))
 
 
 def part_returns(episode: Episode) -> Floats:
-    """The sum of each part of the rewards held."""
+    """The return in each part of a reward, or NaN unless all of the episode is held."""
     leaves = (np.asarray(x).real.astype(np.float64) for x in jax.tree.leaves(episode.reward))
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.concatenate([x.sum(axis=0).ravel() for x in leaves])
+        sums = np.concatenate([x.sum(axis=0).ravel() for x in leaves])
+    return np.full_like(sums, np.nan) if episode.evicted or episode.running else sums
 
 
 def part_names(schema: Schema) -> tuple[str, ...]:
@@ -238,7 +246,7 @@ def part_names(schema: Schema) -> tuple[str, ...]:
 
 
 def ending(episode: Episode) -> str:
-    return "terminated" if episode.terminated else "truncated"
+    return "terminated" if episode.terminated else "running" if episode.running else "truncated"
 
 
 def state_count(episode: Episode) -> int:
@@ -250,5 +258,5 @@ def make_episode(snapshot: Snapshot, id: int, episodes: EpisodeRanges, position:
     """The episode with this id, which is at `position` in `episodes`."""
     own: Any = EpisodeRanges._make(column[position].item() for column in episodes)
     start, terminated = max(own.start, snapshot.oldest_step), bool(own.terminated)
-    length, evicted = own.stop - start, start - own.start
+    length, evicted = own.stop - start, start - own.start + snapshot.lost_heads.get(id, 0)
     return Episode(id, own.lane, start, length, evicted, terminated, not terminated, snapshot, own)

@@ -68,7 +68,8 @@ class EpisodeList(list[Episode], Tabular):
         cells = {"store": table["store"].tolist()} if "store" in table else {}
         cells["ending"] = list(map(ending, first))
         text = len(cells)
-        cells |= {x: [f"{n:,}" for n in table[x]] for x in ("id", "lane", "start", "length")}
+        counts = ["id", "lane", "start", "length", *["evicted"] * bool(table["evicted"].any())]
+        cells |= {x: [f"{n:,}" for n in table[x]] for x in counts}
         cells["return"] = [f"{total:.6g}" for total in table["return"]]
         title = f"{len(self):,} selected episode{'s' * (len(self) != 1)}"
         return html.card(title, facts, list(cells), list(zip(*cells.values(), strict=True)), text)

@@ -9,6 +9,7 @@ import numpy as np
 
 from stitcher._src.device.deriving import check_unchanged, with_functions
 from stitcher._src.index import loading
+from stitcher._src.index.boundaries import end_all
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
 from stitcher._src.index.record import Record
 from stitcher._src.index.snapshot import Snapshot
@@ -90,7 +91,8 @@ class Episodes(EpisodeSequence):
         )
 
     def __repr__(self) -> str:
-        return f"<{len(self)} episodes in {self._directory.path if self._directory else 'RAM'}>"
+        place = self._directory.path if self._directory else "RAM"
+        return f"<{len(self)} episodes in {place}{and_running(self)}>"
 
     def _repr_html_(self) -> str:
         folder = self._directory
@@ -111,6 +113,14 @@ class Episodes(EpisodeSequence):
         ids, episodes = self._page_with(self._snapshot, id)
         return make_episode(self._snapshot, id, episodes, id - ids.start)
 
+    def _running(self) -> list[Episode]:
+        if not (self._snapshot and self._snapshot.steps):
+            return []
+        ended = end_all(self._snapshot.lanes)[1]
+        ranges = EpisodeRanges(*np.array([*ended, *[0 * ended.lane] * 3]))
+        ids = range(self._ids.stop, self._ids.stop + len(ended.lane))
+        return [make_episode(self._snapshot, id, ranges, i) for i, id in enumerate(ids)]
+
     def _page_with(self, snapshot: Snapshot, id: int) -> tuple[range, EpisodeRanges]:
         """Some consecutive episodes and their ids, among them this one."""
         ids, page = self._ids, self._page
@@ -128,6 +138,11 @@ class Episodes(EpisodeSequence):
     @property
     def _ids(self) -> range:
         return self._snapshot.episode_ids if self._snapshot else range(0)
+
+
+def and_running(episodes: EpisodeSequence) -> str:
+    """What follows a count of finished episodes."""
+    return f", and {count} running" if (count := len(episodes.running)) else ""
 
 
 def whole_snapshot(episodes: Episodes) -> Snapshot | None:

@@ -19,6 +19,15 @@ class EpisodeSequence(Sequence[Episode], Tabular):
     def refresh(self) -> Self:
         """Moves this sequence to the present, and returns it."""
 
+    @property
+    def running(self) -> EpisodeList:
+        """The episodes that had not ended, as `truncate()` would leave them, and with those ids.
+
+        They are not part of the sequence, and their return is NaN. An export of the whole sequence
+        includes them.
+        """
+        return selection(self._running(), self._optional_columns())
+
     @overload
     def __getitem__(self, index: int | np.integer[Any]) -> Episode: ...
     @overload
@@ -32,6 +41,10 @@ class EpisodeSequence(Sequence[Episode], Tabular):
     @abstractmethod
     def _at(self, position: int) -> Episode:
         """The episode at a position from 0 to `len(self)`."""
+
+    @abstractmethod
+    def _running(self) -> list[Episode]:
+        """Those of `running`."""
 
     @abstractmethod
     def _optional_columns(self) -> tuple[str, ...]:

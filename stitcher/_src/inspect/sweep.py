@@ -98,8 +98,9 @@ class Sweep:
         for position in range(start, stop):
             own: Any = EpisodeRanges._make(column.item(position) for column in self.ranges)
             first, ended = self._first.item(position), bool(own.terminated)
-            facts = own.lane, first, own.stop - first, first - own.start, ended, not ended
             id = self.ids.item(position)
+            evicted = first - own.start + self.snapshot.lost_heads.get(id, 0)
+            facts = own.lane, first, own.stop - first, evicted, ended, not ended
             yield _SweptEpisode(id, *facts, self.snapshot, own, store, sweep=self, at=position)
 
 

@@ -15,10 +15,10 @@ class Tabular(ABC):
     def table(self, columns: Columns | None = None, *, progress: bool = True) -> Table:
         """One array for each column, with a row for each episode.
 
-        The columns are the attributes of `Episode`, and `return`: the sum of the rewards held, over
-        all their parts. Rewards with a tree or a shape also give a column for each of up to 64
-        parts, such as `return.task` or `return[0]`. Index the episodes with a mask or positions
-        from the table, as in `episodes[table["return"] > 3]`.
+        The columns are the attributes of `Episode`, and `return`: the sum of all its rewards, over
+        all their parts, or NaN if its head is evicted. Rewards with a tree or a shape also give a
+        column for each of up to 64 parts, such as `return.task` or `return[0]`. Index the episodes
+        with a mask or positions from the table, as in `episodes[table["return"] > 3]`.
 
         Args:
             columns: More columns: for each name, a function from an `Episode` to one number, bool
