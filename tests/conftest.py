@@ -7,6 +7,9 @@ from types import SimpleNamespace
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # More would only spin, in every new process.
 
+import random
+import secrets
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -73,3 +76,9 @@ def go(monkeypatch):
     monkeypatch.setattr(Stitcher, "append", lambda *args: event.wait(60) and append(*args))
     yield event
     event.set()
+
+
+@pytest.fixture(autouse=True)
+def same_fresh_seeds(monkeypatch):
+    """Readers with no seed still get a new one each, but the same in every run of a test."""
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)

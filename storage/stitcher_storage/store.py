@@ -44,6 +44,7 @@ class Store:
         writer: The random name that this object signs its commits and its files with.
         deleting: Held while files are deleted. A reader that holds it is never overtaken.
         evicted: The evicted shards that are still there.
+        is_writing: `False` from `opened` until `start_writing`.
     """
 
     def __init__(self) -> None:
@@ -53,33 +54,33 @@ class Store:
         self.deleting = threading.Lock()
         self.writer = uuid.uuid4().hex
         self.evicted = Retention()
+        self.is_writing = True
         self._last = Commit()
         self._earlier_writers: dict[str, dict[str, int]] = {}  # See `Extent.trusted`.
 
     @classmethod
-    def on_disk(cls, folder: Folder, commit: Commit) -> Self:
-        """Continues a claimed folder from `commit`, and removes all that lies outside it.
+    def opened(cls, folder: Folder, commit: Commit) -> Self:
+        """Continues a claimed folder from `commit`, in memory: no file changes yet.
 
         Args:
             commit: The folder's commit, a rolled-back form of it, or `Commit()` for a new store.
         """
         folder.take_over()
-        store, before = cls(), folder.newest_commit() or Commit()
-        store.folder = folder
+        store = cls()
+        store.folder, store.is_writing, store._last = folder, False, commit
+        store._earlier_writers = {name: _still_trusted(commit, name) for name in commit.arrays}
         store.arrays = {
-            name: array.reopened(_first_needed(commit, name))
+            name: store._with_files(name, array.reopened(_first_needed(commit, name)))
             for name, array in open_arrays(folder, commit).items()
         }
-        store._earlier_writers = {name: _still_trusted(commit, name) for name in commit.arrays}
-        store._last = commit.followed_by(store.writer, store._extents(), commit.attributes)
-        folder.publish(store._last)  # First, as a rollback takes rows away.
-        store._write_arrays(folder, store.arrays, groups=True)
-        store._upgrade(folder)
-        dropped = before.arrays.keys() - commit.arrays.keys()
-        folder.delete([f"{name}/{key}" for name in dropped for key in folder.names(name)])
-        folder.delete(_unused_files(folder, commit))
-        store.arrays = {name: store._with_files(name, x) for name, x in store.arrays.items()}
         store.evicted = Retention.on_disk(folder, commit)
+        return store
+
+    @classmethod
+    def on_disk(cls, folder: Folder, commit: Commit) -> Self:
+        """`opened`, and `start_writing`."""
+        store = cls.opened(folder, commit)
+        store.start_writing()
         return store
 
     @classmethod
@@ -90,6 +91,21 @@ class Store:
         own = tuple(x for x in commit.checkpoints if x.generation == commit.mark.generation)
         store._last = replace(commit, checkpoints=own)
         return store
+
+    def start_writing(self) -> None:
+        """Makes the commit that was opened the folder's own, and removes all that lies outside."""
+        if self.is_writing or not (folder := self.folder):
+            return
+        commit, before = self._last, folder.newest_commit() or Commit()
+        self._sign(folder)  # First, as a rollback takes rows away.
+        self._write_arrays(folder, self.arrays, groups=True)
+        self._upgrade(folder)
+        dropped = before.arrays.keys() - commit.arrays.keys()
+        folder.delete([f"{name}/{key}" for name in dropped for key in folder.names(name)])
+        folder.delete(_unused_files(folder, commit))
+        self.arrays = {name: self._with_files(name, x) for name, x in self.arrays.items()}
+        self.is_writing = True
+        self.append(dict.fromkeys(self.arrays, ()))  # For shards that have filled meanwhile.
 
     def create(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any]) -> None:
         """Adds the arrays, empty, and commits them."""
@@ -110,7 +126,7 @@ class Store:
         jobs = [partial(self.arrays[name].append, pieces) for name, pieces in rows.items()]
         size = sum(piece.nbytes for pieces in rows.values() for piece in pieces)
         grown = dict(zip(rows, run_all(jobs, nbytes=size), strict=True))
-        if self.folder:
+        if self.folder and self.is_writing:
             files: dict[str, bytes] = {}
             for name, array in grown.items():
                 grown[name], spilled = array.spill(name, self.writer)
@@ -131,6 +147,7 @@ class Store:
         Args:
             keep: Makes it a checkpoint, and keeps the rows of so many of the newest.
         """
+        self.start_writing()
         jobs = [array.settled for array in self.arrays.values()]
         size = sum(array.tail.nbytes for array in self.arrays.values())
         self.arrays = dict(zip(self.arrays, run_all(jobs, nbytes=size), strict=True))
@@ -187,8 +204,14 @@ class Store:
             _write(folder, stamped_files(folder, name, self._last.arrays[name], self.writer))
             del self._earlier_writers[name][NOBODY]
         if old:
-            self._last = self._last.followed_by(self.writer, self._extents(), self._last.attributes)
-            folder.publish(self._last)
+            self._sign(folder)
+
+    def _sign(self, folder: Folder) -> None:
+        """Publishes the rows of the last commit again, as this writer's."""
+        last = self._last
+        extents = {name: x._replace(trusted=self._trusted(name)) for name, x in last.arrays.items()}
+        self._last = last.followed_by(self.writer, extents, last.attributes)
+        folder.publish(self._last)
 
 
 def open_arrays(folder: Folder, commit: Commit) -> dict[str, Array]:

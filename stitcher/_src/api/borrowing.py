@@ -50,7 +50,8 @@ class LiveEngine(_Borrower):
         derive: Derive,
         patch_slots: int | None,
     ) -> None:
-        self._store = LiveStore(lender.sampler.provider, relabel, derive)
+        strategy = lender.sampler.relabel.strategy_name if lender.sampler.relabel else None
+        self._store = LiveStore(lender.sampler.provider, strategy, relabel, derive)
         slots = patch_slots or lender.sampler.patch_slots
         sampler = HostSampler(self._store, selector, relabel, slots)
         super().__init__(lender, sampler, random, {**lender.derive, **derive})

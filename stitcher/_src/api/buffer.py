@@ -1,6 +1,5 @@
 """`EpisodeBuffer`: checks its arguments and documents its calls. `BufferEngine` does the work."""
 
-import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from types import TracebackType
@@ -16,6 +15,7 @@ from stitcher._src.api.reader import Reader
 from stitcher._src.api.whole_episodes import WholeEpisode
 from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.checks import check_int
+from stitcher._src.base.random_stream import check_seed
 from stitcher._src.base.segment import Autoreset, Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.lanes import own_lanes
@@ -49,11 +49,13 @@ class EpisodeBuffer(Reader):
         path: A folder for the store, or the URL or TensorStore spec of one in a bucket. `None`
             keeps it in RAM.
         resume: `False` refuses a store that exists. `True` continues it, and closes its running
-            episodes as truncated. A token from `checkpoint` rolls it back and continues them.
+            episodes as truncated. A token from `checkpoint` goes back there and continues them.
+            The store keeps its later steps until the first `add` or `checkpoint`.
         pack: `"auto"`, to plan each leaf's packing from the first segment; a packing for an array
             `obs`; or a dict of those by key.
-        unfinished: Whether to draw from running episodes too.
-        seed: Decides which goals are stored, and which rows and goals are drawn.
+        unfinished: Whether to draw from running episodes too. By default it does, but `relabel`
+            waits for whole episodes, unless they outlive the buffer.
+        seed: Makes the stored goals and the draws repeat. By default it is a token's, or else new.
         max_bytes: Evict earlier than `capacity` would, to keep `stored_bytes` under this.
         queue_bytes: How much may wait for the writer before `add` blocks. JAX arrays wait in
             device memory. If no other segment is waiting, one of any size is let in.
@@ -64,13 +66,17 @@ class EpisodeBuffer(Reader):
         load: In place of `path`: a store to read into RAM, which is left untouched. It gives the
             last commit, as `resume=True` does, or the checkpoint that `resume` names.
         keep_checkpoints: How many of the newest checkpoints keep their steps from being deleted.
-            Each can take as many bytes as the buffer. The default is 2, or 0 with `max_bytes`.
+            Each can take as many bytes as the buffer. The default is 2, or what the store has.
         derive: For some keys of `obs`, a JAX function of a batch of the other, stored keys. Such a
             leaf is computed when it is read. If segments carry it, some of their rows are checked.
         patch_slots: The fewest slots for exceptions that an `"auto"` or `Patched` row has on the
             device. It makes room where shapes cannot grow: in a traced `pack`, or `in_jit.pool`.
         codec: That of a new store. `"lz4"` is the fastest to draw from, and `"zstd"` the smallest.
             `"auto"` takes LZ4, but for leaves whose first rows it would make much larger.
+        shrink: Lets `resume` or `load` go on with fewer steps than the store or the token had.
+        check_final_obs: `False` is for episodes that really end where the next begins, as when a
+            continuing task is cut up. Otherwise a stream whose every `final_obs` is the reset that
+            follows it fails the writer.
 
     Raises:
         FileExistsError: `path` holds a store and `resume` is `False`, or holds something else.
@@ -78,7 +84,7 @@ class EpisodeBuffer(Reader):
         StoreLocked: Another buffer is writing to `path`. Where locks do not show that, this one
             takes over, and the other raises it at its next write.
         ValueError: The store has another `autoreset`, packing, strategy or `k`, or a function in
-            `derive` is lacking or has changed.
+            `derive` is lacking or has changed. Or steps would be lost, and `shrink` is not set.
     """
 
     _engine: BufferEngine
@@ -92,8 +98,8 @@ class EpisodeBuffer(Reader):
         path: Location | None = None,
         resume: bool | Mapping[str, Any] = False,
         pack: PyTree = None,
-        unfinished: bool = False,
-        seed: int = 0,
+        unfinished: bool | None = None,
+        seed: int | None = None,
         max_bytes: int | None = None,
         queue_bytes: int = 2**28,
         prioritize: float | None = None,
@@ -104,14 +110,17 @@ class EpisodeBuffer(Reader):
         derive: Derive | None = None,
         patch_slots: int | None = None,
         codec: CodecChoice = "auto",
+        shrink: bool = False,
+        check_final_obs: bool = True,
     ) -> None:
-        sizes = max_bytes, chunk_steps, keep_checkpoints
-        settings = Settings(capacity, autoreset, relabel, pack, *sizes, derive, patch_slots, codec)
-        selector = make_selector(prioritize, unfinished=unfinished)
+        sizes, checks = (max_bytes, chunk_steps, keep_checkpoints), (shrink, check_final_obs)
+        settings = Settings(
+            capacity, autoreset, relabel, pack, *sizes, derive, patch_slots, codec, *checks
+        )
+        selector = make_selector(prioritize, relabel, unfinished=unfinished)
         check_rate_limit(rate_limit, settings.capacity)
         queue_bytes = check_int("queue_bytes", queue_bytes, 1)
-        seed = check_int("seed", seed, 0, 2**64)
-        stitcher = opening.start(settings, path, load, resume, seed)
+        stitcher = opening.start(settings, path, load, resume, check_seed(seed))
         super().__init__(BufferEngine(stitcher, selector, queue_bytes, rate_limit))
 
     def add(
@@ -137,7 +146,8 @@ class EpisodeBuffer(Reader):
             timeout: The seconds to wait for room, or `None` for no limit.
 
         Raises:
-            ValueError: A shape, dtype or tree is wrong. Nothing has changed.
+            ValueError: A shape, dtype or tree is wrong, or a buffer in RAM is about to use up the
+                memory. Nothing has changed.
             PackingError: An earlier segment did not fit its packing, or disagreed with `derive`.
             TimeoutError: There was no room in time. The segment was not added.
         """
@@ -178,7 +188,7 @@ class EpisodeBuffer(Reader):
 
     @cached_property
     def in_jit(self) -> InJit:
-        """`add`, `sample`, `pool`, `refill` and `update_priorities` for a jitted function."""
+        """`add`, `truncate`, `sample`, `pool`, `refill` and `update_priorities` for `jit`."""
         return InJit(self._engine)
 
     def pack(self, segment: Segment) -> Segment:
@@ -215,8 +225,8 @@ class EpisodeBuffer(Reader):
             timeout: The seconds to wait for the writer, or `None` for no limit.
         """
         timeout = self._engine.check_call("flush", timeout)
-        if not self._engine.writer.stopped:
-            self._engine.on_writer(self._engine.stitcher.commit, timeout)
+        self._engine.finish_callbacks()
+        self._engine.writer.catch_up(timeout, then=self._engine.stitcher.commit)
         self._engine.writer.check_packing()
         self._engine.warn_of_waste(stacklevel=2)
 
@@ -236,7 +246,7 @@ class EpisodeBuffer(Reader):
         self._engine.writer.check_packing()
         return token
 
-    def truncate(self, timeout: float | None = TIMEOUT) -> None:
+    def truncate(self, *, timeout: float | None = TIMEOUT) -> None:
         """`wait`, and closes every running episode as truncated. It also ends a `PackingError`.
 
         Call it when the next segment will not continue the last: after a reset from outside, or
@@ -245,11 +255,14 @@ class EpisodeBuffer(Reader):
 
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
+
+        Raises:
+            PackingError: Segments were dropped, and no call had said so. The episodes are closed
+                all the same.
         """
         timeout = self._engine.check_call("truncate", timeout)
         self._engine.finish_callbacks()
-        if error := self._engine.writer.truncate(timeout):
-            warnings.warn(f"Segments were dropped. {error}", stacklevel=2)
+        self._engine.writer.truncate(timeout)
 
     def save(self, path: Location, timeout: float | None = TIMEOUT) -> None:
         """`wait`, and writes a buffer in RAM to a new folder, for `stitcher.open` or `load`.
@@ -265,7 +278,7 @@ class EpisodeBuffer(Reader):
     def stats(self) -> Stats:
         """What the buffer holds now. It does not wait."""
         engine = self._engine
-        queued, unfinished = engine.writer.queue.nbytes, engine.sampler.selector.unfinished
+        queued, unfinished = engine.writer.queue.nbytes, engine.sampler.unfinished
         snapshot, evicted = engine.stitcher.snapshot, engine.stitcher.store.evicted
         return buffer_stats(snapshot, queued, unfinished=unfinished, evicted=evicted)
 

@@ -1,7 +1,6 @@
 """Joins the two halves of a buffer: the writer thread, and a sampler of what that publishes."""
 
 import contextlib
-import itertools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -26,10 +25,10 @@ from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.write import opening, patching
 from stitcher._src.write.forgotten import close_if_forgotten
+from stitcher._src.write.headroom import Headroom
 from stitcher._src.write.settings import Settings
-from stitcher._src.write.spot_checks import rows_by_chance
 from stitcher._src.write.stitching import Stitcher
-from stitcher._src.write.transfer import queued_bytes, send, with_spot_checks
+from stitcher._src.write.transfer import queued_bytes, send, with_checks
 from stitcher._src.write.validate import ValidSegment, validate
 from stitcher._src.write.writer import Writer
 from stitcher_storage import Location
@@ -56,8 +55,7 @@ class BufferEngine(Engine):
         self.schema = stitcher.snapshot.schema if stitcher.snapshot else None
         self.has_callbacks = False
         self._limiter = RateLimiter(limit, self.writer, sampler) if limit else None
-        self._validating = threading.Lock()
-        self._spot_checks = itertools.count()
+        self._validating, self._headroom = threading.Lock(), Headroom(stitcher)
         self._warned: set[str] = set()
         self._checkpoints = Checkpoints(stitcher, sampler, self.feeder, self.cursors, self._limiter)
         try:
@@ -107,11 +105,11 @@ class BufferEngine(Engine):
         if segment.schema.varying:
             segment = self._planned(segment)
         if segment.schema.derived and not in_callback:
-            rows = rows_by_chance(next(self._spot_checks), (segment.length, segment.schema.lanes))
             with no_mesh():
-                segment = with_spot_checks(segment, rows)
+                segment = with_checks(segment)
         nbytes, steps = queued_bytes(segment), segment.length * segment.schema.lanes
         self.writer.wait_for_room(nbytes, timeout)
+        self._headroom.check(nbytes, self.writer.queue.nbytes)
         with self._turn_to_add(steps, timeout):
             idle = not self.writer.queue.nbytes
             options = {"copy": copy, "writer_is_idle": idle, "from_callback": in_callback}
@@ -131,8 +129,10 @@ class BufferEngine(Engine):
             lambda segment: self._planned(self.validate(segment, in_episode=True)),
             snapshot.episode_ids.stop if snapshot else 0,
         )
+        self._headroom.check(sum(x.nbytes for segment in segments for x in segment.steps), 0)
         with self._turn_to_add(episode.length, timeout):
-            append = partial(self.stitcher.append, segments, has_final=episode.has_final)
+            known = {"has_final": episode.has_final, "is_copy": episode.is_stored}
+            append = partial(self.stitcher.append, segments, evicted=episode.evicted, **known)
             self.writer.call(append, timeout)
         self.warn_of_waste(stacklevel=3)
 
@@ -226,15 +226,15 @@ class BufferEngine(Engine):
         """`warn_of_packings`, and warns once if steps were evicted undrawn."""
         self.warn_of_packings(stacklevel=stacklevel + 1)
         snapshot = self.stitcher.snapshot
-        if self.sampler.selector.unfinished or "eviction" in self._warned or snapshot is None:
+        if "eviction" in self._warned or snapshot is None or not snapshot.oldest_step:
             return
-        if snapshot.oldest_step and snapshot.evicted_unfinished:
+        if snapshot.evicted_unfinished and not self.sampler.unfinished:
             steps, lanes = snapshot.time - snapshot.oldest_step, snapshot.schema.lanes
             self._warn_once(
                 "eviction",
                 f"Episodes outlive the buffer: it holds {steps:,} steps of each of {lanes:,} "
                 "lanes, so first steps are evicted before they can be drawn. Raise capacity or "
-                "max_bytes, or pass unfinished=True.",
+                "max_bytes, or leave out unfinished=False.",
                 stacklevel=stacklevel + 1,
             )
 

@@ -25,7 +25,7 @@ class Checkpoints:
         cursors: Cursors,
         limiter: RateLimiter | None,
     ) -> None:
-        self._stitcher, self._feeder = stitcher, feeder
+        self._stitcher, self._sampler, self._feeder = stitcher, sampler, feeder
         self._cursors, self._limiter = cursors, limiter
         self._ahead = Log(stitcher.store, "ahead")
         self.priorities = None
@@ -47,6 +47,7 @@ class Checkpoints:
             readers["pool_slots"] = dict(self._feeder.slots)
 
         def finish() -> dict[str, Any]:
+            self._stitcher.store.start_writing()
             nbytes = sum(x.nbytes for record in ahead for x in record.values())
             self._ahead.replace(ahead, nbytes)
             has_priorities = self.priorities is not None and self.priorities.save()
@@ -58,16 +59,21 @@ class Checkpoints:
         """Goes on from where the store was resumed. Gives a warning for each thing that is lost."""
         token = self._stitcher.token
         readers: Mapping[str, Any] = token.get("readers", {}) if token else {}
-        self._cursors.restore(readers.get("batches", ()))
+        # With a seed of its own, a run must not go on with what the token's run had drawn.
+        same_seed = token is not None and token["state"]["seed"] == self._stitcher.random.seed
+        self._cursors.restore(readers.get("batches", ()) if same_seed else ())
         self._feeder.slots = readers.get("pool_slots", {})
         if self._limiter:
             self._limiter.restore(readers.get("credit", 0.0))
         losses = []
         expected = readers.get("priorities", False)
-        wanted = expected or token is None
-        if self.priorities and wanted and (why := self.priorities.restore(expected=expected)):
-            losses.append(f"The saved priorities are not restored, so all rows start equal. {why}")
-        if readers.get("ahead") and (why := self._restore_ahead()):
+        if self.priorities and (expected or token is None):
+            why = self.priorities.restore(expected=expected, unfinished=self._sampler.unfinished)
+            if why:
+                losses.append(
+                    f"The saved priorities are not restored, so all rows start equal. {why}"
+                )
+        if same_seed and readers.get("ahead") and (why := self._restore_ahead()):
             losses.append(
                 "The rows that a pool had read ahead are not restored, so its next refill draws "
                 f"others. {why}"

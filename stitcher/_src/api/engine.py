@@ -27,16 +27,21 @@ from stitcher._src.read.request import BatchSpec
 from stitcher._src.read.selectors.prioritized import PrioritizedSelector
 from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.read.selectors.uniform import UniformSelector
+from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.write.settings import AUTO, Settings
 
 _HIGHEST_PRIORITY = 1e30  # A sum tree holds float32.
 
 
-def make_selector(prioritize: float | None, *, unfinished: bool) -> Selector:
+def make_selector(
+    prioritize: float | None, relabel: Relabeler | None, *, unfinished: bool | None
+) -> Selector:
     """The selector that the arguments of a buffer or a `Sampler` ask for."""
+    running = relabel is None if unfinished is None else bool(unfinished)
+    options = {"unfinished": running, "by_default": unfinished is None}
     if prioritize is None:
-        return UniformSelector(unfinished=unfinished)
-    return PrioritizedSelector(check_share("prioritize", prioritize), unfinished=unfinished)
+        return UniformSelector(**options)
+    return PrioritizedSelector(check_share("prioritize", prioritize), **options)
 
 
 class Engine:

@@ -5,8 +5,7 @@ from stitcher._src.api.reader_in_jit import ReaderInJit, narrow_if_exact, shared
 from stitcher._src.base.checks import check_timeout
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
-from stitcher._src.write.spot_checks import ROWS_A_SEGMENT, rows_by_content
-from stitcher._src.write.transfer import pack_arrays, with_spot_checks
+from stitcher._src.write.transfer import pack_arrays, with_checks
 from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
 
@@ -37,7 +36,18 @@ class InJit(ReaderInJit[BufferEngine]):
             engine.enqueue(arrived, copy=False, timeout=timeout, in_callback=True)
 
         if length and schema.derived:
-            rows = rows_by_content(valid.arrays.steps, (length, schema.lanes), ROWS_A_SEGMENT)
-            valid = with_spot_checks(valid, rows)
+            valid = with_checks(valid)
         if length:
             self._call("add", enqueue, pack_arrays(valid))
+
+    def truncate(self, *, timeout: float | None = TIMEOUT) -> None:
+        """As `EpisodeBuffer.truncate`. Call it wherever your program resets all its environments.
+
+        Otherwise a second call of the program would continue the first call's last episodes.
+
+        Args:
+            timeout: The seconds to wait for the writer, or `None` for no limit.
+        """
+        timeout = check_timeout(timeout)
+        self._refuse_fork("truncate")
+        self._call("truncate", lambda engine, _: engine.writer.truncate(timeout), None)

@@ -39,15 +39,15 @@ class Mixture:
 
     Args:
         sources: Pairs of an `EpisodeBuffer` or a `Sampler`, and its share. Shares add up to 1.
-        seed: Decides which rows and goals are drawn. The sources' own random states play no part,
-            so a buffer's checkpoint does not hold it: after resuming, give a new one.
+        seed: Makes its draws repeat. The sources' own random states play no part, so a buffer's
+            checkpoint does not hold it: after resuming, give another seed, or none.
 
     Raises:
         ValueError: The sources differ in a leaf, which it names. One that has had no step yet is
             compared at the first batch, and so are the goals and rewards of relabelers.
     """
 
-    def __init__(self, sources: Iterable[tuple[Reader, float]], *, seed: int = 0) -> None:
+    def __init__(self, sources: Iterable[tuple[Reader, float]], *, seed: int | None = None) -> None:
         self._sources = Sources(sources, seed)
         self._readers = {i: Reader(engine) for i, engine in self._sources.engines.items()}
 

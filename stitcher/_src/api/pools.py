@@ -17,7 +17,7 @@ from stitcher._src.index.schema import Schema
 from stitcher._src.read import widths
 from stitcher._src.read.pool.layout import Form, PoolLayout, check_form
 from stitcher._src.read.pool.pieces import Piece, ToDevice
-from stitcher._src.read.pool.pool import Pool, check_usable, empty_pool, insert
+from stitcher._src.read.pool.pool import Pool, check_usable, empty_pool, insert, recounted
 from stitcher._src.write.validate import validate
 
 
@@ -49,6 +49,7 @@ def refill(orders: Sequence[tuple[Engine, Pool, int]], timeout: float | None) ->
             if rows:
                 own_rows = max(rows * pool.layout.local_shards // pool.layout.shards, 1)
                 turns.enter_context(engine.turn(own_rows, timeout))
+        orders = [(engine, recounted(pool), rows) for engine, pool, rows in orders]
         return [_refilled(engine, pool, rows) if rows else pool for engine, pool, rows in orders]
 
 

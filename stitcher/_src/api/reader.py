@@ -48,7 +48,7 @@ class Reader:
         self,
         batch_size: Size,
         *,
-        gamma: float = 1.0,
+        gamma: float | None = None,
         unpack: bool = True,
         n_step: int = 1,
         window: int | Literal["episode"] | Window | None = None,
@@ -70,7 +70,8 @@ class Reader:
         Args:
             batch_size: A size, or a shape such as `(32, 256)` for scanned updates. Every leaf of
                 the batch starts with it.
-            gamma: The discount of one step, from 0 to 1.
+            gamma: The discount of one step, from 0 to 1. `n_step` above 1 needs it, and otherwise
+                it is 1 by default.
             unpack: With `False`, packed leaves stay packed, for `unpack` inside your update.
             n_step: The most steps that a transition spans.
             window: A length, `"episode"` for whole episodes, or a `Window`. It gives a
@@ -199,7 +200,7 @@ class Reader:
         return pools.make_pool(self._engine, rows, like, form)
 
     def refill(self, pool: Pool, rows: int, *, timeout: float | None = TIMEOUT) -> Pool:
-        """The pool with its oldest rows replaced. With nothing to draw, it comes back unchanged.
+        """The pool with its oldest rows replaced. Its `added` counts them: 0 with nothing to draw.
 
         The rows of the next refill are then drawn, and read while your learner runs. So from the
         second refill on, steps reach the pool one refill after they could be drawn.

@@ -23,7 +23,7 @@ from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.callbacks import call_host
 from stitcher._src.device.narrowing import is_wide
-from stitcher._src.device.per_run import call_host_per_run, refuse_vmap
+from stitcher._src.device.per_run import call_host_per_run, refuse_vmap, zero_for_each_seed
 from stitcher._src.index.schema import Schema
 from stitcher._src.packing.masking import masked
 from stitcher._src.packing.packed import is_packed, unpack_tree
@@ -32,7 +32,7 @@ from stitcher._src.read.assemble import assemble, to_trees
 from stitcher._src.read.footprint import check_fits
 from stitcher._src.read.pool.layout import Form, PoolLayout
 from stitcher._src.read.pool.pieces import joined, stay
-from stitcher._src.read.pool.pool import Pool, empty_pool, insert
+from stitcher._src.read.pool.pool import Pool, empty_pool, insert, recounted
 from stitcher._src.read.request import BatchSpec, Options, Request, Size
 from stitcher._src.read.stored_batch import StoredBatch
 
@@ -45,8 +45,8 @@ _POOL_PIECES = 4  # A new pool is filled with so many pieces at a time.
 class ReaderInJit(Generic[E]):
     """The reading calls as effects of a jitted function. They run in the order of the program.
 
-    They work under `scan`, `cond` and `while_loop`, on one device. Under `vmap`, each seed needs
-    its own buffer: see `Runs`. An error that is found while the program runs comes as a
+    They work under `scan`, `cond` and `while_loop`, on one device. Under `vmap`, each seed that
+    adds needs its own buffer: see `Runs`. An error that is found while the program runs comes as a
     `JaxRuntimeError` with the same message.
     """
 
@@ -66,6 +66,8 @@ class ReaderInJit(Generic[E]):
         **options: Unpack[Options],
     ) -> tuple[Any, jax.Array]:
         """Gives a batch and whether it is real. Until `can_sample(batch_size)`, it is all zeros.
+
+        Under `vmap`, each seed gets a batch of its own, even from a shared buffer.
 
         Args:
             batch_size: A size, or a shape.
@@ -93,7 +95,7 @@ class ReaderInJit(Generic[E]):
                 return stored.narrowed(schema, relabel), np.True_
 
         numbers = jax.lax.stop_gradient(traced)
-        stored, ready = self._call("sample", draw, numbers, (zeros, np.False_))
+        stored, ready = self._call("sample", draw, numbers, (zeros, np.False_), shares=True)
         gamma = jnp.asarray(traced.get("gamma", request.gamma), float)
         batch = assemble(to_trees(stored, schema, relabel), gamma, relabel, spec)
         batch = jax.tree.map(partial(masked, ready), batch)
@@ -168,6 +170,7 @@ class ReaderInJit(Generic[E]):
             with engine.turn(rows, timeout):
                 return joined(chain(*engine.feeder.refill(layout, count, stay)), layout, count)
 
+        pool = recounted(pool)
         if not count:
             return pool
         # The argument tells a vmap of several pools from that of one.
@@ -202,6 +205,8 @@ class ReaderInJit(Generic[E]):
         function: Callable[[E, PyTree], PyTree],
         arguments: PyTree,
         like: PyTree = None,
+        *,
+        shares: bool = False,
     ) -> PyTree:
         """Has the program call `function(engine, arguments)` on the host, with the run's engine.
 
@@ -211,6 +216,7 @@ class ReaderInJit(Generic[E]):
             name: Of the public method, for errors.
             function: It gets and gives NumPy arrays, and must not hold on to tracers or to `self`.
             like: The shapes and dtypes of what it gives, and so of the result.
+            shares: Whether the seeds of a `vmap` may share an engine. It is then called for each.
         """
         engines = self._engines
 
@@ -218,6 +224,9 @@ class ReaderInJit(Generic[E]):
             engines[run].owner.refuse_fork(f"in_jit.{name}")
             return function(engines[run], arguments)
 
+        if shares:
+            run = zero_for_each_seed() + (0 if self._run is None else self._run)
+            return call_host_per_run(on_host, run, len(engines), arguments, like, shares=True)
         if self._run is not None:
             return call_host_per_run(on_host, self._run, len(engines), arguments, like)
         refuse_vmap(
@@ -307,14 +316,14 @@ def _refuse_sharding(layout: PoolLayout) -> None:
 
 
 def _split_traced(options: Options) -> tuple[dict[str, Any], dict[str, jax.Array]]:
-    """The options that are known now, and `gamma` and `beta` where they are traced."""
+    """The options with 1 for a `gamma` or `beta` that is traced, and those that are."""
     fixed: dict[str, Any] = dict(options)
     names = [name for name in ("gamma", "beta") if isinstance(fixed.get(name), jax.core.Tracer)]
     traced = {name: fixed.pop(name) for name in names}
     for name, x in traced.items():
         if x.ndim:
             raise ValueError(f"{name} must be one number from 0 to 1, not of shape {x.shape}.")
-    return fixed, traced
+    return fixed | dict.fromkeys(names, 1.0), traced
 
 
 def narrow_if_exact(segment: S, schema: Schema | None) -> S:

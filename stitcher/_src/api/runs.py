@@ -24,7 +24,7 @@ class Runs(Sequence[EpisodeBuffer]):
     Args:
         buffers: One for each run. They share one program, so they need the same `relabel`, `pack`,
             `derive` and `autoreset`, segments of one form, and priorities in all or none. The rest
-            may differ. Give each its own `seed`.
+            may differ.
 
     Raises:
         ValueError: There is no buffer, one comes twice, or they cannot share a program.
@@ -106,7 +106,7 @@ def _check_alike(engines: Sequence[BufferEngine]) -> None:
         if (earlier := engines.index(engine)) != run:
             raise ValueError(
                 f"Runs {earlier} and {run} are the same buffer, so their episodes would mix. Make "
-                "one for each: [EpisodeBuffer(..., seed=seed) for seed in seeds]."
+                "one for each: [EpisodeBuffer(...) for _ in range(runs)]."
             )
         for name, value in _traced_settings(engine).items():
             if value != first[name]:

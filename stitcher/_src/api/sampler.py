@@ -8,7 +8,7 @@ from stitcher._src.api.engine import Engine, make_selector
 from stitcher._src.api.reader import Reader
 from stitcher._src.api.reader_in_jit import ReaderInJit
 from stitcher._src.base.checks import check_int
-from stitcher._src.base.random_stream import Purpose, RandomStream
+from stitcher._src.base.random_stream import Purpose, RandomStream, check_seed
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.packing.derived import Derive, check_derive
 from stitcher._src.read.chosen import Choice, ChosenEpisodes
@@ -28,8 +28,7 @@ class Sampler(Reader):
     were found, and at first by name.
 
     Over stores on disk, it pickles, for a spawned worker, if its `relabel` and `derive` do. The
-    copy keeps the priorities and the random state, so several copies draw the same batches:
-    give each worker a sampler with its own `seed`.
+    copy keeps the priorities. It draws other batches than the original, unless there is a `seed`.
 
     Args:
         path: What to draw from, uniformly over all its rows:
@@ -41,15 +40,16 @@ class Sampler(Reader):
               goals, priorities, random state and rate limit play no part.
         relabel: Any way to draw goals, whatever the stores were written with. Goals are drawn when
             sampling, so `k` only sets the default `fraction`.
-        unfinished: Whether to draw from running episodes too.
-        seed: Decides which rows and goals are drawn.
+        unfinished: As for `EpisodeBuffer`, by this sampler's own `relabel`.
+        seed: Makes its draws repeat. Without one, no two samplers draw alike.
         prioritize: Draws rows by their priority to this power. `None` is uniform.
         refresh_seconds: For a path, how often to look for new commits before a draw. With `None`,
             it looks only when it must wait for data, or finds its rows evicted. A search
             for new stores lists every file of a bucket, so there it is rarer: it slows to once a
             minute while no store appears. `refresh` always searches.
         derive: The function of each derived key of the stores, or `None` to leave that key out.
-            Further keys may be new, such as the mask of another `GoalSet`.
+            Further keys may be new, such as the mask of another `GoalSet`. With a new mask or
+            new own goals, every row's reward comes from `relabel`.
         patch_slots: As for `EpisodeBuffer`.
 
     Raises:
@@ -63,8 +63,8 @@ class Sampler(Reader):
         path: Location | Iterable[Episode] | EpisodeBuffer,
         *,
         relabel: Relabeler | None = None,
-        unfinished: bool = False,
-        seed: int = 0,
+        unfinished: bool | None = None,
+        seed: int | None = None,
         prioritize: float | None = None,
         refresh_seconds: float | None = 1.0,
         derive: Derive | None = None,
@@ -73,8 +73,8 @@ class Sampler(Reader):
         if refresh_seconds is not None and not refresh_seconds >= 0:
             raise ValueError(f"refresh_seconds must be 0 or more, or None, not {refresh_seconds}.")
         check_relabeler(relabel)
-        selector = make_selector(prioritize, unfinished=unfinished)
-        seed, derive = check_int("seed", seed, 0, 2**64), check_derive(derive, may_leave_out=True)
+        selector = make_selector(prioritize, relabel, unfinished=unfinished)
+        seed, derive = check_seed(seed), check_derive(derive, may_leave_out=True)
         slots = None if patch_slots is None else check_int("patch_slots", patch_slots, 1)
         if isinstance(path, EpisodeBuffer):
             random = RandomStream(seed, Purpose.OTHER_GOALS)

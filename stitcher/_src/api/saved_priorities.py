@@ -47,8 +47,12 @@ class SavedPriorities:
             self._logged = progress
             return True
 
-    def restore(self, *, expected: bool) -> str | None:
-        """Gives the selector the saved priorities. If it cannot, this gives the reason."""
+    def restore(self, *, expected: bool, unfinished: bool) -> str | None:
+        """Gives the selector the saved priorities. If it cannot, this gives the reason.
+
+        Args:
+            unfinished: Whether running episodes are drawn. If so, their rows can be added later.
+        """
         try:
             saved = replay(self._log.read())
         except DamagedStore as error:
@@ -56,7 +60,7 @@ class SavedPriorities:
         if saved is None:
             return "Newer ones have replaced them. Raise keep_checkpoints." if expected else None
         selector = self._selector
-        if (saved.exponent, saved.unfinished) != (selector.exponent, bool(selector.unfinished)):
+        if saved.exponent != selector.exponent or saved.unfinished > unfinished:
             return (
                 f"They were saved with prioritize={saved.exponent} and "
                 f"unfinished={saved.unfinished}. Pass the same to keep them."

@@ -13,7 +13,7 @@ from stitcher._src.api.reader import Reader
 from stitcher._src.base.arrays import Array, HostArray, namespace
 from stitcher._src.base.checks import check_int, check_shape, check_share
 from stitcher._src.base.errors import NotReady
-from stitcher._src.base.random_stream import Purpose, RandomStream
+from stitcher._src.base.random_stream import Purpose, RandomStream, check_seed
 from stitcher._src.base.segment import Segment
 from stitcher._src.device.placement import named, split_axes
 from stitcher._src.index.schema import Leaf, Schema
@@ -31,9 +31,9 @@ class Sources:
         engines: One for each that has a share, by its place in the list.
     """
 
-    def __init__(self, pairs: Iterable[tuple[Reader, float]], seed: int) -> None:
+    def __init__(self, pairs: Iterable[tuple[Reader, float]], seed: int | None) -> None:
         self.given, self.shares = _checked(pairs)
-        self._random = RandomStream(check_int("seed", seed, 0, 2**64), Purpose.MIXTURE)
+        self._random = RandomStream(check_seed(seed), Purpose.MIXTURE)
         self.engines = {
             i: SourceEngine(self.given[i]._engine, self._random.split())  # noqa: SLF001
             for i, share in enumerate(self.shares)

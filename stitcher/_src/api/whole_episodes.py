@@ -22,10 +22,9 @@ from stitcher._src.index.boundaries import RUNNING, TERMINATED, TRUNCATED
 from stitcher._src.index.schema import FIELDS
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.packing.derived import Derive
-from stitcher._src.write import spot_checks
 from stitcher._src.write.arrival import HostSegment, receive
 from stitcher._src.write.settings import Settings
-from stitcher._src.write.transfer import endings_of, send, with_spot_checks
+from stitcher._src.write.transfer import endings_of, send, with_checks
 from stitcher._src.write.validate import ValidSegment
 
 _PIECE_BYTES = 2**24  # So much is unpacked at a time.
@@ -69,6 +68,8 @@ class WholeEpisode:
     Attributes:
         fields: Those of `FIELDS`.
         ending: `TERMINATED` or `TRUNCATED`.
+        is_stored: Whether it comes from a store.
+        evicted: The rows that it had lost from its head there.
     """
 
     fields: dict[str, PyTree]
@@ -76,6 +77,8 @@ class WholeEpisode:
     state: PyTree
     length: int
     ending: int
+    is_stored: bool = False
+    evicted: int = 0
 
     @classmethod
     def of(cls, episode: Episode | Segment, derive: Derive) -> Self:
@@ -108,7 +111,7 @@ class WholeEpisode:
         fields = {name: rows(name, getattr(episode, name)) for name in FIELDS}
         final_obs = None if episode.final_obs is None else rows("obs", episode.final_obs)
         ending = TERMINATED if episode.terminated else TRUNCATED
-        return cls(fields, final_obs, None, episode.length, ending)
+        return cls(fields, final_obs, None, episode.length, ending, is_stored=True, evicted=episode.evicted)
 
     @property
     def has_final(self) -> bool:
@@ -129,7 +132,7 @@ class WholeEpisode:
         """
         segments, done = list[HostSegment](), 0
         for segment in self._segments(next_step=settings.autoreset == "next_step"):
-            valid = _with_spot_checks(validate(segment), number + done)
+            valid = with_checks(validate(segment))
             valid = valid._replace(arrays=jax.tree.map(_in_numpy, valid.arrays))
             pending = send(valid, 0, copy=True, writer_is_idle=True, from_callback=True)
             try:
@@ -230,24 +233,6 @@ def _check_final(final_obs: PyTree, obs: PyTree) -> None:
                 f"final_obs{path} has shape {finals[path].shape}; expected one observation, "
                 f"{x.shape[1:]}, with no time axis. Nothing was added."
             )
-
-
-def _with_spot_checks(segment: ValidSegment, seed: int) -> ValidSegment:
-    """`with_spot_checks` on a few rows alone, so that one program serves every length."""
-    if not segment.schema.derived:
-        return segment
-    rows = spot_checks.rows_by_chance(seed, (segment.length, 1))
-    arrays = segment.arrays
-    steps, derived = jax.tree.map(lambda x: x[rows], (arrays.steps, arrays.derived))
-    few = ValidSegment(segment.schema, len(rows), arrays._replace(steps=steps, derived=derived))
-
-    def spread(x: Array) -> HostArray:
-        every = np.full((segment.length, *x.shape[1:]), spot_checks.UNCHECKED).astype(x.dtype)
-        every[rows] = x
-        return every
-
-    checked = with_spot_checks(few, np.arange(len(rows))).arrays.derived
-    return segment._replace(arrays=arrays._replace(derived=jax.tree.map(spread, checked)))
 
 
 def _in_numpy(x: Array) -> HostArray:

@@ -1,11 +1,13 @@
 """Random numbers whose whole state is a seed and a count, so that it fits in any checkpoint."""
 
 import enum
+import secrets
 import threading
 
 import numpy as np
 
 from stitcher._src.base.arrays import Floats
+from stitcher._src.base.checks import check_int
 
 
 class Purpose(enum.IntEnum):
@@ -18,21 +20,27 @@ class Purpose(enum.IntEnum):
     MIXTURE = 4
 
 
+def check_seed(seed: int | None) -> int | None:
+    return None if seed is None else check_int("seed", seed, 0, 2**64)
+
+
 class RandomStream:
     """A thread-safe stream of uniform numbers.
 
     Attributes:
+        seed: Without one it takes a new one, and so does each copy of it.
         count: How many it has given. A new stream with this count goes on from the same place.
     """
 
-    def __init__(self, seed: int, purpose: Purpose, count: int = 0) -> None:
-        self.seed, self._purpose, self.count = seed, purpose, count
-        bits = np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(purpose.value,)))
+    def __init__(self, seed: int | None, purpose: Purpose, count: int = 0) -> None:
+        self._given, self._purpose, self.count = seed, purpose, count
+        self.seed = secrets.randbits(53) if seed is None else seed  # Any JSON keeps so many.
+        bits = np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(purpose.value,)))
         self._generator = np.random.Generator(bits.advance(count))
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[type, tuple[int, Purpose, int]]:
-        return RandomStream, (self.seed, self._purpose, self.count)
+    def __reduce__(self) -> tuple[type, tuple[int | None, Purpose, int]]:
+        return RandomStream, (self._given, self._purpose, self.count)
 
     def uniform(self, rows: int, columns: int) -> Floats:
         """`[rows, columns]` numbers in [0, 1). Two calls give the same rows as one longer call."""

@@ -23,6 +23,8 @@ class Window:
         start: The first row is drawn uniformly among `"any"` rows, those that begin a
             `"segment"` with a stored state, or those that begin an `"episode"`.
         across: Whether a window goes on into the lane's next episodes. Otherwise it is padded.
+            If you do not say, it is padded, but windows from segments' starts are refused where
+            they would miss the steps after resets.
         full: Whether to draw only windows with no padding. All their rows are valid or, with
             `across`, all but those at resets. Episodes that are too short are left out.
     """
@@ -30,7 +32,7 @@ class Window:
     length: int | None
     _: KW_ONLY
     start: Start = "any"
-    across: bool = False
+    across: bool | None = None
     full: bool = False
 
     def __post_init__(self) -> None:

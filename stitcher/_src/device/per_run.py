@@ -4,6 +4,7 @@ JAX cannot batch an ordered callback. Here `vmap` only lengthens a leading axis 
 callback gets them all. Under `vmap`, JAX itself refuses a `cond` or `while_loop` that holds one.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from stitcher._src.base.arrays import HostArray, PyTree
 from stitcher._src.device.callbacks import call_host, split_constants
@@ -22,6 +25,24 @@ _SHARED_RUN = (
     "Under vmap, the data differs from seed to seed, but the run of runs.in_jit(run) does not. So "
     f"all would share one buffer. {_OWN_RUN} With nested vmaps, run must vary along each."
 )
+
+
+def zero_for_each_seed() -> jax.Array:
+    """A zero that every `vmap` around it maps, even across `jit` and `scan`."""
+    zero: jax.Array = _mapped.bind(np.int32(0))
+    return zero
+
+
+def _map(axis: Any, arguments: list[jax.Array], axes: list[int | None]) -> tuple[jax.Array, int]:
+    return _mapped.bind(batching.bdim_at_front(arguments[0], axes[0], axis.size)), 0
+
+
+# The identity. Only a rule of this kind is called when `vmap` maps no argument.
+_mapped = Primitive("mapped")
+_mapped.def_impl(jnp.asarray)
+_mapped.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_mapped, lambda _, x: [x])
+batching.fancy_primitive_batchers[_mapped] = _map
 
 
 def check_run(run: Any, count: int) -> int | jax.Array:
@@ -45,12 +66,15 @@ def call_host_per_run(
     count: int,
     tree: PyTree,
     like: PyTree,
+    *,
+    shares: bool = False,
 ) -> PyTree:
     """As `call_host`, but the function also gets the run. Under `vmap`, it is called for each.
 
     Args:
         run: From `check_run`.
         count: How many runs there are.
+        shares: Whether a run may come more than once.
     """
     if isinstance(run, int):
         refuse_vmap(tree, _SHARED_RUN)
@@ -60,20 +84,20 @@ def call_host_per_run(
 
     def on_host(arguments: tuple[HostArray, list[HostArray]]) -> PyTree:
         runs, arrays = arguments[0].tolist(), arguments[1]
-        _check_runs(runs, count)
+        _check_runs(list(set(runs)) if shares else runs, count)
         results = [function(r, rebuild([x[i, ...] for x in arrays])) for i, r in enumerate(runs)]
-        return jax.tree.map(lambda *xs: np.stack(xs), *results)
+        return jax.tree.map(lambda x, *xs: np.stack([x, *xs]) if xs else x[None], *results)
 
     def call(runs: jax.Array, arrays: list[jax.Array]) -> PyTree:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(runs), *x.shape), x.dtype), like)
         return call_host(on_host, (runs, arrays), shapes)
 
     if jax.version.__version_info__ >= _NEEDED_JAX:
-        call = _merging_vmaps(call, count)
+        call = _merging_vmaps(call, math.inf if shares else count)
     else:
         refuse_vmap(
             (run, arrays),
-            f"Runs under vmap needs JAX {'.'.join(map(str, _NEEDED_JAX))} or newer, and this is "
+            f"in_jit under vmap needs JAX {'.'.join(map(str, _NEEDED_JAX))} or newer, and this is "
             f"{jax.__version__}. Upgrade JAX, or use jax.lax.map or one call for each run.",
         )
     return jax.tree.map(lambda x: x[0], call(run[None], [x[None] for x in arrays]))
@@ -91,7 +115,7 @@ def refuse_vmap(tree: PyTree, message: str) -> None:
         guard(jax.lax.stop_gradient(tracers))
 
 
-def _merging_vmaps(function: Callable[..., PyTree], count: int) -> Callable[..., PyTree]:
+def _merging_vmaps(function: Callable[..., PyTree], count: float) -> Callable[..., PyTree]:
     """Has each `vmap` merge its axis into the leading one of `function(runs, arrays)`."""
     merging = custom_vmap(function)
 

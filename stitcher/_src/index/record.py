@@ -1,6 +1,7 @@
 """The commit record: what a commit says about a buffer, as JSON. Only this module parses it."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -32,14 +33,14 @@ PROBE_COLUMNS = 6  # A time, a lane and a digest.
 
 
 def attributes(
-    settings: Mapping[str, Any], random: RandomStream, snapshot: Snapshot | None
+    settings: Mapping[str, Any], state: Mapping[str, Any], snapshot: Snapshot | None
 ) -> dict[str, Any]:
-    """The attributes of a commit, given the buffer's settings as JSON."""
+    """The attributes of a commit, given the buffer's settings as JSON, and its `progress`."""
     record = {
         "settings": settings,
         "schema": snapshot and snapshot.schema.to_json(),
         "episode_columns": list(EpisodeRanges._fields),
-        "state": progress(random, snapshot),
+        "state": state,
     }
     if snapshot and snapshot.remap_dtype is not None:
         record["remap_columns"] = list(snapshot.remap_dtype.names or ())
@@ -48,21 +49,28 @@ def attributes(
     return record
 
 
-def progress(random: RandomStream, snapshot: Snapshot | None) -> dict[str, Any]:
+def progress(
+    random: RandomStream, snapshot: Snapshot | None, max_bytes: int | None
+) -> dict[str, Any]:
     """The part of a commit's attributes that a checkpoint restores."""
-    state = {
+    state: dict[str, Any] = {
         "seed": random.seed,
         "draws": random.count,
         "evicted_early": snapshot.evicted_early if snapshot else 0,
         "running": snapshot
         and {"start": snapshot.lanes.start.tolist(), "ending": snapshot.lanes.ending.tolist()},
     }
+    if max_bytes:
+        state["max_bytes"] = max_bytes
     if snapshot and snapshot.goal_counts is not None:
         state["goal_counts"] = snapshot.goal_counts.tolist()
     if snapshot and snapshot.tallies:
         state["exceptions"] = {name: x.to_json() for name, x in snapshot.tallies.items()}
     if snapshot and snapshot.probes:
         state["probes"] = dict(snapshot.probes)
+    if snapshot and snapshot.lost_heads:
+        held = (x for x in snapshot.lost_heads.items() if x[0] in snapshot.episode_ids)
+        state["lost_heads"] = list(map(list, held))
     return state
 
 
@@ -91,6 +99,11 @@ class Record:
         """How many random numbers the buffer's batches had used."""
         with self.parsing() as attributes:
             return int(attributes["state"]["draws"]) if attributes else 0
+
+    def max_bytes(self) -> float:
+        """The limit that its steps were held under, or infinity if it names none."""
+        with self.parsing() as attributes:
+            return float(attributes["state"].get("max_bytes", math.inf))
 
     def schema(self, *, check: bool = True) -> Schema:
         """The schema of a commit that has arrays.
@@ -131,7 +144,9 @@ class Record:
                 writer=self.commit.mark.writer,
                 tallies=tallies,
                 probes=probes,
+                lost_heads={int(id): int(rows) for id, rows in state.get("lost_heads", ())},
                 chunking=Chunking(**attributes["chunking"]) if "chunking" in attributes else None,
+                strategy=attributes["settings"]["strategy"],
             )
 
     def _remap_dtype(self) -> DType:

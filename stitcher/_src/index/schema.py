@@ -114,6 +114,7 @@ class Schema:
         awaits_plans: Whether its `"auto"` leaves have yet to see any values. No store's does.
         whole_episodes: Whether it is fed by `add_episode`, which lays episodes end to end in one
             lane.
+        stale_rewards: Whether a reader has other goals than those that the rewards were given for.
     """
 
     lanes: int
@@ -122,6 +123,7 @@ class Schema:
     has_final_obs: bool
     awaits_plans: bool = False
     whole_episodes: bool = False
+    stale_rewards: bool = False
 
     @classmethod
     def from_json(cls, schema: Mapping[str, Any]) -> Self:

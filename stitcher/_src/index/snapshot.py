@@ -37,7 +37,9 @@ class Snapshot:
         tallies: The exceptions of each `Patched` leaf that has had any, by its name.
         probes: For each derived leaf, by its name, a few rows: each one's time, its lane, and the
             digest of what the function gave for it.
+        lost_heads: For episodes that were copied here, by id: the rows already evicted by then.
         chunking: What its chunks were chosen with. Stores from before format 3 do not say.
+        strategy: The name of the relabeler that it was written with.
         memo: Later snapshots share it while the store only grows and evicts.
     """
 
@@ -52,7 +54,9 @@ class Snapshot:
     writer: str = ""
     tallies: Mapping[str, Tally] = field(default_factory=dict)
     probes: Mapping[str, list[list[int]]] = field(default_factory=dict)
+    lost_heads: Mapping[int, int] = field(default_factory=dict)
     chunking: Chunking | None = None
+    strategy: str | None = None
     memo: Memo = field(default_factory=Memo, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,7 +64,7 @@ class Snapshot:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Not every pickle has these.
-        vars(self).update({"tallies": {}, "probes": {}} | state, memo=Memo())
+        vars(self).update({"tallies": {}, "probes": {}, "lost_heads": {}} | state, memo=Memo())
 
     @property
     def time(self) -> int:

@@ -47,6 +47,7 @@ class Sequences(NamedTuple):
     goal_source: PyTree
     info: SequenceInfo
     origin: Origin
+    stale: Array | None = None
 
 
 Drawn: TypeAlias = Transitions | Sequences
@@ -78,11 +79,12 @@ def to_trees(stored: StoredBatch, schema: Schema, relabel: Relabeler | None) -> 
         source = tree(field, stored.goal_state, known=origin.relabeled)
     else:
         source = stored.goal_ids.astype(own_goal(relabel, obs, goal).dtype)
+    rest = origin, is_row if schema.stale_rewards else None
     if isinstance(info, RowFlags):
         next_obs = tree(schema.obs, stored.next_obs, info.has_next)
-        return Transitions(obs, action, reward, goal, extras, next_obs, source, info, origin)
+        return Transitions(obs, action, reward, goal, extras, next_obs, source, info, *rest)
     state = tree(schema.state, stored.state)
-    return Sequences(obs, action, reward, goal, extras, state, source, info, origin)
+    return Sequences(obs, action, reward, goal, extras, state, source, info, *rest)
 
 
 def assemble(drawn: Drawn, gamma: Array, relabel: Relabeler | None, spec: BatchSpec) -> AnyBatch:
@@ -133,7 +135,7 @@ class _ScoredSequences:
                 extras=drawn.extras,
                 own_goal=self.own,
                 goal=self._repeat(self.goal, self.length),
-                changed=self.changed,
+                changed=self.changed if drawn.stale is None else drawn.stale,
             )
             self.outcome = relabel.score(rows)
 

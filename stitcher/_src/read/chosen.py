@@ -91,7 +91,7 @@ class ChosenEpisodes(SnapshotProvider):
 def _with_only(choices: Sequence[Choice], relabel: Relabeler | None, derive: Derive) -> Snapshot:
     """The snapshot of some choices, with those episodes alone and no running one."""
     whole = with_segment_starts(choices[0].snapshot)
-    schema = rereading.reader_schema(whole.schema, relabel, derive)
+    schema = rereading.reader_schema(whole.schema, whole.strategy, relabel, derive)
     check_relabeling(relabel, schema)
     episodes = EpisodeRanges(*np.array([choice.columns for choice in choices], np.int64).T)
     snapshot = replace(

@@ -205,14 +205,16 @@ class StoreFollower(SnapshotProvider):
 
     def _checked_schema(self, record: Record, folder: Folder) -> Schema:
         """That of a store with our functions, if it is like the other stores'."""
-        schema = rereading.reader_schema(record.schema(), self._relabel, self._derive)
+        strategy = record.settings()["strategy"]
+        schema = rereading.reader_schema(record.schema(), strategy, self._relabel, self._derive)
         found = rereading.shared_format(schema) | {"autoreset": record.settings()["autoreset"]}
         if self._shared_format is None:
             check_relabeling(self._relabel, schema)
             self._shared_format = found
         if found != self._shared_format:
             raise ValueError(
-                f"{folder.path} has another schema, packing or autoreset than the other stores "
-                f"in {self.root.path}. They may differ in their lanes alone. Move it elsewhere."
+                f"{folder.path} has another schema, packing, goal set or autoreset than the other "
+                f"stores in {self.root.path}. They may differ in their lanes alone. Move it "
+                "elsewhere."
             )
         return schema

@@ -116,7 +116,8 @@ def draw_goals(
     """Decides which rows are relabeled, and draws their goals."""
     if relabel is None:
         return Goals(np.zeros_like(has_next), rows.episode, rows.time)
-    chance = relabel.relabel_chance if snapshot.finished.has_own_goals else 1
+    may_keep = snapshot.finished.has_own_goals or snapshot.schema.stale_rewards
+    chance = relabel.relabel_chance if may_keep else 1
     wanted = has_next & (random.relabel < chance)
     return relabel.draw_goals(snapshot, rows.episode, rows.time, wanted, random.goal)
 

@@ -24,8 +24,9 @@ from stitcher._src.read.footprint import check_fits
 from stitcher._src.read.gather import RowRandom, gather
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.read.request import BatchSpec, Request
-from stitcher._src.read.selectors.full_windows import Full
+from stitcher._src.read.selectors.full_windows import WHOLE_EPISODES, Full
 from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
+from stitcher._src.read.sequences import check_resets_are_reached
 from stitcher._src.read.stored_batch import StoredBatch
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher_storage import Evicted
@@ -103,14 +104,20 @@ class HostSampler:
         return self._lock
 
     @property
+    def unfinished(self) -> bool:
+        """Whether running episodes are drawn now."""
+        return self.selector.wants_unfinished(self.provider.stores())
+
+    @property
     def drawable(self) -> int:
         """The transitions that can be drawn."""
-        unfinished = self.selector.unfinished
-        return sum(x.snapshot.drawable(unfinished=unfinished) for x in self.provider.stores())
+        stores = self.provider.stores()
+        unfinished = self.selector.wants_unfinished(stores)
+        return sum(x.snapshot.drawable(unfinished=unfinished) for x in stores)
 
     def can_draw(self, spec: BatchSpec) -> bool:
         with self._lock:
-            stores = self.provider.stores()
+            stores = self._stores_for_selector()
             return any(rows.total for rows in self._distributions(stores, stores, spec))
 
     def draw(self, random: RandomStream, request: Request, count: int = 1) -> list[Drawn]:
@@ -152,7 +159,7 @@ class HostSampler:
             NotReady: There are none.
         """
         with self._lock:
-            held = self.provider.stores()
+            held = self._stores_for_selector()
             stores = [_from_time(store, safe_from.get(store.name, 0)) for store in held]
             distributions = self._distributions(held, stores, spec)
             starts = list(accumulate((rows.total for rows in distributions), initial=0.0))
@@ -202,7 +209,7 @@ class HostSampler:
     def update_priorities(self, time: Ints, lane: Ints, priorities: Floats) -> None:
         """Sets the priorities of rows. One that is not held is passed over."""
         with self._lock:
-            self.selector.update(self.provider.stores(), time, lane, priorities)
+            self.selector.update(self._stores_for_selector(), time, lane, priorities)
 
     def checked_length(
         self, stores: Sequence[StoreSnapshot], request: Request, schema: Schema | None = None
@@ -210,7 +217,7 @@ class HostSampler:
         """The steps that each row of a batch spans. Raises if that would not fit in memory."""
         length = request.spec.length
         if length is None:
-            unfinished = self.selector.unfinished
+            unfinished = self.selector.unfinished and not self.selector.by_default
             longest = max(_longest_episode(x.snapshot, unfinished) for x in stores)
             length = 1 << (longest - 1).bit_length()
         check_fits(request, length, schema or self.schema_for(stores, request), self.relabel)
@@ -219,7 +226,13 @@ class HostSampler:
     def not_ready(self, spec: BatchSpec) -> NotReady:
         """The error that says why there is nothing to draw."""
         snapshots = [store.snapshot for store in self.provider.stores()]
-        if (full := self._full(spec)) and self.drawable:
+        if (full := self._full(spec)) is WHOLE_EPISODES and self.drawable:
+            return NotReady(
+                "No episode that is held from its first row has ended, so there is no whole one to "
+                "draw. Wait for one: with unfinished=False, can_sample() counts no running "
+                "episodes. Or pass unfinished=True, to draw them as far as they have come."
+            )
+        if full and self.drawable:
             return self._none_is_full(spec, full, snapshots)
         steps = sum(snapshot.running.states for snapshot in snapshots)
         episodes = sum(snapshot.running.count for snapshot in snapshots)
@@ -262,16 +275,27 @@ class HostSampler:
         batches = [jax.tree.unflatten(structure, [x[i] for x in arrays]) for i in range(count)]
         return schema, batches
 
+    def _stores_for_selector(self) -> Sequence[StoreSnapshot]:
+        """The stores, once the selector knows whether to take their running episodes."""
+        stores = self.provider.stores()
+        self.selector.unfinished = self.selector.wants_unfinished(stores)
+        return stores
+
     def _distributions(
         self, held: Sequence[StoreSnapshot], readable: Sequence[StoreSnapshot], spec: BatchSpec
     ) -> list[RowDistribution]:
         """Over the rows in `readable`: the stores that are `held`, or their newer parts."""
         if held:
             spec.check_schema(held[0].snapshot.schema)
+        if (window := spec.window) and window.start == "segment" and window.across is None:
+            for store in held:
+                store.snapshot.cached(check_resets_are_reached)
         first_times = [spec.first_time(store.snapshot.oldest_step) for store in readable]
         return self.selector.distributions(held, spec.start, first_times, self._full(spec))
 
     def _full(self, spec: BatchSpec) -> Full | None:
+        if spec.length is None and self.selector.by_default and self.selector.unfinished:
+            return WHOLE_EPISODES
         return Full.of(spec.window, relabels=self.relabel is not None)
 
     def _none_is_full(self, spec: BatchSpec, full: Full, snapshots: Sequence[Snapshot]) -> NotReady:

@@ -21,11 +21,17 @@ class LiveStore(SnapshotProvider):
 
     Args:
         published: The buffer's own provider.
+        strategy: The name of its relabeler.
     """
 
     def __init__(
-        self, published: SnapshotProvider, relabel: Relabeler | None, derive: Derive
+        self,
+        published: SnapshotProvider,
+        strategy: str | None,
+        relabel: Relabeler | None,
+        derive: Derive,
     ) -> None:
+        self._strategy = strategy
         self._published, self._relabel, self._derive = published, relabel, derive
         self._lock, self._memo, self._counted = threading.Lock(), Memo(), 0
         # Each is the buffer's last, and what was made of it.
@@ -34,7 +40,7 @@ class LiveStore(SnapshotProvider):
 
     def schema_for(self, stored: Schema) -> Schema:
         if (schemas := self._schemas) is None or schemas[0] is not stored:
-            ours = rereading.reader_schema(stored, self._relabel, self._derive)
+            ours = rereading.reader_schema(stored, self._strategy, self._relabel, self._derive)
             check_relabeling(self._relabel, ours)
             schemas = self._schemas = stored, ours
         return schemas[1]

@@ -20,7 +20,7 @@ _MAX_STEPS = 2**12  # In a return or a stack.
 class Options(TypedDict, total=False):
     """See `sample`."""
 
-    gamma: float
+    gamma: float | None
     unpack: bool
     n_step: int
     window: int | Literal["episode"] | Window | None
@@ -28,6 +28,16 @@ class Options(TypedDict, total=False):
     pad: Pad
     beta: float
     sharding: Sharding | None
+
+
+def check_gamma(gamma: float | None, n_step: int) -> float:
+    """One step needs none, since the learner can still discount it. A sum of several does."""
+    if gamma is None and n_step > 1:
+        raise ValueError(
+            f"n_step={n_step} sums discounted rewards, so it needs your gamma, such as "
+            "gamma=0.99. For no discount, pass gamma=1."
+        )
+    return 1.0 if gamma is None else check_share("gamma", gamma)
 
 
 @dataclass(frozen=True)
@@ -110,7 +120,7 @@ class Request:
         cls,
         batch_size: Size,
         *,
-        gamma: float = 1.0,
+        gamma: float | None = None,
         unpack: bool = True,
         n_step: int = 1,
         window: int | str | Window | None = None,
@@ -136,7 +146,7 @@ class Request:
         request = cls(
             placement.local_shape if placement else shape,
             BatchSpec(n_step, window, check_int("stack", stack, 1, _MAX_STEPS), pad),
-            check_share("gamma", gamma),
+            check_gamma(gamma, n_step),
             check_share("beta", beta),
             bool(unpack),
             placement,

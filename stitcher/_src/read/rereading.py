@@ -12,16 +12,24 @@ from stitcher._src.packing.derived import Derive
 from stitcher._src.relabel.relabeler import Relabeler, takes_whole_states
 
 
-def reader_schema(stored: Schema, relabel: Relabeler | None, derive: Derive) -> Schema:
-    """A store's schema with the reader's functions. It raises if one is lacking."""
+def reader_schema(
+    stored: Schema, strategy: str | None, relabel: Relabeler | None, derive: Derive
+) -> Schema:
+    """That of a store which was written with `strategy`, with the reader's functions.
+
+    It raises if one is lacking.
+    """
     schema = with_functions(stored, derive, in_goal=takes_whole_states(relabel))
     check_all_given(schema)
-    return schema
+    new_keys = {leaf.key for leaf in schema.obs.derived} - {leaf.key for leaf in stored.obs.derived}
+    stale = relabel is not None and relabel.has_other_goals(strategy, new_keys)
+    return replace(schema, stale_rewards=stale)
 
 
 def shared_format(schema: Schema) -> dict[str, Any]:
     """What the stores of one sampler must have in common."""
-    return replace(schema.without_plans(), whole_episodes=False).to_json() | {"lanes": None}
+    shared = replace(schema.without_plans(), whole_episodes=False).to_json()
+    return shared | {"lanes": None, "stale_rewards": schema.stale_rewards}
 
 
 def without_remaps(snapshot: Snapshot) -> Snapshot:

@@ -16,6 +16,8 @@ from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.request import BatchSpec
 from stitcher._src.read.selectors.selector import Selection
 
+_NEWEST = 256
+
 
 class StepFlags(NamedTuple):
     """`[..., L]`: what each row of a sequence is, under its own goal. See `WindowBatch`."""
@@ -68,6 +70,22 @@ def frame_count(length: int, stack: int) -> int:
     With stacks, `stack - 1` earlier ones come before those, and a frame of zeros after them.
     """
     return length + 1 + (stack if stack > 1 else 0)
+
+
+def check_resets_are_reached(snapshot: Snapshot) -> None:
+    """Raises a `ValueError` if windows from segments' starts would miss the steps after resets.
+
+    It looks at the newest segments and episodes, since it runs for every snapshot.
+    """
+    borders = np.append(snapshot.segment_starts[-_NEWEST:], snapshot.time)
+    starts = np.append(snapshot.finished.episodes.start[-_NEWEST:], snapshot.lanes.start)
+    if not np.isin(starts[(starts > borders[0]) & (starts < snapshot.time)], borders).all():
+        raise ValueError(
+            "Episodes begin in mid-segment, so their steps before the next segment would be in no "
+            'Window(start="segment"). To draw every step, pass across=True, reset your recurrent '
+            f"state where batch.first, and give a length over a segment's {np.diff(borders).max()} "
+            "steps, since each reset takes a place. To leave those steps out, pass across=False."
+        )
 
 
 def plan_sequences(

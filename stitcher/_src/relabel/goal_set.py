@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
@@ -45,6 +45,7 @@ from stitcher_storage import Evicted
 
 NO_GOAL = -1
 MAX_GOALS = 2**16
+_NAME = "goal set"
 _WEIGHT = 2**32  # Whole weights add up exactly, however episodes are grouped.
 _COUNTED_EPISODES = 1024  # A sampler judges the rarity of goals on so many, spread over a store.
 
@@ -125,7 +126,7 @@ class GoalSet(Relabeler):
 
     @property
     def strategy_name(self) -> str:
-        return f"goal set of obs[{self.achieved!r}]"
+        return f"{_NAME} of obs[{self.achieved!r}]"
 
     @property
     def remap_dtype(self) -> DType:
@@ -164,6 +165,10 @@ class GoalSet(Relabeler):
                 "Store the goal's reward [T, B] and put the others in extras, or subclass GoalSet "
                 "with a reward_fn that returns the stored tree and shapes."
             )
+
+    def has_other_goals(self, strategy: str | None, new_keys: Container[Key | None]) -> bool:
+        other_set = str(strategy).startswith(_NAME) and strategy != self.strategy_name
+        return other_set or self.achieved in new_keys or self.desired in new_keys
 
     def goal_field(self, schema: Schema) -> None:
         return None

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -159,6 +159,15 @@ class Relabeler(ABC):
                 "Use one of them."
             )
 
+    def has_other_goals(self, strategy: str | None, new_keys: Container[Key | None]) -> bool:
+        """Whether a row's own goal means something else than when its reward was stored.
+
+        Args:
+            strategy: The `strategy_name` that the store was written with.
+            new_keys: The keys of `obs` that a reader derives, and the store never had.
+        """
+        return self.desired in new_keys
+
     def goal_field(self, schema: Schema) -> Field | None:
         """The part of `obs` to read from a goal's state, or `None` if goals are ids."""
         return schema.obs.part(self.achieved_key)
@@ -237,7 +246,9 @@ def check_key(name: str, key: Key | None, obs: PyTree) -> None:
 
 
 def has_own_goals(schema: Schema, relabel: Relabeler | None) -> bool:
-    """Whether a row can be drawn as it is: it has a goal of its own, or needs none."""
+    """Whether a row can be drawn as it is: its reward is for its own goal, or it needs none."""
+    if schema.stale_rewards:
+        return False
     return relabel is None or relabel.desired is not None or bool(schema.goal.leaves)
 
 

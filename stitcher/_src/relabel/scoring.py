@@ -31,7 +31,7 @@ class ScoredRows(NamedTuple):
         stored: Their outcome under their own goals.
         achieved: The goal that s_{t+1} achieves.
         goal: The goal to score under.
-        changed: Whether that is another goal than `own_goal`.
+        changed: Whether that is another goal than the one that `stored` is for.
     """
 
     stored: Outcome

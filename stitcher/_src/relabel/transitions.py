@@ -38,6 +38,7 @@ class Transitions(NamedTuple):
 
     Attributes:
         goal_source: What new goals are made from: ids, or the relabeler's `goal_field`.
+        stale: True for every row, if stored rewards do not hold even for the rows' own goals.
     """
 
     obs: PyTree
@@ -49,6 +50,7 @@ class Transitions(NamedTuple):
     goal_source: PyTree
     flags: RowFlags
     origin: Origin
+    stale: Array | None = None
 
 
 def to_batch(rows: Transitions, gamma: Array, relabel: Relabeler | None) -> Batch:
@@ -59,8 +61,9 @@ def to_batch(rows: Transitions, gamma: Array, relabel: Relabeler | None) -> Batc
     if relabel:
         goal = drawn_goal(relabel, rows.goal_source, own, relabeled)
         achieved = relabel.make_goal(relabel.achieved_part(rows.next_obs), has_next.shape)
+        changed = relabeled if rows.stale is None else rows.stale
         outcome = relabel.score(
-            ScoredRows(outcome, achieved, has_next, rows.extras, own, goal, changed=relabeled)
+            ScoredRows(outcome, achieved, has_next, rows.extras, own, goal, changed)
         )
     fields: dict[str, PyTree] = {
         "obs": with_goal(relabel, rows.obs, goal),

@@ -1,6 +1,5 @@
 """Starts a `Stitcher`: new in RAM, new on disk, or from a store that exists. And saves one."""
 
-import warnings
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,8 +9,8 @@ from stitcher._src.base.random_stream import Purpose, RandomStream
 from stitcher._src.device.deriving import check_all_given, check_unchanged, with_functions
 from stitcher._src.index.checkpoint import roll_back
 from stitcher._src.index.loading import with_episodes
-from stitcher._src.index.names import REMAPS
-from stitcher._src.index.record import Record, attributes
+from stitcher._src.index.names import REMAPS, steps_array
+from stitcher._src.index.record import Record, attributes, progress
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.parts import Packing, check_built_in
@@ -19,15 +18,20 @@ from stitcher._src.relabel.relabeler import has_own_goals, takes_whole_states
 from stitcher._src.write.settings import Settings
 from stitcher._src.write.stitching import Stitcher
 from stitcher_storage import Commit, Evicted, Folder, Location, Store, locate, open_arrays
+from stitcher_storage.commit import Extent
 
 Resume: TypeAlias = bool | Mapping[str, Any]
 T = TypeVar("T")
 
 
 def start(
-    settings: Settings, path: Location | None, load: Location | None, resume: Resume, seed: int
+    settings: Settings,
+    path: Location | None,
+    load: Location | None,
+    resume: Resume,
+    seed: int | None,
 ) -> Stitcher:
-    """Gives a stitcher that holds the folder's lock. A refusal leaves the store as it was."""
+    """Gives a stitcher that holds the folder's lock. The store loses nothing until it writes."""
     if not isinstance(resume, bool | Mapping):
         raise ValueError(
             f"resume must be True, False or a token from checkpoint(), not {resume!r}."
@@ -57,7 +61,10 @@ def start(
     folder = _destination(path, settings)
     try:
         commit = _take_over(folder, partial(_starting_point, folder, settings, resume))
-        return _go_on(folder, commit, settings, resume, seed, Store.on_disk)
+        stitcher = _go_on(folder, commit, settings, resume, seed, Store.opened)
+        if _loses_nothing(stitcher, commit, folder.newest_commit() or commit):
+            stitcher.store.start_writing()  # It mends and upgrades the store.
+        return stitcher
     except BaseException:
         folder.release()
         raise
@@ -96,6 +103,8 @@ def _starting_point(
     folder: Folder, settings: Settings, resume: Resume, commit: Commit | None
 ) -> Commit:
     """The commit to go on from. It raises if a buffer with these settings cannot."""
+    settings.keep_stored_checkpoints(len(commit.checkpoints) if commit else 0)
+    newest = commit
     if isinstance(resume, Mapping):
         commit = roll_back(commit, resume, folder)
     elif not resume:
@@ -113,6 +122,11 @@ def _starting_point(
         if settings.relabel:
             settings.relabel.check_schema(schema)
         settings.check_lanes(schema.lanes)
+        held = commit.arrays[steps_array(schema.leaves[0])]
+        if isinstance(resume, Mapping) and newest:
+            _check_token_is_whole(resume, newest, held, folder, settings)
+        kept_from = settings.oldest_in_capacity(schema.lanes, held.stop)
+        _check_nothing_dropped(held, kept_from, f"capacity={settings.capacity}", folder, settings)
     return (commit or Commit()).keeping(settings.checkpoints_to_keep)
 
 
@@ -121,14 +135,15 @@ def _go_on(
     commit: Commit,
     settings: Settings,
     resume: Resume,
-    seed: int,
+    seed: int | None,
     make_store: Callable[[Folder, Commit], Store],
 ) -> Stitcher:
     record, token = Record(commit, folder), resume if isinstance(resume, Mapping) else None
-    seed = token["state"]["seed"] if token else seed
+    seed = token["state"]["seed"] if token and seed is None else seed
     random = RandomStream(seed, Purpose.BATCHES, record.draws())
     if not _has_steps(commit):
-        empty = replace(commit, arrays={}, attributes=attributes(settings.to_json(), random, None))
+        state = progress(random, None, settings.max_bytes)
+        empty = replace(commit, arrays={}, attributes=attributes(settings.to_json(), state, None))
         return Stitcher(make_store(folder, empty), settings, random, None, token)
 
     schema = _with_functions(record.schema(), settings)
@@ -139,15 +154,24 @@ def _go_on(
         same = record.settings()["strategy"] == settings.relabel.strategy_name
         if not same or snapshot.goal_counts is None:
             snapshot = replace(snapshot, goal_counts=settings.relabel.count_goals(snapshot))
-    if token:  # Before anything is rolled back, since the user may have made warnings errors.
-        _warn_of_lost_steps(token, snapshot, folder, settings)
     store = make_store(folder, commit)
     snapshot = replace(snapshot, arrays=store.arrays, writer=store.writer)
     stitcher = Stitcher(store, settings, random, snapshot, token)
+    # The limit that it was written under may count a few more bytes here. Those can wait.
+    stitcher.evict(None if (settings.max_bytes or 0) >= record.max_bytes() else settings.max_bytes)
+    assert stitcher.snapshot
+    held, kept_from = commit.arrays[steps_array(schema.leaves[0])], stitcher.snapshot.oldest_step
+    _check_nothing_dropped(held, kept_from, f"max_bytes={settings.max_bytes}", folder, settings)
     if not token:
-        stitcher.truncate()
-    stitcher.enforce_limits()
+        stitcher.truncate(evict=False)
     return stitcher
+
+
+def _loses_nothing(stitcher: Stitcher, commit: Commit, newest: Commit) -> bool:
+    """Whether a store that goes on from `commit` keeps all the steps and tokens of `newest`."""
+    arrays = stitcher.store.arrays
+    evicts = any(x.start > commit.arrays[name].start for name, x in arrays.items())
+    return not (stitcher.token or evicts or commit.checkpoints != newest.checkpoints)
 
 
 def _takes_any_goals(schema: Schema, arrays: Container[str]) -> bool:
@@ -159,21 +183,32 @@ def _with_functions(stored: Schema, settings: Settings) -> Schema:
     return with_functions(stored, settings.functions, in_goal=takes_whole_states(settings.relabel))
 
 
-def _warn_of_lost_steps(
-    token: Mapping[str, Any], snapshot: Snapshot, folder: Folder, settings: Settings
+def _check_nothing_dropped(
+    held: Extent, kept_from: int, limit: str, folder: Folder, settings: Settings
 ) -> None:
-    lanes, oldest, bound = snapshot.schema.lanes, token.get("oldest_step"), ""
+    if kept_from > held.start and not settings.shrink:
+        dropped, steps = ((x - held.start) * held.layout.lanes for x in (kept_from, held.stop))
+        raise ValueError(
+            f"{limit} would drop {dropped:,} of the {steps:,} steps in {folder.path}. Nothing was "
+            "changed. Raise it, or pass shrink=True to go on without the oldest. To read a store "
+            "of any size, use stitcher.Sampler or stitcher.open."
+        )
+
+
+def _check_token_is_whole(
+    token: Mapping[str, Any], newest: Commit, held: Extent, folder: Folder, settings: Settings
+) -> None:
+    lanes, oldest, bound = held.layout.lanes, token.get("oldest_step"), ""
     if oldest is None:  # Tokens of format 1 do not say where their steps began.
-        if token["stops"] == Record.current(folder).commit.mark.stops:
+        if token["stops"] == newest.mark.stops:
             return
-        oldest, bound = max(settings.oldest_in_capacity(lanes, snapshot.time), 0), "Up to "
-    if snapshot.oldest_step > oldest:
-        warnings.warn(
-            f"{bound}{(snapshot.oldest_step - oldest) * lanes:,} of the checkpoint's steps were "
-            f"evicted from {folder.path} and deleted, so the buffer goes on with "
-            f"{snapshot.steps:,}. Resume from a newer checkpoint, or raise keep_checkpoints for "
-            "the next time.",
-            stacklevel=5,
+        oldest, bound = max(settings.oldest_in_capacity(lanes, held.stop), 0), "Up to "
+    if held.start > oldest and not settings.shrink:
+        raise ValueError(
+            f"{bound}{(held.start - oldest) * lanes:,} of the checkpoint's steps have been evicted "
+            f"from {folder.path}, which keeps the steps of its newest keep_checkpoints alone. "
+            "Nothing was changed. Resume from a newer token, or pass shrink=True to go on with "
+            f"the {(held.stop - held.start) * lanes:,} that are left."
         )
 
 

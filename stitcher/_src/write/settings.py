@@ -40,6 +40,8 @@ class Settings:
     derive: Derive | None = None
     patch_slots: int | None = None
     codec: CodecChoice = "auto"
+    shrink: bool = False
+    check_final_obs: bool = True
     packings: dict[tuple[Key, ...], Choice] = field(init=False)
     functions: Derive = field(init=False)
 
@@ -72,9 +74,7 @@ class Settings:
     @property
     def checkpoints_to_keep(self) -> int:
         """Two by default, since a job can die before it has saved its newest token."""
-        if self.keep_checkpoints is None:
-            return 0 if self.max_bytes else 2
-        return self.keep_checkpoints
+        return 2 if self.keep_checkpoints is None else self.keep_checkpoints
 
     def oldest_in_capacity(self, lanes: int, time: Time) -> Time:
         """The first step that the capacity keeps at `time`. It moves a block at a time."""
@@ -98,6 +98,11 @@ class Settings:
         for keys, description in stored["pack"] or ():
             if isinstance(ours := self.packings.get(tuple(keys)), Packing):
                 self.packings[tuple(keys)] = kept_from(description, ours)
+
+    def keep_stored_checkpoints(self, count: int) -> None:
+        """By default, a store that keeps more checkpoints goes on keeping them."""
+        if self.keep_checkpoints is None:
+            self.keep_checkpoints = max(count, self.checkpoints_to_keep)
 
     def check_continues(self, stored: Mapping[str, Any], *, any_goals: bool) -> None:
         """Raises a `ValueError` that names the first setting that differs from a store's.

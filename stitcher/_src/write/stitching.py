@@ -27,6 +27,7 @@ from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.relabel.relabeler import has_own_goals
 from stitcher._src.write import bookkeeping
 from stitcher._src.write.arrival import HostSegment
+from stitcher._src.write.final_check import FinalCheck
 from stitcher._src.write.layouts import choose_layouts
 from stitcher._src.write.settings import Settings
 from stitcher_storage import Mark, Store, floor_pow2
@@ -61,13 +62,29 @@ class Stitcher:
         self.dirty = False
         self.token = token
         self.complaints: Mapping[str, str] = {}
+        self._finals = FinalCheck()
+        if snapshot:
+            self._finals.skip(snapshot)
 
-    def append(self, segments: Sequence[HostSegment], *, has_final: bool = True) -> None:
+    def append(
+        self,
+        segments: Sequence[HostSegment],
+        *,
+        has_final: bool = True,
+        is_copy: bool = False,
+        evicted: int = 0,
+    ) -> None:
         """Stitches consecutive segments, all at once.
 
         Args:
             has_final: `False` for one whole episode that has no final observation.
+            is_copy: Whether it is an episode of another store, which is taken as it is.
+            evicted: The rows that such an episode had lost from its head.
+
+        Raises:
+            ValueError: Final observations have proved to be resets. Earlier calls are committed.
         """
+        self.store.start_writing()
         schema = segments[-1].schema
         snapshot = self.snapshot or self._create(schema, segments[0])
         next_step = self.settings.autoreset == "next_step"
@@ -93,36 +110,61 @@ class Stitcher:
             self.complaints = {**bookkeeping.complaints(segments), **self.complaints}
         if schema.derived:
             snapshot = bookkeeping.with_probes(snapshot, segments, self.settings.capacity)
+        if evicted:
+            lost = {**snapshot.lost_heads, self.store.arrays[EPISODES].stop: evicted}
+            snapshot = replace(snapshot, lost_heads=lost)
         snapshot = replace(snapshot, schema=schema, lanes=lanes)
         has_final &= next_step or schema.has_final_obs
-        self._publish(self._write(snapshot, rows, ended, has_final=has_final))
+        before = self.store.arrays
+        snapshot = self._write(snapshot, rows, ended, has_final=has_final)
+        if is_copy:
+            self._finals.skip(snapshot)
+        elif self.settings.check_final_obs:
+            try:
+                self._finals.check(snapshot, self.store.arrays, next_step=next_step)
+            except ValueError:
+                self.store.arrays = before
+                if self.snapshot:
+                    self.commit()
+                raise
+        self._publish(snapshot, self.settings.max_bytes)
 
-    def truncate(self) -> None:
-        """Finishes every running episode where it stands."""
+    def truncate(self, *, evict: bool = True) -> None:
+        """Finishes every running episode where it stands. Their goals take bytes too."""
         if snapshot := self.snapshot:
             lanes, ended = end_all(snapshot.lanes)
-            self._publish(self._write(replace(snapshot, lanes=lanes), {}, ended, has_final=False))
+            snapshot = self._write(replace(snapshot, lanes=lanes), {}, ended, has_final=False)
+            self._finals.skip(snapshot)
+            self._publish(snapshot, self.settings.max_bytes if evict else None)
 
-    def enforce_limits(self) -> None:
-        """Evicts what a smaller capacity no longer has room for."""
+    def evict(self, max_bytes: int | None) -> None:
+        """Drops what the capacity and these bytes have no room for."""
         if self.snapshot:
-            self._publish(self.snapshot)
+            self._publish(self.snapshot, max_bytes)
 
-    def commit(self, *, keep: int | None = None) -> Mark:
-        """Publishes all that is held in the store's commit record. See `Store.commit`."""
+    def commit(self) -> None:
+        """Publishes all that is held, unless the store was only opened. See `Store.commit`."""
+        if self.store.is_writing:
+            self._commit(None)
+        self.dirty = False
+
+    def checkpoint(self, readers: Mapping[str, Any]) -> dict[str, Any]:
+        """Commits, and gives the token that comes back to this point. `readers` goes into it."""
+        mark, snapshot = self._commit(self.settings.checkpoints_to_keep), self.snapshot
+        oldest = snapshot.oldest_step if snapshot else 0
+        return make_token(mark, oldest, self._progress(snapshot), readers)
+
+    def _commit(self, keep: int | None) -> Mark:
         mark = self.store.commit(self._attributes(self.snapshot), keep=keep)
         self.snapshot = self.snapshot and replace(self.snapshot, arrays=self.store.arrays)
         self.dirty = False
         return mark
 
-    def checkpoint(self, readers: Mapping[str, Any]) -> dict[str, Any]:
-        """Commits, and gives the token that comes back to this point. `readers` goes into it."""
-        mark, snapshot = self.commit(keep=self.settings.checkpoints_to_keep), self.snapshot
-        oldest = snapshot.oldest_step if snapshot else 0
-        return make_token(mark, oldest, record.progress(self.random, snapshot), readers)
+    def _progress(self, snapshot: Snapshot | None) -> dict[str, Any]:
+        return record.progress(self.random, snapshot, self.settings.max_bytes)
 
     def _attributes(self, snapshot: Snapshot | None) -> dict[str, Any]:
-        return record.attributes(self.settings.to_json(), self.random, snapshot)
+        return record.attributes(self.settings.to_json(), self._progress(snapshot), snapshot)
 
     def _create(self, schema: Schema, first: HostSegment) -> Snapshot:
         snapshot = Snapshot(
@@ -133,6 +175,7 @@ class Stitcher:
             remap_dtype=self.settings.remap_dtype,
             writer=self.store.writer,
             chunking=self.settings.chunking,
+            strategy=self.settings.to_json()["strategy"],
         )
         layouts = choose_layouts(schema, self.settings, first.steps)
         self.store.create(layouts, self._attributes(snapshot))
@@ -182,12 +225,12 @@ class Stitcher:
         flags = zeros + ended.terminated, zeros + has_final
         return EpisodeRanges(ended.lane, ended.start, ended.stop, *flags, final_stop, remap_stop)
 
-    def _publish(self, snapshot: Snapshot) -> None:
+    def _publish(self, snapshot: Snapshot, max_bytes: int | None) -> None:
         """Evicts what there is no room for, and shows the rest to readers."""
         now = snapshot.time
         oldest = self.settings.oldest_in_capacity(snapshot.schema.lanes, now)
         index = self._evict(snapshot, snapshot.finished, oldest)
-        while self._over_max_bytes(index) and index.oldest_step < now - 2:
+        while max_bytes and self._nbytes(index) > max_bytes and index.oldest_step < now - 2:
             block = floor_pow2((now - index.oldest_step) // 16)
             index = self._evict(snapshot, index, (index.oldest_step // block + 1) * block)
         starts = snapshot.segment_starts
@@ -201,11 +244,9 @@ class Stitcher:
         if self.store.evicted.to_delete:
             self.commit()  # That deletes them.
 
-    def _over_max_bytes(self, index: EpisodeIndex) -> bool:
-        if self.settings.max_bytes is None:
-            return False
+    def _nbytes(self, index: EpisodeIndex) -> int:
         held = sum(x.nbytes for name, x in self.store.arrays.items() if not is_saved(name))
-        return held + (0 if self.store.folder else index.memory.nbytes) > self.settings.max_bytes
+        return held + (0 if self.store.folder else index.memory.nbytes)
 
     def _evict(self, snapshot: Snapshot, index: EpisodeIndex, oldest: int) -> EpisodeIndex:
         """Drops the steps before `oldest` from the store, and gives the index without them."""

@@ -97,21 +97,25 @@ class Writer:
         result: T = call.result
         return result
 
-    def catch_up(self, timeout: float | None) -> None:
-        """Waits until all that is queued is stitched. It works while and after it closes, too."""
-        call = Call(lambda: None)
+    def catch_up(self, timeout: float | None, then: Callable[[], object] = lambda: None) -> None:
+        """Waits until all that is queued is stitched, and `then` has run.
+
+        Once the queue is closed, it waits for the last commit instead.
+        """
+        call = Call(then)
         self.queue.put(call)
         self.wait_for(lambda: call.done, timeout, "the writer")
 
-    def truncate(self, timeout: float | None) -> PackingError | None:
-        """Ends the running episodes and takes segments again. Gives an error that nobody saw."""
+    def truncate(self, timeout: float | None) -> None:
+        """Ends the running episodes and takes segments again. It raises an error that nobody saw."""
 
         def truncate() -> PackingError | None:
             self.stitcher.truncate()
             error, self._packing_error = self._packing_error, None
             return None if error is self._reported else error
 
-        return self.call(truncate, timeout)
+        if error := self.call(truncate, timeout):
+            raise error
 
     def close(self, timeout: float | None) -> None:
         """Stitches what is queued, commits, and unlocks the store."""
@@ -126,7 +130,7 @@ class Writer:
         try:
             while self._work():
                 pass
-            if self.before_closing:
+            if self.before_closing and self.stitcher.store.is_writing:
                 self.before_closing()
             self.stitcher.commit()
         except BaseException as error:

@@ -243,7 +243,7 @@ def check_form(
         )
     options: dict[str, Any] = dict(form)
     sharding = options.pop("sharding", None)
-    spec = Request.of(1, **options).spec
+    spec = Request.of(1, gamma=1, **options).spec
     if spec.length is None:
         raise ValueError(
             "A pool's shapes never change, so its window needs a length. For whole episodes, pass "

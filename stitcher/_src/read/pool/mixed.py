@@ -32,15 +32,20 @@ class MixedPool:
         """Whether every source's pool holds a row, as a boolean array. If not, a batch is zeros."""
         return jnp.stack([pool.ready for pool in self.pools.values()]).all(axis=0)
 
+    @property
+    def added(self) -> jax.Array:
+        """The rows that the last refill put in, over all sources."""
+        return jnp.stack([pool.added for pool in self.pools.values()]).sum(axis=0)
+
     def sample(
-        self, key: jax.Array, size: Size, gamma: float | Array = 1.0, unpack: bool = True
+        self, key: jax.Array, size: Size, gamma: float | Array | None = None, unpack: bool = True
     ) -> Any:
         """As `Pool.sample`, with the mixture's shares in every batch.
 
         Args:
             key: A PRNG key.
             size: A size, or a shape.
-            gamma: The discount of one step, from 0 to 1. It may be traced.
+            gamma: The discount of one step, as in `Pool.sample`.
             unpack: With `False`, leaves that all sources pack alike stay packed.
         """
         check_key(key)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from stitcher._src.base.arrays import Array, PyTree
-from stitcher._src.base.checks import check_shape, check_share
+from stitcher._src.base.checks import check_shape
 from stitcher._src.base.dtypes import move
 from stitcher._src.device.placement import Placement
 from stitcher._src.packing.masking import masked
@@ -21,7 +21,7 @@ from stitcher._src.read import programs
 from stitcher._src.read.assemble import AnyBatch, assemble, to_trees
 from stitcher._src.read.pool.drawing import draw_rows
 from stitcher._src.read.pool.layout import PoolLayout, Stretches
-from stitcher._src.read.request import Size
+from stitcher._src.read.request import Size, check_gamma
 from stitcher._src.relabel.relabeler import Relabeler
 
 
@@ -37,12 +37,14 @@ class Pool:
         stretches: The rows, in a ring for each shard.
         held: `[shards]`: the stretches that each ring holds.
         head: `[shards]`: where its next one goes.
+        fresh: `[shards]`: the rows that the last refill put there.
         layout: All that is static.
     """
 
     stretches: Stretches
     held: jax.Array
     head: jax.Array
+    fresh: jax.Array
     layout: PoolLayout = field(metadata={"static": True})
 
     @property
@@ -50,8 +52,16 @@ class Pool:
         """Whether the pool holds any row, as a boolean array. If not, a batch is zeros."""
         return jnp.all(self.held > 0, axis=-1)
 
+    @property
+    def added(self) -> jax.Array:
+        """The rows that the last refill put in, or the first fill, as an integer array.
+
+        It is 0 if there was nothing to draw, or if `in_jit.refill` would have had to wait.
+        """
+        return self.fresh.sum(axis=-1)
+
     def sample(
-        self, key: jax.Array, size: Size, gamma: float | Array = 1.0, unpack: bool = True
+        self, key: jax.Array, size: Size, gamma: float | Array | None = None, unpack: bool = True
     ) -> Any:
         """Draws a `Batch` or a `WindowBatch`, with replacement, as the buffer's `sample` would.
 
@@ -61,13 +71,14 @@ class Pool:
             key: A PRNG key.
             size: A size, or a shape. If the pool has a sharding, so has the batch, and each device
                 draws from its own rows. Inside `shard_map`, it is the size for this device.
-            gamma: The discount of one step, from 0 to 1. It may be traced, and then one outside
-                that range gives discounts of NaN.
+            gamma: The discount of one step, from 0 to 1. A pool with `n_step` needs it. It may be
+                traced, and then one outside that range gives discounts of NaN.
             unpack: With `False`, packed leaves stay packed, for the buffer's `unpack`.
         """
         check_usable(self, "pool.sample")
         if not isinstance(gamma, jax.core.Tracer):
-            gamma = np.asarray(check_share("gamma", gamma), jax.dtypes.canonicalize_dtype(float))
+            gamma = check_gamma(gamma, self.layout.spec.n_step)
+            gamma = np.asarray(gamma, jax.dtypes.canonicalize_dtype(float))
         elif gamma.ndim:
             raise ValueError(f"gamma must be one number from 0 to 1, not of shape {gamma.shape}.")
         check_key(key)
@@ -109,7 +120,16 @@ def empty_pool(layout: PoolLayout) -> Pool:
     zeros = partial(jnp.zeros, device=placement.sharding if placement else None)
     shapes = layout.shapes(layout.capacity * layout.shards)
     stretches = jax.tree.map(lambda x: zeros(x.shape, x.dtype), shapes)
-    return Pool(stretches, zeros(layout.shards, np.int32), zeros(layout.shards, np.int32), layout)
+    held, head, fresh = (zeros(layout.shards, np.int32) for _ in range(3))
+    return Pool(stretches, held, head, fresh, layout)
+
+
+def recounted(pool: Pool) -> Pool:
+    """The pool as a refill begins: nothing is `added` yet."""
+    return replace(pool, fresh=_zeros_like(pool.fresh))
+
+
+_zeros_like = jax.jit(lambda x: x - x)  # Unlike a constant, it lies where `x` does.
 
 
 def insert(pool: Pool, new: Stretches, count: Array) -> Pool:
@@ -132,7 +152,8 @@ def _insert(pool: Pool, new: Stretches, count: Array) -> Pool:
         places = jnp.where(number < count, (pool.head + number) % capacity, capacity + number)
         stretches = jax.tree.map(lambda *xs: move(_put, xs, places), pool.stretches, new)
         held, head = jnp.minimum(pool.held + count, capacity), (pool.head + count) % capacity
-        return Pool(stretches, held, head, pool.layout)
+        fresh = pool.fresh + jnp.where(number < count, new.size, 0).sum(dtype=np.int32)
+        return Pool(stretches, held, head, fresh, pool.layout)
 
     split = PartitionSpec(pool.layout.axes or None)
     written: Pool = _on_each_shard(in_shard, pool.layout, (split, split, PartitionSpec()), split)(

@@ -24,11 +24,13 @@ class Full(NamedTuple):
     Attributes:
         needs_next: Whether a row counts only if its next state is known. Under another goal than
             its own, it is not valid without one.
+        ended: Whether its episode must have ended.
     """
 
     length: int
     across: bool
     needs_next: bool
+    ended: bool = False
 
     @classmethod
     def of(cls, window: Window | None, *, relabels: bool) -> Self | None:
@@ -43,7 +45,8 @@ class Full(NamedTuple):
 
     def limit_within(self, index: EpisodeIndex, episodes: EpisodeRanges) -> Ints:
         """For each episode, the time before which a window must start to stay in it."""
-        return self.valid_stop(index, episodes) - self.length + 1
+        limit = self.valid_stop(index, episodes) - self.length + 1
+        return np.where(episodes.running, episodes.start, limit) if self.ended else limit
 
     def limit(self, snapshot: Snapshot, episodes: EpisodeRanges, *, unfinished: bool) -> Ints:
         """For each episode, the time before which a window must start."""
@@ -57,6 +60,9 @@ class Full(NamedTuple):
         reach = (_reach_in_lanes if self.across else Full.valid_stop)(self, index, episodes)
         first = np.maximum(episodes.start, first_time)
         return int(np.max(reach - first, where=first < index.drawable_stop(episodes), initial=0))
+
+
+WHOLE_EPISODES = Full(1, across=False, needs_next=False, ended=True)
 
 
 class LaneEnds(NamedTuple):

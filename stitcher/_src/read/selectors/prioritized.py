@@ -31,8 +31,8 @@ class PrioritizedSelector(Selector):
 
     weighted = True
 
-    def __init__(self, exponent: float, *, unfinished: bool) -> None:
-        super().__init__(unfinished=unfinished)
+    def __init__(self, exponent: float, *, unfinished: bool, by_default: bool = False) -> None:
+        super().__init__(unfinished=unfinished, by_default=by_default)
         self._exponent, self._highest = exponent, 1.0
         # For each store, the weights of all its rows, and of each kind of first row in use.
         self._weights: dict[Hashable, dict[_Kind, _RowWeights]] = {}
@@ -113,6 +113,7 @@ class _RowWeights:
     """A sum tree with a *cell* for each time and lane. Rows that cannot be picked weigh 0."""
 
     changed: Mask | None = None  # The cells that were set since they were saved, if they were.
+    _with_running = False  # Whether it had running episodes when it last caught up.
     _full: Full | None = None  # Not every pickle has it.
 
     def __init__(self, lanes: int, kind: _Kind, oldest_step: int) -> None:
@@ -150,7 +151,7 @@ class _RowWeights:
     def catch_up(self, snapshot: Snapshot, unfinished: bool, new: "float | _RowWeights") -> None:
         """Drops the evicted rows. New ones get the weight `new`, or their own weight in `new`."""
         self._slide(snapshot.oldest_step, snapshot.time)
-        if self._seen is snapshot.lanes:
+        if self._seen is snapshot.lanes and self._with_running == unfinished:
             return
         lanes, first, high = self._new_runs(snapshot, unfinished)
         low = np.maximum(np.maximum(first, self._next_time[lanes]), self._oldest_step)
@@ -172,6 +173,7 @@ class _RowWeights:
             self._set(self.cells(time, lane), weights)
         np.maximum.at(self._next_time, lanes, high)
         self._next_id, self._seen = snapshot.episode_ids.stop, snapshot.lanes
+        self._with_running = unfinished
 
     def update(self, time: Ints, lane: Ints, weights: Floats) -> float:
         """Sets the weights of those rows that can be picked, and gives the highest of them."""

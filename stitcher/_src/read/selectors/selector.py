@@ -39,14 +39,21 @@ class Selector(ABC):
     """Says how likely each row is. One thread at a time calls it, with snapshots in their order.
 
     Attributes:
-        unfinished: Whether rows of running episodes may be picked.
+        unfinished: Whether rows of running episodes may be picked. It never turns false.
+        by_default: Whether the user left that to us.
         weighted: Whether rows differ in their chances, so that batches need importance weights.
     """
 
-    weighted = False
+    weighted = by_default = False
 
-    def __init__(self, *, unfinished: bool) -> None:
-        self.unfinished = unfinished
+    def __init__(self, *, unfinished: bool, by_default: bool = False) -> None:
+        self.unfinished, self.by_default = unfinished, by_default
+
+    def wants_unfinished(self, stores: Sequence[StoreSnapshot]) -> bool:
+        """What `unfinished` should be. Episodes that outlive the buffer are not waited for."""
+        if self.unfinished or not self.by_default:
+            return self.unfinished
+        return any(x.snapshot.oldest_step and x.snapshot.evicted_unfinished for x in stores)
 
     @abstractmethod
     def distributions(

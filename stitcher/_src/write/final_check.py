@@ -1,0 +1,97 @@
+"""Notices a stream whose final observations are really the resets that follow them.
+
+One episode that ends elsewhere than the next begins shows that a stream is right. So a right
+stream is read once or twice, and a small world's chance matches never add up to a refusal.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+
+from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.index.locations import Locations, in_steps, locate, read_leaves
+from stitcher._src.index.snapshot import Snapshot
+from stitcher_storage import Array
+
+_MATCHES = 16  # So many with no mismatch are no chance,
+_DISTINCT_MATCHES = 5  # and nor are so many, if each is another observation.
+_MOST_ENDINGS = 256  # If so many say nothing, as with constant observations, none will.
+_AT_ONCE = 64  # The endings that are read together, and the rows that are read before a match.
+
+
+@dataclass
+class _Evidence:
+    """What one kind of ending has shown. A match counts by the hash of its observation."""
+
+    matches: list[int] = field(default_factory=list)
+    endings: int = 0
+    is_right: bool = False
+
+
+class FinalCheck:
+    """A right termination does not vouch for truncations, which some wrappers get wrong alone."""
+
+    def __init__(self) -> None:
+        self._next_id, self._truncated, self._terminated = 0, _Evidence(), _Evidence()
+
+    def skip(self, snapshot: Snapshot) -> None:
+        """Passes over the endings so far, since the rows that follow them are not their resets."""
+        self._next_id = snapshot.finished.first_id + snapshot.finished.count
+
+    def check(self, snapshot: Snapshot, arrays: Mapping[str, Array], *, next_step: bool) -> None:
+        """Looks at the new endings whose reset has come. It raises a `ValueError` on proof."""
+        finished, schema = snapshot.finished, snapshot.schema
+        if self._truncated.is_right or not (schema.has_final_obs or schema.whole_episodes):
+            return
+        first = max(self._next_id - finished.first_id, 0)
+        stop = max(finished.ended_by(snapshot.time - next_step - 1), first)
+        self._next_id, new = finished.first_id + stop, finished.episodes.take(slice(first, stop))
+        for evidence, terminated in ((self._truncated, 0), (self._terminated, 1)):
+            if not (evidence.is_right or self._truncated.is_right):
+                chosen = np.flatnonzero((new.terminated == terminated) & (new.has_final > 0))
+                for start in range(0, len(chosen), _AT_ONCE):
+                    episodes = new.take(chosen[start : start + _AT_ONCE])
+                    _weigh(evidence, replace(snapshot, arrays=arrays), episodes, next_step)
+                    if evidence.is_right:
+                        break
+        for evidence in () if self._truncated.is_right else (self._truncated, self._terminated):
+            if not evidence.is_right and _is_proof(evidence.matches):
+                raise ValueError(
+                    f"In {len(evidence.matches)} episodes out of as many, final_obs is the first "
+                    "observation of the next episode, so rows would lead into a reset. Most likely "
+                    "the environment resets inside step, or overwrites its array. The buffer has "
+                    "stopped, and holds what came before the segments that showed it. Give the "
+                    "observation from before the reset, or no final_obs. If episodes really end "
+                    "where the next begins, pass EpisodeBuffer(check_final_obs=False)."
+                )
+
+
+def _is_proof(matches: list[int]) -> bool:
+    return len(matches) >= _MATCHES or len(set(matches)) >= _DISTINCT_MATCHES
+
+
+def _weigh(
+    evidence: _Evidence, snapshot: Snapshot, episodes: EpisodeRanges, next_step: bool
+) -> None:
+    final = _hashes(snapshot, locate(snapshot, episodes, episodes.stop))
+    if final != _hashes(snapshot, in_steps(episodes.stop + next_step, episodes.lane)):
+        evidence.is_right = True
+        return
+    for lane, start, stop, state in zip(*episodes[:3], final, strict=True):
+        if _is_proof(evidence.matches):
+            return
+        time = np.arange(max(start, stop - _AT_ONCE, snapshot.oldest_step), stop)
+        states = _hashes(snapshot, in_steps(time, np.full_like(time, lane)))
+        # An agent that stands still, or walks in a circle, does end where it began.
+        if states and states[-1] != state and (states[-1], state) not in pairwise(states):
+            evidence.matches.append(state)
+    evidence.endings += len(final)
+    evidence.is_right = evidence.endings >= _MOST_ENDINGS and not _is_proof(evidence.matches)
+
+
+def _hashes(snapshot: Snapshot, at: Locations) -> list[int]:
+    """One for each observation. Rows with exceptions are read with zeros after them."""
+    leaves = read_leaves(snapshot, [(leaf, at) for leaf in snapshot.schema.obs.leaves])
+    return [hash(tuple(x[i].tobytes().rstrip(b"\0") for x in leaves)) for i in range(len(at.time))]
