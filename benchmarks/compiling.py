@@ -32,7 +32,7 @@ def first_batches(leaves: int) -> dict[str, float]:
     sample = partial(filled().sample, 256)
     return {
         "first batch": seconds(sample),
-        "first with n_step=3": seconds(partial(sample, n_step=3)),
+        "first with n_step=3": seconds(partial(sample, n_step=3, gamma=0.99)),
         "first of a new, equal Hindsight": seconds(partial(filled().sample, 256)),
         "later batch": float(latencies({"later": sample}, 1, 15)["later"]),
     }

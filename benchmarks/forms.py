@@ -34,7 +34,7 @@ def samplers(work: Workload) -> Iterator[Figure]:
         others["a Sampler, from a warm disk"] = stitcher.Sampler(folder, relabel=SMALL_GOAL)
         cases = {
             "single": partial(sample, BATCH),
-            "n_step=3": partial(sample, BATCH, n_step=3),
+            "n_step=3": partial(sample, BATCH, n_step=3, gamma=0.99),
             "stack=4": partial(sample, BATCH, stack=4),
             "a shuffled pass": partial(next, passes),
             **{name: partial(x.sample, BATCH, unpack=False) for name, x in others.items()},

@@ -132,6 +132,7 @@ def make_train(config: Config, runs: stitcher.Runs) -> Callable[[jax.Array, jax.
 
         reset_key, goal_key, init_key, loop_key = jax.random.split(key, 4)
         obs, state = env.reset(reset_key)
+        buffer.truncate()  # Or a second call would go on with the episodes of the first.
         goal = locked_goal(goal_key, obs)
         weights = network.init(init_key, obs, goal)
         actor, learner = (obs, state, goal), (weights, weights, optimizer.init(weights))

@@ -104,11 +104,11 @@ def same_first_column(achieved, goal, extras):
 FUTURE = stitcher.Hindsight(same_first_column)
 
 
-def filled(*segments, capacity=100_000, autoreset="same_step", codec="lz4", seed=0, **options):
+def filled(*segments, capacity=100_000, autoreset="same_step", codec="lz4", **options):
     """A buffer with these segments. Left to choose, it would store most made-up rows in zstd."""
-    buffer = stitcher.EpisodeBuffer(
-        capacity, autoreset=autoreset, codec=codec, seed=seed, **options
-    )
+    if not isinstance(options.get("resume"), dict):
+        options.setdefault("seed", 0)
+    buffer = stitcher.EpisodeBuffer(capacity, autoreset=autoreset, codec=codec, **options)
     for segment in segments:
         buffer.add(segment)
     buffer.wait()

@@ -120,6 +120,7 @@ class Run:
             codec=self.codec,
             path=self.path,
             resume=resume,
+            shrink=True,
         )
 
     def relabel(self):

@@ -20,6 +20,7 @@ from stitcher._src.write.stitching import MAX_TIME
 from stitcher.cli._printing import printable
 from stitcher.export._exporting import staged
 from stitcher_storage import local_path, locate
+from stitcher_storage.folder import is_litter
 
 _LEAST_STEPS = 2**15  # A smaller capacity would cut the longest chunks short.
 _USUAL_STEPS = 2**18
@@ -73,8 +74,12 @@ def check_target(name: str, source: str) -> Path:
     target, source = Path(os.path.realpath(local_path(name))), source.removeprefix("file://")
     if source and target.is_relative_to(os.path.realpath(Path(source).expanduser())):
         raise ValueError(f"{name} is the source or lies inside it. Choose a folder elsewhere.")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise FileExistsError(f"{name} already exists. Delete it first, or choose another name.")
+    found = [x.name for x in target.iterdir() if not is_litter(x.name)] if target.is_dir() else []
+    if found or target.is_file():
+        holds = f", and holds {min(found)!r}" if found else ""
+        raise FileExistsError(
+            f"{name} already exists{holds}. Delete it first, or choose another name."
+        )
     if target.is_mount() or target == Path.cwd():
         raise ValueError(f"{name} is in use, and cannot be replaced. Name a new folder in it.")
     return target
@@ -104,6 +109,9 @@ def _published(target: Path) -> Iterator[Path]:
     try:
         with staged(target, ".writing-", if_empty=True) as folder:
             yield folder
+            for entry in target.iterdir() if target.is_dir() else ():
+                if is_litter(entry.name):  # Only an empty folder can be replaced.
+                    entry.rename(folder / entry.name)
     except BaseException:
         for parent in made:
             with contextlib.suppress(OSError):

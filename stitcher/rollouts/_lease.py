@@ -26,7 +26,7 @@ class BufferLease:
                 f'The buffer has autoreset="{theirs}", but {why}, so its episodes would be cut '
                 f'wrongly. Make the buffer with autoreset="{autoreset}".'
             )
-        self.buffer = buffer
+        self.buffer, self._segments = buffer, 0
         self.restart(continues=False)
 
     def restart(self, *, continues: bool) -> None:
@@ -55,11 +55,15 @@ class BufferLease:
                 if not self._continues or self.buffer in _HOLDERS:
                     self.buffer.truncate()
                 _HOLDERS[self.buffer] = weakref.ref(self)
-            elif _HOLDERS[self.buffer]() is not self:
+            elif _HOLDERS[self.buffer]() is not self or self._count() != self._segments:
                 raise RuntimeError(
-                    "Another collector has added to this buffer since, and the running episodes "
-                    "are its own. Call reset() to take over, or give one of them buffer=None."
+                    "Another collector, or an add of your own, has added to this buffer since, and "
+                    "the running episodes are its own. Call reset() to take over, or give each "
+                    "its own buffer."
                 )
         self._started = self._broken = True
         yield
-        self._broken = False
+        self._broken, self._segments = False, self._count()
+
+    def _count(self) -> int:
+        return 0 if self.buffer is None else engine_of(self.buffer).segments

@@ -22,7 +22,7 @@ from stitcher import Hindsight
 
 
 def test_not_ready_counts_the_waiting_steps():
-    buffer = filled(lane(range(100)))
+    buffer = filled(lane(range(100)), unfinished=False)
     assert not buffer.can_sample(1)
     with pytest.raises(stitcher.NotReady, match=r"100 steps wait in 1 unfinished.*unfinished=True"):
         buffer.sample(1)
@@ -32,8 +32,8 @@ def test_not_ready_counts_the_waiting_steps():
 
 def test_can_sample_compares_with_the_length():
     buffer = filled(counting(0, 7))
-    assert len(buffer) == 10
-    assert [buffer.can_sample(n) for n in (10, 11, (2, 5), (3, 4))] == [True, False, True, False]
+    assert len(buffer) == 12
+    assert [buffer.can_sample(n) for n in (12, 13, (2, 6), (3, 5))] == [True, False, True, False]
 
 
 @pytest.mark.parametrize("side", [4, 128])

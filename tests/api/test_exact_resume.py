@@ -159,10 +159,10 @@ def test_priorities_that_are_older_than_all_steps_leave_the_highest(tmp_path):
     check_counting_batch(buffer.sample(1024))
 
 
-@pytest.mark.parametrize("change", [{"prioritize": 0.5}, {"prioritize": 1.0, "unfinished": True}])
+@pytest.mark.parametrize("change", [{"prioritize": 0.5}, {"prioritize": 1.0, "unfinished": False}])
 def test_priorities_of_other_settings_start_afresh(tmp_path, change):
     with_one_favourite(path=tmp_path).close()
-    with pytest.warns(UserWarning, match=r"prioritize=1\.0 and unfinished=False") as caught:
+    with pytest.warns(UserWarning, match=r"prioritize=1\.0 and unfinished=True") as caught:
         buffer = filled(path=tmp_path, resume=True, **change)
     assert caught[0].filename.endswith("helpers.py")
     assert len(rows(buffer)) == 40

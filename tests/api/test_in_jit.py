@@ -79,7 +79,6 @@ def test_under_vmap_the_error_names_runs(wrap):
     buffer = filled(counting(0, 5), prioritize=1)
     calls = [
         (buffer.in_jit.add, stacked([counting(5, 10)] * 2)),
-        (lambda beta: buffer.in_jit.sample(4, beta=beta), jnp.ones(2)),
         (lambda x: buffer.in_jit.update_priorities(np.zeros(3, int), x), jnp.ones(2)),
     ]
     for call, argument in calls:

@@ -98,10 +98,10 @@ def test_rows_are_interleaved_and_none_is_dealt_twice():
 
 def test_sources_of_one_seed_draw_apart_and_keep_their_own_random_state():
     buffer, twin = source(0, 1000), source(0, 1000)
-    batch = draw(stitcher.Mixture([(buffer, 0.5), (twin, 0.5)]), 64)
+    batch = draw(stitcher.Mixture([(buffer, 0.5), (twin, 0.5)], seed=0), 64)
     assert len(set(batch.obs[:, 0].tolist())) > 56
     assert_same_bits(draw(buffer, 8), draw(source(0, 1000), 8))
-    assert_same_bits(draw(stitcher.Mixture([(buffer, 0.5), (twin, 0.5)]), 64), batch)
+    assert_same_bits(draw(stitcher.Mixture([(buffer, 0.5), (twin, 0.5)], seed=0), 64), batch)
     other = draw(stitcher.Mixture([(buffer, 0.5), (twin, 0.5)], seed=1), 64)
     assert not np.array_equal(other.index, batch.index)
 
@@ -216,7 +216,7 @@ def test_an_empty_source_is_waited_for_and_never_stood_in_for():
     pool, batches = mixed.pool(64, like=tagged(1)), mixed.batches(8)
     assert not pool.ready
     assert not any(x.any() for x in jax.tree.leaves(pool.sample(KEY, 8)))
-    online.add(tagged(1, 2))
+    online.add(tagged(1, 1))
     online.wait()
     assert not mixed.pool(64, like=tagged(1)).ready
     batch, ready = jax.jit(lambda: mixed.in_jit.sample(8))()

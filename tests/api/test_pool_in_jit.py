@@ -71,7 +71,9 @@ def test_a_refill_that_the_rate_limit_would_hold_up_changes_nothing():
     first = buffer.pool(ROWS)
     second = refill(first)
     assert not np.array_equal(second.head, first.head)
-    assert_same_bits(refill(second), second)
+    third = refill(second)
+    assert second.added > 0 == third.added
+    assert_same_bits((third.stretches, third.head), (second.stretches, second.head))
 
 
 def test_what_cannot_work_inside_jit_is_refused():

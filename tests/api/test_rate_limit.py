@@ -52,7 +52,7 @@ def test_threads_keep_the_ratio(prefetched):
 
 def test_the_actor_is_never_held_up_while_no_episode_has_ended():
     segments = (counting(t, t + 5, length=500) for t in range(0, 500, 5))
-    assert filled(*segments, rate_limit=LIMIT).can_sample(8)
+    assert filled(*segments, rate_limit=LIMIT, unfinished=False).can_sample(8)
 
 
 def test_a_full_buffer_can_be_sampled_even_below_min_size():

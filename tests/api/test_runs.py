@@ -17,7 +17,6 @@ from stitcher._src.device import per_run
 from stitcher.packing import Bits
 
 slow = pytest.mark.slow
-needs_vmap = pytest.mark.skipif(jax.version.__version_info__ < (0, 8, 2), reason="JAX is too old")
 
 
 def make(count, *segments, **options):
@@ -58,10 +57,6 @@ WAYS = {
 }
 
 
-def way(name, *marks):
-    return pytest.param(name, marks=[*marks, *[needs_vmap] * (name not in ("map", "calls"))])
-
-
 def check_training(name, **form):
     segments = each(lambda t: counting(t, t + 2, lanes=4), range(0, 12, 2))
     order, shares = np.int32([2, 0, 3, 1]), np.float32([0.3, 0.5, 0.9, 1])
@@ -94,20 +89,21 @@ def check_training(name, **form):
         assert marks(runs[run]) == {run}
 
 
-@pytest.mark.parametrize("name", [way(n, *[slow] * (i > 1)) for i, n in enumerate(WAYS)])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[slow] * (i > 1)) for i, n in enumerate(WAYS)]
+)
 def test_each_run_draws_what_its_buffer_draws_alone(name):
     check_training(name)
 
 
 @slow
-@needs_vmap
 @pytest.mark.optimized
 @pytest.mark.parametrize("form", [{}, {"n_step": 3}, {"window": 4, "stack": 2}])
 def test_also_in_every_form_of_batch(form):
     check_training("jit of vmap", **form)
 
 
-@pytest.mark.parametrize("name", [way(name) for name in WAYS])
+@pytest.mark.parametrize("name", WAYS)
 def test_a_buffer_that_is_taken_out_holds_all_that_its_run_added(name):
     runs = make(4)
     WAYS[name](adder(runs), np.int32([3, 1, 0, 2]), np.int32([5, 6, 7, 8]))
@@ -131,7 +127,6 @@ def test_runs_are_a_sequence_and_all_close_even_if_one_raises(tmp_path):
             buffer.add(counting(0, 1))
 
 
-@needs_vmap
 @pytest.mark.optimized
 def test_every_bit_is_kept_under_vmap():
     runs = make(2, pack={"bits": Bits()})
@@ -154,7 +149,6 @@ def test_every_bit_is_kept_under_vmap():
         assert_same_bits(runs[run].episodes[lane].obs, expected)
 
 
-@needs_vmap
 def test_a_gradient_may_sample():
     runs, alone = (make(2, counting(0, 20)) for _ in range(2))
     slope = jax.grad(lambda gamma, run: runs.in_jit(run).sample(16, gamma=gamma)[0].discount.sum())
@@ -191,7 +185,6 @@ def test_also_if_it_is_traced():
         jax.jit(lambda run: runs[run])(0)
 
 
-@needs_vmap
 @pytest.mark.parametrize(
     ("order", "message"),
     [
@@ -213,7 +206,6 @@ def test_wrong_runs_stop_the_program_before_any_buffer_changes(order, message):
         assert pool.submit(work).result() == [0, 0]
 
 
-@needs_vmap
 def test_seeds_that_would_share_a_run_are_refused_while_tracing():
     runs, two = make(2), jnp.arange(2)
     add = adder(runs)
@@ -344,7 +336,6 @@ train(np.arange(3), slow(zeros) + 100)  # It is still running when Python exits.
 
 
 @slow
-@needs_vmap
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 @pytest.mark.optimized
 @pytest.mark.parametrize("lanes", [2, 50])

@@ -37,7 +37,7 @@ def test_an_old_run_is_relabeled_anew_and_left_as_it_is(tmp_path, form):
     relabel = stitcher.Hindsight(same_first_column, strategy="episode", remaps=False)
     expected = draw(filled(counting(0, 103), relabel=relabel, capacity=100), **form)
     relabel = stitcher.Hindsight(same_first_column, strategy="episode")
-    assert_same_bits(draw(stitcher.Sampler(tmp_path, relabel=relabel), **form), expected)
+    assert_same_bits(draw(stitcher.Sampler(tmp_path, relabel=relabel, seed=0), **form), expected)
     assert files(tmp_path) == before
 
 
@@ -80,7 +80,8 @@ def test_a_learner_may_start_first_and_follows_commits_new_stores_and_rollbacks(
     sampler.refresh()
     assert len(sampler) == 110
     check_counting_batch(draw(sampler))
-    filled(path=tmp_path / "b", resume=token).close()
+    with filled(path=tmp_path / "b", resume=token) as buffer:
+        buffer.checkpoint()
     assert draw(sampler).index[:, 0].max() == 9
     assert len(sampler) == 30
 
@@ -190,6 +191,6 @@ def test_open_and_the_command_line_show_a_root_as_one_collection(tmp_path, capsy
     assert (info["steps"], info["episodes"], info["pending_steps"]) == (26, 4, 6)
     assert info["stored_bytes"] == sum(run("info", s)["stored_bytes"] for s in root.iterdir())
     assert [(row["store"], row["id"]) for row in run("episodes", root)] == places
-    assert run("export", root, "--lane=0", "--zarr", tmp_path / "out")["steps"] == 15
+    assert run("export", root, "--lane=0", "--zarr", tmp_path / "out")["steps"] == 19
     (root / "actor-10/steps/obs/c.0.0.0").unlink()
     assert run("verify", root, code=1)["damaged_episodes"] == ["actor-10/0", "actor-10/1"]

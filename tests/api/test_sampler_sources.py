@@ -113,7 +113,7 @@ def test_windows_and_states_of_chosen_episodes(tmp_path):
     ]
     filled(*segments, path=tmp_path).close()
     sampler = stitcher.Sampler(stitcher.open(tmp_path)[[3]])
-    batch = draw(sampler, 32, window=stitcher.Window(3, start="segment"))
+    batch = draw(sampler, 32, window=stitcher.Window(3, start="segment", across=False))
     assert pairs(batch.state, batch.valid.sum(axis=1)) == {(6, 3), (9, 1)}
     across = stitcher.Window(3, across=True)
     for call in (sampler.sample, sampler.batches, sampler.pool, sampler.in_jit.sample):

@@ -167,7 +167,7 @@ def test_adding_sampling_and_counting_from_different_threads(path):
 
 
 def test_batches_wait_for_data_and_survive_a_timeout():
-    buffer = filled(counting(0, 3))
+    buffer = filled(counting(0, 3), unfinished=False)
     batches = buffer.batches((2, 8), gamma=0.5, timeout=0.05)
     with pytest.raises(TimeoutError, match="6 steps wait in 2 unfinished") as caught:
         next(batches)

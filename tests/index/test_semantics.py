@@ -25,7 +25,7 @@ def test_timeout_bootstraps_from_the_final_state():
 
 
 def test_next_step_reset_row_is_never_a_transition():
-    buffer = filled(lane([1, 2], terminated=[1]), autoreset="next_step")
+    buffer = filled(lane([1, 2], terminated=[1]), autoreset="next_step", unfinished=False)
     assert len(buffer) == 0  # Its final observation is still to come.
     buffer.add(lane([3, 100, 101], truncated=[1]))
     buffer.wait()

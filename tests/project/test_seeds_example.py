@@ -4,14 +4,12 @@ import itertools
 import re
 import sys
 
-import jax
 import numpy as np
 import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("lenient_jax"), pytest.mark.timeout(1200)]
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 8, 2), reason="Runs under vmap needs JAX 0.8.2")
 def test_each_seed_learns_from_its_own_episodes(capsys, monkeypatch):
     from examples import craftax_seeds
 

@@ -70,7 +70,7 @@ def test_padding_is_zeros_even_where_zero_bytes_unpack_to_something_else():
 @pytest.mark.filterwarnings("ignore:Episodes outlive")
 def test_windows_of_4_in_episodes_of_999_and_a_capacity_of_1000():
     segments = (counting(t, t + 333, lanes=1, length=999, width=1) for t in range(0, 3330, 333))
-    batch = draw(filled(*segments, capacity=1000), 4096, window=4)
+    batch = draw(filled(*segments, capacity=1000, unfinished=False), 4096, window=4)
     time = batch.index[:, :1] + np.arange(4)
     assert np.array_equal(batch.valid, time // 999 == time[:, :1] // 999)
     assert np.array_equal(batch.obs[:, :4, 0][batch.valid], 1000 * time[batch.valid])
@@ -79,7 +79,7 @@ def test_windows_of_4_in_episodes_of_999_and_a_capacity_of_1000():
 
 def test_across_episodes_the_final_observation_has_a_place_of_its_own():
     segment = lane([1, 2, 7, 8, 20], terminated=[1], truncated=[3], final={1: 3, 3: 9})
-    batch = draw(filled(segment), window=Window(6, across=True))
+    batch = draw(filled(segment, unfinished=False), window=Window(6, across=True))
     first = jax.tree.map(lambda x: x[batch.index[:, 0] == 0][0].tolist(), batch)
     assert first.obs == [1, 2, 3, 7, 8, 9, 0]
     assert first.valid == [True, True, False, True, True, False]
@@ -135,7 +135,7 @@ def test_keys_and_narrow_floats_survive_a_window():
     segment = dataclasses.replace(
         counting(0, 10), obs=obs, final_obs=obs, extras=keys, state=keys[0]
     )
-    batch = filled(segment).sample(8, window=Window(3, start="segment"), stack=2)
+    batch = filled(segment).sample(8, window=Window(3, start="segment", across=False), stack=2)
     lanes = batch.index[:, 1]
     assert (batch.state == keys[0, lanes]).all()
     assert (batch.extras == keys[:3, lanes].T).all()
@@ -144,7 +144,7 @@ def test_keys_and_narrow_floats_survive_a_window():
 
 
 @pytest.mark.parametrize(
-    "form", [{"n_step": 3}, {"window": 6}, {"window": "episode"}, {"stack": 2}]
+    "form", [{"n_step": 3, "gamma": 1}, {"window": 6}, {"window": "episode"}, {"stack": 2}]
 )
 def test_prefetched_batches_have_the_form_of_sampled_ones(form):
     with filled(counting(0, 40), relabel=FUTURE) as buffer, buffer.batches((2, 8), **form) as ahead:

@@ -47,6 +47,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_first_rows(case):
     segment, options, window, expected = CASES[case]
+    options = {"unfinished": False} | options
     uniform, by_priority = (filled(segment, prioritize=x, **options) for x in (None, 1))
     batches = [draw(buffer, 256, window=window) for buffer in (uniform, by_priority)]
     if window.length == 3 and window.start == "any":
@@ -79,7 +80,7 @@ def assert_as_likely(batch, chances):
 
 @pytest.mark.parametrize("window", FIRST_ROWS, ids=["within", "across"])
 def test_each_first_row_is_as_likely_from_every_source(window):
-    buffer, chances = filled(ragged(0, 22)), dict.fromkeys(FIRST_ROWS[window], 1)
+    buffer, chances = filled(ragged(0, 22), unfinished=False), dict.fromkeys(FIRST_ROWS[window], 1)
     assert_as_likely(buffer.sample(DRAWS, window=window), chances)
     assert_as_likely(next(buffer.batches(DRAWS, window=window)), chances)
     assert_as_likely(buffer.pool(2**18, window=window).sample(KEY, DRAWS), chances)
@@ -87,7 +88,7 @@ def test_each_first_row_is_as_likely_from_every_source(window):
 
 @pytest.mark.parametrize("window", FIRST_ROWS, ids=["within", "across"])
 def test_priorities_hold_among_the_first_rows_as_a_store_grows_and_resumes(window, tmp_path):
-    options = {"prioritize": 1, "path": tmp_path}
+    options = {"prioritize": 1, "path": tmp_path, "unfinished": False}
     with filled(ragged(0, 10), **options) as buffer:
         buffer.sample(1, window=window)
         for time in range(10, 22):
@@ -116,9 +117,9 @@ def test_a_sweep_over_lengths_keeps_the_weights_of_a_few():
 
 
 def test_stacks_and_segments():
-    buffer = filled(*(ragged(t, t + 2) for t in range(0, 22, 2)), capacity=45)
+    buffer = filled(*(ragged(t, t + 2) for t in range(0, 22, 2)), capacity=45, unfinished=False)
     assert buffer.stats().steps == 45  # From time 7 on, so stacks of 3 from time 9.
-    batch = draw(buffer, window=Window(3, start="segment", full=True), stack=3)
+    batch = draw(buffer, window=Window(3, start="segment", across=False, full=True), stack=3)
     assert set(map(tuple, batch.index[:, :2].tolist())) == {
         *[(12, 1), (16, 1)],
         *[(10, 2), (12, 2), (14, 2)],
@@ -147,7 +148,7 @@ def test_inside_jit_a_batch_is_not_ready_until_an_episode_is_long_enough():
     ],
 )
 def test_when_nothing_is_long_enough(window, message, prioritize):
-    buffer = filled(FINALS, prioritize=prioritize)
+    buffer = filled(FINALS, prioritize=prioritize, unfinished=False)
     with pytest.raises(NotReady, match=message):
         buffer.sample(1, window=window)
     assert buffer.sample(1, window=dataclasses.replace(window, length=window.length - 1))

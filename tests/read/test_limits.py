@@ -5,6 +5,7 @@ import math
 import re
 import sys
 import threading
+from functools import partial
 
 import jax
 import numpy as np
@@ -17,7 +18,12 @@ from stitcher._src.device import memory
 
 @pytest.mark.parametrize(
     ("size", "form"),
-    [(10**12, {}), ((2**40, 2**40), {}), (10**6, {"window": 10**7}), (10**12, {"n_step": 2})],
+    [
+        (10**12, {}),
+        ((2**40, 2**40), {}),
+        (10**6, {"window": 10**7}),
+        (10**12, {"n_step": 2, "gamma": 1}),
+    ],
     ids=str,
 )
 def test_an_impossible_batch_is_refused_by_every_way_in_and_changes_nothing(tmp_path, size, form):
@@ -108,16 +114,16 @@ def test_an_endless_timeout_waits(tmp_path, timeout):
     check_counting_batch(jax.jit(lambda: buffer.in_jit.sample(4, timeout=timeout)[0])())
     buffer.save(tmp_path, timeout)
     for name in ("wait", "flush", "checkpoint", "truncate", "close"):
-        getattr(buffer, name)(timeout)
+        getattr(buffer, name)(timeout=timeout)
     assert len(buffer) == 40
 
 
 @pytest.mark.parametrize("timeout", [math.nan, "5"])
 def test_a_timeout_that_is_no_number_is_refused_before_anything_happens(timeout):
     buffer = filled(counting(0, 7))
-    for call in (buffer.truncate, buffer.close, lambda t: buffer.add(counting(7, 8), timeout=t)):
+    for call in (buffer.truncate, buffer.close, partial(buffer.add, counting(7, 8))):
         with pytest.raises(ValueError, match="timeout must be a number of seconds"):
-            call(timeout)
+            call(timeout=timeout)
     buffer.add(counting(7, 10))
     buffer.wait()
     assert [len(episode) for episode in buffer.episodes] == [5] * 4

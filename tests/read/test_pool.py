@@ -125,7 +125,7 @@ def test_64_bit_leaves_are_whole_with_x64_and_never_wrap_without():
     jax.config.update("jax_enable_x64", True)
     try:
         pool = buffer.refill(buffer.refill(buffer.pool(64, n_step=2, stack=2), 16), 16)
-        batch = jax.device_get(pool.sample(KEY, 64))
+        batch = jax.device_get(pool.sample(KEY, 64, gamma=1))
     finally:
         jax.config.update("jax_enable_x64", False)
     assert np.array_equal(batch.extras - 2**40, batch.action)

@@ -70,7 +70,7 @@ def test_a_window_has_the_priority_of_its_first_row():
     segments = [dataclasses.replace(counting(t, t + 4), state=np.zeros(2)) for t in range(0, 20, 4)]
     buffer = filled(*segments, prioritize=1)
     buffer.update_priorities(index_of([4, 5], 0), [11.0, 1000.0])
-    window = stitcher.Window(3, start="segment")
+    window = stitcher.Window(3, start="segment", across=False)
     assert (cells(draw(buffer, 4096, window=window)) == 8).mean() == pytest.approx(0.55, abs=0.03)
     buffer.update_priorities(index_of([8], 1), [1e9])
     assert (cells(draw(buffer, 4096, window=window)) == 17).all()

@@ -39,5 +39,5 @@ def test_a_selector_that_is_handed_in_decides_the_rows_of_every_form(tmp_path):
     reader = Reader(Engine(sampler, RandomStream(0, Purpose.BATCHES)))
     check_counting_batch(reader.sample(64))
     for form in ({}, {"n_step": 3}, {"window": 2}):
-        rows = set(map(tuple, draw(reader, **form).index.tolist()))
+        rows = set(map(tuple, draw(reader, gamma=1, **form).index.tolist()))
         assert rows == {(time, lane, 4) for time in (4, 9, 14, 19) for lane in (0, 1)}

@@ -177,9 +177,7 @@ def test_a_rollback_to_running_episodes_that_are_all_evicted(tmp_path, autoreset
         buffer.add(steps(0, 10))
         token = buffer.checkpoint()
         buffer.add(steps(10, 300))
-    with pytest.warns(UserWarning, match="20 of the checkpoint's steps"):
-        buffer = new(resume=token)
-    with buffer:
+    with new(resume=token, shrink=True) as buffer:
         assert len(buffer) == 0
         if then == "truncate":
             buffer.truncate()

@@ -110,7 +110,7 @@ def test_save_then_open_sample_and_resume(bucket, tmp_path):
     buffer.save(tmp_path)
     assert check_counting(stitcher.open(run)) == 80
     samplers = [
-        stitcher.Sampler(place, relabel=FUTURE) for place in (run, tmp_path, bucket("runs"))
+        stitcher.Sampler(place, relabel=FUTURE, seed=0) for place in (run, tmp_path, bucket("runs"))
     ]
     assert_same_bits([draw(samplers[0]), draw(samplers[2])], [draw(samplers[1])] * 2)
     with pytest.raises(FileExistsError, match=r"s3://bucket-\d+/runs/a b already holds"):

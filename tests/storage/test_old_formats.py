@@ -77,7 +77,7 @@ def test_format_3_opens_and_resumes(tmp_path):
     with format_v3.open_buffer(path, resume=json.loads(format_v3.TOKEN.read_text())) as buffer:
         buffer.add(format_v3.steps(30, 37))
     format_v1.check(stitcher.open(path))
-    windows = draw(buffer, window=stitcher.Window(2, start="segment"))
+    windows = draw(buffer, window=stitcher.Window(2, start="segment", across=False))
     assert set(windows.index[:, 0]) == {18, 30}
     assert (windows.state == windows.index[:, :1]).all()
 
@@ -128,5 +128,5 @@ def test_format_1_with_a_goal_set_and_states_opens_and_resumes(tmp_path):
     assert set(batch.goal[old].tolist()) == {0, 1, 2}
     assert np.array_equal(goal_step[old], 2 * batch.goal[old] + 2)
     assert (goal_step > batch.obs["step"])[old].all()
-    windows = draw(buffer, window=stitcher.Window(2, start="segment"))
+    windows = draw(buffer, window=stitcher.Window(2, start="segment", across=False))
     assert np.array_equal(windows.state, 100 * windows.index[:, 0] + windows.index[:, 1])

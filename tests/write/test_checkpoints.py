@@ -91,22 +91,22 @@ def test_resuming_with_fewer_checkpoints_frees_the_others(tmp_path):
         buffer.add(counting(150, 500))
     for keep, has_kept in [(1, True), (0, False)]:
         with filled(path=tmp_path, resume=True, keep_checkpoints=keep, **OPTIONS) as again:
-            kept = again.stats().checkpoint_bytes
+            again.add(counting(500, 501))
+        kept = again.stats().checkpoint_bytes
         assert kept == buffer.stats().checkpoint_bytes * has_kept
         assert shard_bytes(tmp_path) == read_summary(locate(tmp_path)).stats.stored_bytes + kept
 
 
-@pytest.mark.parametrize("options", [{"keep_checkpoints": 0}, {"max_bytes": 10**6}])
 @pytest.mark.parametrize(("later", "held"), [(50, 20), (200, 0)])
-def test_steps_that_are_gone_are_counted(path, tmp_path, options, later, held):
-    options |= {"capacity": 60}
+def test_steps_that_are_gone_are_counted(path, tmp_path, later, held):
+    options = {"capacity": 60, "keep_checkpoints": 0}
     buffer = filled(counting(0, 30), path=path, **OPTIONS | options)
     token = buffer.checkpoint()
     buffer.add(counting(30, later))
-    message = rf"^{60 - held} of the checkpoint's steps were evicted .* goes on with {held}\."
-    with pytest.warns(UserWarning, match=message) as caught:
-        buffer = reopened(buffer, path, tmp_path, token, **options)
-    assert caught[0].filename.endswith("helpers.py")
+    message = rf"^{60 - held} of the checkpoint's steps have been .*shrink=True.* the {held} that"
+    with pytest.raises(ValueError, match=message):
+        reopened(buffer, path, tmp_path / "first", token, **options)
+    buffer = reopened(buffer, path, tmp_path, token, shrink=True, **options)
     assert check_counting(buffer.episodes) == buffer.stats().steps == held
     buffer.add(counting(30, 40))
     buffer.close()
@@ -121,11 +121,10 @@ def test_a_token_that_was_replaced_gets_what_the_next_one_keeps(tmp_path):
         buffer.checkpoint()
         buffer.add(counting(40, 200))
     before = contents(tmp_path)
-    with pytest.raises(UserWarning, match="20 of the checkpoint's steps"):
+    with pytest.raises(ValueError, match="20 of the checkpoint's steps"):
         filled(resume=token, **options)
     assert contents(tmp_path) == before
-    with pytest.warns(UserWarning, match="goes on with 40"):
-        buffer = filled(resume=token, **options)
+    buffer = filled(resume=token, shrink=True, **options)
     buffer.close()
     assert check_counting(buffer.episodes) == 40
 

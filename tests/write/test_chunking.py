@@ -85,7 +85,7 @@ def test_the_codec_changes_no_batch(tmp_path, form):
             for codec, path in (("zstd", None), ("lz4", None), ("lz4", tmp_path))
         ]
     for _ in range(2):
-        expected, *others = (draw(buffer, 128, **form) for buffer in buffers)
+        expected, *others = (draw(buffer, 128, gamma=0.5, **form) for buffer in buffers)
         assert_same_bits(others, [expected] * 2)
 
 

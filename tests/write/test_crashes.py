@@ -39,7 +39,7 @@ def check_and_resume(path, at_least):
     if (path / "zarr.json").exists():
         check_counting(stitcher.open(path))
         assert stitcher.verify(path, progress=False).damaged_episodes == []
-    with filled(path=path, resume=True, keep_checkpoints=0, **OPTIONS) as buffer:
+    with filled(path=path, resume=True, keep_checkpoints=0, shrink=True, **OPTIONS) as buffer:
         now = buffer.stats().added_steps // 2
         assert now >= at_least
         assert check_counting(buffer.episodes) == buffer.stats().steps
@@ -142,7 +142,7 @@ def writing_and_evicting(path, flushed):
 
 def resuming_with_less_capacity(path, flushed):
     flushed(93)
-    filled(counting(93, 99), path=path, resume=True, **OPTIONS).close()
+    filled(counting(93, 99), path=path, resume=True, shrink=True, **OPTIONS).close()
     flushed(99)
 
 

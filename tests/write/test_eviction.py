@@ -25,7 +25,7 @@ def noisy(start, stop):
 
 def test_stats_count_what_is_held():
     stats = filled(counting(0, 57), capacity=64).stats()
-    assert (stats.added_steps, stats.steps, stats.transitions) == (114, 66, 62)
+    assert (stats.added_steps, stats.steps, stats.transitions) == (114, 66, 64)
     assert (stats.episodes, stats.pending_steps, stats.evicted_unfinished_steps) == (14, 4, 0)
     assert stats.raw_bytes == 66 * (160 + 4 + 4) + 14 * 160
     assert filled().stats() == stitcher.Stats()
@@ -57,10 +57,11 @@ def test_max_bytes_evicts_the_same_however_far_the_writer_lags():
 
 def test_a_smaller_limit_takes_effect_on_resuming(tmp_path):
     filled(noisy(0, 400), path=tmp_path, capacity=800).close()
-    with filled(path=tmp_path, resume=True, capacity=400) as buffer:
+    with filled(path=tmp_path, resume=True, capacity=400, shrink=True) as buffer:
         assert 400 <= buffer.stats().steps <= 500
-    with filled(path=tmp_path, resume=True, max_bytes=100_000) as buffer:
+    with filled(path=tmp_path, resume=True, max_bytes=100_000, shrink=True) as buffer:
         assert 50_000 < buffer.stats().stored_bytes <= 100_000
+        buffer.checkpoint()
     assert check_counting(stitcher.open(tmp_path)) == buffer.stats().steps
 
 
@@ -129,8 +130,9 @@ def test_soak_of_50_times_the_capacity(path, steps):
 
 
 def test_episodes_that_outlive_the_buffer_warn_once():
+    segments = (counting(t, t + 10, length=30) for t in range(0, 90, 10))
     with pytest.warns(UserWarning, match="Episodes outlive the buffer") as caught:
-        buffer = filled(*(counting(t, t + 10, length=30) for t in range(0, 90, 10)), capacity=20)
+        buffer = filled(*segments, capacity=20, unfinished=False)
     buffer.sample(1)
     assert len(caught) == 1
     assert buffer.stats().evicted_unfinished_steps == 3 * 2 * 20

@@ -42,6 +42,7 @@ class BufferEngine(Engine):
     Attributes:
         schema: That of the first segment. It is known before the writer has seen that segment.
         has_callbacks: Whether jitted programs may be adding to the buffer.
+        segments: How many it has queued.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class BufferEngine(Engine):
         sampler = HostSampler(provider, selector, settings.relabel, settings.patch_slots)
         super().__init__(sampler, stitcher.random, settings.functions)
         self.schema = stitcher.snapshot.schema if stitcher.snapshot else None
-        self.has_callbacks = False
+        self.has_callbacks, self.segments = False, 0
         self._limiter = RateLimiter(limit, self.writer, sampler) if limit else None
         self._validating, self._headroom = threading.Lock(), Headroom(stitcher)
         self._warned: set[str] = set()
@@ -114,6 +115,7 @@ class BufferEngine(Engine):
             idle = not self.writer.queue.nbytes
             options = {"copy": copy, "writer_is_idle": idle, "from_callback": in_callback}
             self.writer.put(send(segment, nbytes, **options))
+            self.segments += 1
 
     def add_episode(self, episode: WholeEpisode, timeout: float | None) -> None:
         settings, snapshot = self.stitcher.settings, self.stitcher.snapshot

@@ -111,7 +111,9 @@ class WholeEpisode:
         fields = {name: rows(name, getattr(episode, name)) for name in FIELDS}
         final_obs = None if episode.final_obs is None else rows("obs", episode.final_obs)
         ending = TERMINATED if episode.terminated else TRUNCATED
-        return cls(fields, final_obs, None, episode.length, ending, is_stored=True, evicted=episode.evicted)
+        return cls(
+            fields, final_obs, None, episode.length, ending, is_stored=True, evicted=episode.evicted
+        )
 
     @property
     def has_final(self) -> bool:

@@ -19,7 +19,6 @@ from jax.interpreters import batching, mlir
 from stitcher._src.base.arrays import HostArray, PyTree
 from stitcher._src.device.callbacks import call_host, split_constants
 
-_NEEDED_JAX = (0, 8, 2)  # Before it, `custom_vmap` loses the effects of its function.
 _OWN_RUN = "Give each seed a run of its own, as in jax.vmap(train)(jnp.arange(len(runs)), keys)."
 _SHARED_RUN = (
     "Under vmap, the data differs from seed to seed, but the run of runs.in_jit(run) does not. So "
@@ -92,15 +91,8 @@ def call_host_per_run(
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(runs), *x.shape), x.dtype), like)
         return call_host(on_host, (runs, arrays), shapes)
 
-    if jax.version.__version_info__ >= _NEEDED_JAX:
-        call = _merging_vmaps(call, math.inf if shares else count)
-    else:
-        refuse_vmap(
-            (run, arrays),
-            f"in_jit under vmap needs JAX {'.'.join(map(str, _NEEDED_JAX))} or newer, and this is "
-            f"{jax.__version__}. Upgrade JAX, or use jax.lax.map or one call for each run.",
-        )
-    return jax.tree.map(lambda x: x[0], call(run[None], [x[None] for x in arrays]))
+    merging = _merging_vmaps(call, math.inf if shares else count)
+    return jax.tree.map(lambda x: x[0], merging(run[None], [x[None] for x in arrays]))
 
 
 def refuse_vmap(tree: PyTree, message: str) -> None:

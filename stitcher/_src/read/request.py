@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias, TypedDict, get_args
+from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args
 
 from jax.sharding import Sharding
 
@@ -30,7 +30,7 @@ class Options(TypedDict, total=False):
     sharding: Sharding | None
 
 
-def check_gamma(gamma: float | None, n_step: int) -> float:
+def check_gamma(gamma: Any, n_step: int) -> float:
     """One step needs none, since the learner can still discount it. A sum of several does."""
     if gamma is None and n_step > 1:
         raise ValueError(

@@ -5,7 +5,7 @@ stream is read once or twice, and a small world's chance matches never add up to
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,17 +15,16 @@ from stitcher._src.index.locations import Locations, in_steps, locate, read_leav
 from stitcher._src.index.snapshot import Snapshot
 from stitcher_storage import Array
 
-_MATCHES = 16  # So many with no mismatch are no chance,
-_DISTINCT_MATCHES = 5  # and nor are so many, if each is another observation.
+_MATCHES = 16  # So many with no mismatch are no chance.
 _MOST_ENDINGS = 256  # If so many say nothing, as with constant observations, none will.
 _AT_ONCE = 64  # The endings that are read together, and the rows that are read before a match.
 
 
 @dataclass
 class _Evidence:
-    """What one kind of ending has shown. A match counts by the hash of its observation."""
+    """What one kind of ending has shown."""
 
-    matches: list[int] = field(default_factory=list)
+    matches: int = 0
     endings: int = 0
     is_right: bool = False
 
@@ -57,19 +56,15 @@ class FinalCheck:
                     if evidence.is_right:
                         break
         for evidence in () if self._truncated.is_right else (self._truncated, self._terminated):
-            if not evidence.is_right and _is_proof(evidence.matches):
+            if not evidence.is_right and evidence.matches >= _MATCHES:
                 raise ValueError(
-                    f"In {len(evidence.matches)} episodes out of as many, final_obs is the first "
+                    f"In every one of {evidence.endings} episodes, final_obs is the first "
                     "observation of the next episode, so rows would lead into a reset. Most likely "
                     "the environment resets inside step, or overwrites its array. The buffer has "
                     "stopped, and holds what came before the segments that showed it. Give the "
                     "observation from before the reset, or no final_obs. If episodes really end "
                     "where the next begins, pass EpisodeBuffer(check_final_obs=False)."
                 )
-
-
-def _is_proof(matches: list[int]) -> bool:
-    return len(matches) >= _MATCHES or len(set(matches)) >= _DISTINCT_MATCHES
 
 
 def _weigh(
@@ -80,15 +75,15 @@ def _weigh(
         evidence.is_right = True
         return
     for lane, start, stop, state in zip(*episodes[:3], final, strict=True):
-        if _is_proof(evidence.matches):
-            return
+        if evidence.matches >= _MATCHES:
+            break
         time = np.arange(max(start, stop - _AT_ONCE, snapshot.oldest_step), stop)
         states = _hashes(snapshot, in_steps(time, np.full_like(time, lane)))
         # An agent that stands still, or walks in a circle, does end where it began.
         if states and states[-1] != state and (states[-1], state) not in pairwise(states):
-            evidence.matches.append(state)
+            evidence.matches += 1
     evidence.endings += len(final)
-    evidence.is_right = evidence.endings >= _MOST_ENDINGS and not _is_proof(evidence.matches)
+    evidence.is_right = evidence.endings >= _MOST_ENDINGS and evidence.matches < _MATCHES
 
 
 def _hashes(snapshot: Snapshot, at: Locations) -> list[int]:

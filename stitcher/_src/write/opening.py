@@ -1,5 +1,6 @@
 """Starts a `Stitcher`: new in RAM, new on disk, or from a store that exists. And saves one."""
 
+import warnings
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,6 @@ from stitcher._src.index.loading import with_episodes
 from stitcher._src.index.names import REMAPS, steps_array
 from stitcher._src.index.record import Record, attributes, progress
 from stitcher._src.index.schema import Schema
-from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.parts import Packing, check_built_in
 from stitcher._src.relabel.relabeler import has_own_goals, takes_whole_states
 from stitcher._src.write.settings import Settings
@@ -117,8 +117,8 @@ def _starting_point(
             record.settings(), any_goals=_takes_any_goals(stored, commit.arrays)
         )
         check_all_given(schema := _with_functions(stored, settings))
-        if stored.derived:
-            check_unchanged(record.snapshot(schema, open_arrays(folder, commit)), stored)
+        # Before the limits are checked, since a damaged record may claim any number of steps.
+        check_unchanged(record.snapshot(schema, open_arrays(folder, commit)), stored)
         if settings.relabel:
             settings.relabel.check_schema(schema)
         settings.check_lanes(schema.lanes)
@@ -198,17 +198,18 @@ def _check_nothing_dropped(
 def _check_token_is_whole(
     token: Mapping[str, Any], newest: Commit, held: Extent, folder: Folder, settings: Settings
 ) -> None:
-    lanes, oldest, bound = held.layout.lanes, token.get("oldest_step"), ""
+    lanes, oldest = held.layout.lanes, token.get("oldest_step")
     if oldest is None:  # Tokens of format 1 do not say where their steps began.
-        if token["stops"] == newest.mark.stops:
-            return
-        oldest, bound = max(settings.oldest_in_capacity(lanes, held.stop), 0), "Up to "
-    if held.start > oldest and not settings.shrink:
+        lost = held.start - max(settings.oldest_in_capacity(lanes, held.stop), 0)
+        if lost > 0 and token["stops"] != newest.mark.stops:
+            message = f"Up to {lost * lanes:,} of the checkpoint's steps were evicted since."
+            warnings.warn(message, stacklevel=5)
+    elif held.start > oldest and not settings.shrink:
         raise ValueError(
-            f"{bound}{(held.start - oldest) * lanes:,} of the checkpoint's steps have been evicted "
-            f"from {folder.path}, which keeps the steps of its newest keep_checkpoints alone. "
-            "Nothing was changed. Resume from a newer token, or pass shrink=True to go on with "
-            f"the {(held.stop - held.start) * lanes:,} that are left."
+            f"{(held.start - oldest) * lanes:,} of the checkpoint's steps have been evicted from "
+            f"{folder.path}, which keeps the steps of its newest keep_checkpoints alone. Nothing "
+            "was changed. Resume from a newer token, or pass shrink=True to go on with the "
+            f"{(held.stop - held.start) * lanes:,} that are left."
         )
 
 

@@ -107,7 +107,7 @@ class Writer:
         self.wait_for(lambda: call.done, timeout, "the writer")
 
     def truncate(self, timeout: float | None) -> None:
-        """Ends the running episodes and takes segments again. It raises an error that nobody saw."""
+        """Ends the running episodes and takes segments again. Raises an error that nobody saw."""
 
         def truncate() -> PackingError | None:
             self.stitcher.truncate()

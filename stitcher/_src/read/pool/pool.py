@@ -77,8 +77,8 @@ class Pool:
         """
         check_usable(self, "pool.sample")
         if not isinstance(gamma, jax.core.Tracer):
-            gamma = check_gamma(gamma, self.layout.spec.n_step)
-            gamma = np.asarray(gamma, jax.dtypes.canonicalize_dtype(float))
+            known = check_gamma(gamma, self.layout.spec.n_step)
+            gamma = np.asarray(known, jax.dtypes.canonicalize_dtype(float))
         elif gamma.ndim:
             raise ValueError(f"gamma must be one number from 0 to 1, not of shape {gamma.shape}.")
         check_key(key)
