@@ -34,7 +34,7 @@ WHOLE_GOAL = stitcher.Hindsight(same_observation)
 
 
 def new_buffer(*, packed: bool, **options: Any) -> stitcher.EpisodeBuffer:
-    options = {"capacity": 10_000_000, "relabel": SMALL_GOAL} | options
+    options = {"capacity": 10_000_000, "relabel": SMALL_GOAL, "seed": 0} | options
     return stitcher.EpisodeBuffer(autoreset="same_step", pack=PACK if packed else None, **options)
 
 

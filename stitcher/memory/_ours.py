@@ -98,6 +98,8 @@ class Ours:
             chunk_steps=setup.chunk_steps,
             codec=setup.codec,
             queue_bytes=2**24,
+            seed=0,  # The stored goals take bytes too.
+            check_final_obs=False,  # It only measures.
         )
 
     def add(self, start: int, stop: int) -> None:

@@ -206,7 +206,7 @@ def test_priorities_reach_their_own_source_and_weights_keep_the_shares(jitted):
 
 
 def test_an_empty_source_is_waited_for_and_never_stood_in_for():
-    demos, online = source(0), filled()
+    demos, online = source(0), filled(unfinished=False)
     demos.close()
     mixed = stitcher.Mixture([(demos, 0.5), (online, 0.5)])
     assert not mixed.can_sample(8)
@@ -216,7 +216,7 @@ def test_an_empty_source_is_waited_for_and_never_stood_in_for():
     pool, batches = mixed.pool(64, like=tagged(1)), mixed.batches(8)
     assert not pool.ready
     assert not any(x.any() for x in jax.tree.leaves(pool.sample(KEY, 8)))
-    online.add(tagged(1, 1))
+    online.add(tagged(1, 2))
     online.wait()
     assert not mixed.pool(64, like=tagged(1)).ready
     batch, ready = jax.jit(lambda: mixed.in_jit.sample(8))()

@@ -85,7 +85,7 @@ def test_a_sampler_goes_to_a_spawned_worker(tmp_path):
 def test_a_copy_keeps_priorities_and_lane_numbers_and_follows_the_writer(tmp_path):
     with filled(counting(0, 10), path=tmp_path / "b") as buffer:
         buffer.flush()
-        sampler = stitcher.Sampler(tmp_path, prioritize=1, refresh_seconds=None)
+        sampler = stitcher.Sampler(tmp_path, prioritize=1, refresh_seconds=None, seed=0)
         filled(lanes_from(2, counting(0, 5)), path=tmp_path / "a").close()  # Found second.
         sampler.refresh()
         sampler.update_priorities(np.array([[3, 2, 3]]), [29.0])

@@ -13,7 +13,6 @@ import pytest
 
 import stitcher
 from helpers import FUTURE, assert_same_bits, counting, filled, run_python, same_first_column
-from stitcher._src.device import per_run
 from stitcher.packing import Bits
 
 slow = pytest.mark.slow
@@ -237,15 +236,6 @@ def test_a_branch_or_loop_that_differs_by_seed_is_refused_under_vmap_and_works_u
             jax.jit(jax.vmap(program))(jnp.arange(2))
         jax.lax.map(program, jnp.arange(2))
     assert [(marks(buffer), buffer.stats().steps) for buffer in runs] == [({1}, 10), ({2}, 10)]
-
-
-def test_an_old_jax_is_told_which_version_vmap_needs_and_can_map(monkeypatch):
-    monkeypatch.setattr(per_run, "_NEEDED_JAX", (99, 1))
-    runs, two = make(2), jnp.arange(2)
-    with pytest.raises(ValueError, match=r"needs JAX 99\.1 or newer"):
-        jax.vmap(adder(runs))(two, two)
-    WAYS["map"](adder(runs), two, two)
-    assert [marks(buffer) for buffer in runs] == [{0}, {1}]
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ class Sharded:
         ("shape", "spec", "kind", "options"),
         [
             (64, P("data"), AxisType.Auto, {}),
-            ((3, 8), P(None, "data"), AxisType.Explicit, {"n_step": 3, "stack": 2}),
+            ((3, 8), P(None, "data"), AxisType.Explicit, {"n_step": 3, "gamma": 0.5, "stack": 2}),
             (8, P("data"), AxisType.Explicit, {"window": WINDOW, "unpack": False}),
         ],
     )
@@ -170,11 +170,11 @@ class Sharded:
             filled(whole(), whole(), **OPTIONS),
             mesh((2, 2), NAMES, kind),
         )
-        expected = [plain(expected.sample(8, n_step=2)) for _ in range(2)]
+        expected = [plain(expected.sample(8, n_step=2, gamma=0.5)) for _ in range(2)]
         segments = whole(), over_lanes(whole(), ambient)
         with jax.set_mesh(ambient):
             buffer, sharding = filled(*segments, **OPTIONS), NamedSharding(ambient, P("data"))
-            batches = [buffer.sample(8, n_step=2, sharding=s) for s in (None, sharding)]
+            batches = [buffer.sample(8, n_step=2, gamma=0.5, sharding=s) for s in (None, sharding)]
         assert_same_bits(list(map(plain, batches)), expected)
 
     @pytest.mark.parametrize(

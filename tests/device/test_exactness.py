@@ -122,7 +122,9 @@ def test_narrow_nans_pass_in_jit_add():
     )
 
 
-@pytest.mark.parametrize("form", [{}, {"n_step": 2, "stack": 2}, {"window": 2}], ids=str)
+@pytest.mark.parametrize(
+    "form", [{}, {"n_step": 2, "gamma": 1, "stack": 2}, {"window": 2}], ids=str
+)
 @pytest.mark.optimized
 def test_narrow_nans_pass_sample(form):
     segment = one_episode(every_value())

@@ -43,7 +43,7 @@ def slow_chunks(monkeypatch):
 
 
 def batch_of(store, size=512):
-    return draw(stitcher.Sampler(store, relabel=FUTURE), size)
+    return draw(stitcher.Sampler(store, relabel=FUTURE, seed=0), size)
 
 
 def test_both_ways_give_the_same_batch(store, slow_chunks, monkeypatch):
@@ -76,7 +76,7 @@ def test_only_what_is_not_cached_goes_to_tensorstore(store, slow_chunks, monkeyp
 def test_the_kernel_alone_reads_files_that_have_been_checked_and_leaves_none_open(
     store, monkeypatch
 ):
-    sampler, process = stitcher.Sampler(store, relabel=FUTURE), psutil.Process()
+    sampler, process = stitcher.Sampler(store, relabel=FUTURE, seed=0), psutil.Process()
     draw(sampler, 20_000)
     monkeypatch.setattr(ShardFiles, "read", None)
     check_counting_batch(draw(sampler))
@@ -92,7 +92,7 @@ def test_the_kernel_alone_reads_files_that_have_been_checked_and_leaves_none_ope
 @pytest.mark.parametrize("seen_before", [False, True])
 @pytest.mark.parametrize("damage", ["chunk", "index", "stamp", "shorter", "gone"])
 def test_a_damaged_file_is_named(store, damage, seen_before):
-    sampler = stitcher.Sampler(store, relabel=FUTURE)
+    sampler = stitcher.Sampler(store, relabel=FUTURE, seed=0)
     if seen_before:
         draw(sampler, 20_000)
     path = store / "steps/obs/c.3.0.0"
@@ -106,6 +106,6 @@ def test_a_damaged_file_is_named(store, damage, seen_before):
         path.write_bytes(data)
     if seen_before and damage in ("index", "shorter"):  # It still has the index from before.
         check_counting_batch(draw(sampler, 20_000))
-        sampler = stitcher.Sampler(store, relabel=FUTURE)
+        sampler = stitcher.Sampler(store, relabel=FUTURE, seed=0)
     with pytest.raises(stitcher.DamagedStore, match=r"steps/obs/c\.3\.0\.0 is"):
         draw(sampler, 20_000)
