@@ -107,6 +107,7 @@ class Run:
         next_step, final_obs = self.reset == "next_step", self.reset == "final_obs"
         self.model = Model(self.lanes, next_step=next_step, final_obs=final_obs)
         self.floor, self.saved = 0, None
+        self.on_disk = None  # The model and the floor of a store that was opened and not written.
         self.open(resume=False)
 
     def open(self, resume):
@@ -153,6 +154,7 @@ class Run:
             state=self.state(),
         )
         self.buffer.add(segment)
+        self.on_disk = None if steps else self.on_disk
         for dead, cut in zip(terminated, truncated, strict=True):
             endings = np.where(dead, "terminated", np.where(cut, "truncated", ""))
             self.model.step([ending or None for ending in endings.tolist()])
@@ -169,21 +171,28 @@ class Run:
         if self.path is None:
             self.path = spare_path
             self.buffer.save(self.path)
-        self.buffer.close()
+        self.close()
         self.check_episodes(stitcher.open(self.path, derive=PICTURES[self.pictures].get("derive")))
         self.capacity = steps * self.lanes
         self.open(resume=True)
+        if self.buffer.stats().steps == (self.model.time - self.floor) * self.lanes:
+            self.on_disk = None
         self.model.truncate()
+
+    def close(self):
+        self.buffer.close()
+        self.model, self.floor = self.on_disk or (self.model, self.floor)
+        self.on_disk = copy.deepcopy(self.model), self.floor
 
     def checkpoint(self):
         token = json.dumps(self.buffer.checkpoint())
         floor = self.model.time - self.buffer.stats().steps // self.lanes
-        self.saved = token, copy.deepcopy(self.model), floor
+        self.saved, self.on_disk = (token, copy.deepcopy(self.model), floor), None
 
     def roll_back(self):
         if self.saved and self.path:
             self.check()
-            self.buffer.close()
+            self.close()
             self.open(resume=json.loads(self.saved[0]))
             self.model, self.floor = copy.deepcopy(self.saved[1:])  # No step of it is lost.
 
