@@ -23,7 +23,7 @@ from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.callbacks import call_host
 from stitcher._src.device.narrowing import is_wide
-from stitcher._src.device.per_run import call_host_per_run, refuse_vmap, zero_for_each_seed
+from stitcher._src.device.per_run import call_host_per_run, refuse_vmap
 from stitcher._src.index.schema import Schema
 from stitcher._src.packing.masking import masked
 from stitcher._src.packing.packed import is_packed, unpack_tree
@@ -224,11 +224,9 @@ class ReaderInJit(Generic[E]):
             engines[run].owner.refuse_fork(f"in_jit.{name}")
             return function(engines[run], arguments)
 
-        if shares:
-            run = zero_for_each_seed() + (0 if self._run is None else self._run)
-            return call_host_per_run(on_host, run, len(engines), arguments, like, shares=True)
-        if self._run is not None:
-            return call_host_per_run(on_host, self._run, len(engines), arguments, like)
+        if shares or self._run is not None:
+            run = 0 if self._run is None else self._run
+            return call_host_per_run(on_host, run, len(engines), arguments, like, shares=shares)
         refuse_vmap(
             arguments,
             f"buffer.in_jit.{name} is under vmap, where all seeds would share one buffer. Give "

@@ -26,17 +26,12 @@ _SHARED_RUN = (
 )
 
 
-def zero_for_each_seed() -> jax.Array:
-    """A zero that every `vmap` around it maps, even across `jit` and `scan`."""
-    zero: jax.Array = _mapped.bind(np.int32(0))
-    return zero
-
-
 def _map(axis: Any, arguments: list[jax.Array], axes: list[int | None]) -> tuple[jax.Array, int]:
     return _mapped.bind(batching.bdim_at_front(arguments[0], axes[0], axis.size)), 0
 
 
-# The identity. Only a rule of this kind is called when `vmap` maps no argument.
+# The identity, but every `vmap` around it maps its result, even across `jit` and `scan`. Only a
+# rule of this kind is called when `vmap` maps no argument.
 _mapped = Primitive("mapped")
 _mapped.def_impl(jnp.asarray)
 _mapped.def_abstract_eval(lambda x: x)
@@ -75,7 +70,7 @@ def call_host_per_run(
         count: How many runs there are.
         shares: Whether a run may come more than once.
     """
-    if isinstance(run, int):
+    if isinstance(run, int) and not shares:
         refuse_vmap(tree, _SHARED_RUN)
         return call_host(lambda tree: function(run, tree), tree, like)
 
@@ -92,7 +87,25 @@ def call_host_per_run(
         return call_host(on_host, (runs, arrays), shapes)
 
     merging = _merging_vmaps(call, math.inf if shares else count)
-    return jax.tree.map(lambda x: x[0], merging(run[None], [x[None] for x in arrays]))
+
+    def for_run(run: jax.Array, arrays: list[jax.Array]) -> PyTree:
+        return jax.tree.map(lambda x: x[0], merging(run[None], [x[None] for x in arrays]))
+
+    if not isinstance(run, int):
+        return for_run(_mapped.bind(run) if shares else run, arrays)
+
+    @custom_vmap
+    def plain(_: jax.Array, arrays: list[jax.Array]) -> PyTree:
+        """Outside `vmap`, the run need not travel to the host, which takes a tenth of a call."""
+        return call_host(lambda arrays: function(run, rebuild(arrays)), arrays, like)
+
+    @plain.def_vmap
+    def rule(size: int, mapped: list[Any], runs: jax.Array, arrays: list[jax.Array]) -> PyTree:
+        axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+        results = jax.vmap(for_run, axes)(runs, arrays)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return plain(_mapped.bind(np.int32(run)), arrays)
 
 
 def refuse_vmap(tree: PyTree, message: str) -> None:

@@ -179,12 +179,13 @@ class Snapshot:
         positions: Ints,
         in_finished: int,
     ) -> tuple[EpisodeRanges, Ints]:
-        is_running = positions >= in_finished
-        if not is_running.any():
+        at = positions >= in_finished
+        if not at.any():
             return find(self.finished, positions)
-        episodes, time = find(self.running, np.where(is_running, positions - in_finished, 0))
         if not in_finished:
-            return episodes, time
-        ended, their_time = find(self.finished, np.where(is_running, 0, positions))
-        episodes = EpisodeRanges(*np.where(is_running, episodes, ended))
-        return episodes, np.where(is_running, time, their_time)
+            return find(self.running, positions)
+        running, their_time = find(self.running, positions[at] - in_finished)
+        episodes, time = find(self.finished, np.minimum(positions, in_finished - 1))
+        for column, theirs in zip((*episodes, time), (*running, their_time), strict=True):
+            column[at] = theirs
+        return episodes, time
