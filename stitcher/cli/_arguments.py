@@ -95,6 +95,8 @@ def _add_array_names(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", metavar="NAME", help=help)
     text = "why episodes end, where the source does not say"
     add("--ending", choices=("terminated", "truncated"), help=text)
+    text = "each episode really ends where the next begins, as with check_final_obs=False"
+    add("--continuing", action="store_true", help=text)
 
 
 def _add_frames(parser: argparse.ArgumentParser) -> None:

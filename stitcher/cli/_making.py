@@ -37,6 +37,7 @@ def import_(args: argparse.Namespace) -> None:
         "pack": "auto" if args.pack == "auto" else None,
         "chunk_steps": args.chunk_steps,
         "codec": args.codec or "auto",
+        "check_final_obs": not args.continuing,
     }
     with (
         contextlib.closing(datasets.read(args.path, args.format, **options)) as episodes,

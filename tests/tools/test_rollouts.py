@@ -257,3 +257,13 @@ def test_gymnax_episodes_equal_a_plain_loop():
     assert {episode.terminated for episode in buffer.episodes} == {False, True}
     with pytest.raises(ValueError, match="resets itself"):
         new_collector(None, resets=LANES, **options).collect()
+
+
+def test_a_collector_does_not_go_on_from_an_add_that_was_not_its_own():
+    buffer = new_buffer()
+    collector = new_collector(buffer)
+    buffer.add(collector.collect())
+    with pytest.raises(RuntimeError, match="an add of your own"):
+        collector.collect()
+    collector.reset(jax.random.key(1))
+    collector.collect()

@@ -8,6 +8,7 @@ import pytest
 
 import stitcher
 from helpers import filled
+from stitcher.cli import main
 
 REFUSAL = "final_obs is the first observation of the next episode.*check_final_obs=False"
 
@@ -76,7 +77,7 @@ def test_an_agent_that_stands_still_or_walks_in_a_circle_is_stored(circle):
     assert len(filled(*segments).episodes) == 640
 
 
-def test_a_continuing_task_is_stored_on_request_and_can_be_copied():
+def test_a_continuing_task_is_stored_on_request_and_can_be_copied(tmp_path, capsys):
     obs, done = np.arange(161)[:, None], clock(5, 1)[1]
     buffer, copy = (
         filled(*stream(obs[:-1], obs[1:], done, cut=True), check_final_obs=False),
@@ -85,6 +86,16 @@ def test_a_continuing_task_is_stored_on_request_and_can_be_copied():
     for episode in buffer.episodes:
         copy.add_episode(episode)
     assert [float(e.final_obs) for e in copy.episodes] == list(range(5, 161, 5))
+
+    stitcher.export.to_zarr(buffer.episodes, tmp_path / "export", progress=False)
+    command = ["import", str(tmp_path / "export"), str(tmp_path / "store"), "-q"]
+    assert main(command)
+    assert "--continuing" in capsys.readouterr().err
+    assert not (tmp_path / "store").exists()
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store/.DS_Store").touch()
+    assert not main([*command, "--continuing"])
+    assert [float(e.final_obs) for e in stitcher.open(tmp_path / "store")] == list(range(5, 161, 5))
 
 
 def test_a_stream_with_no_final_observations_is_not_read():

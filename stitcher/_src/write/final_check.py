@@ -63,7 +63,8 @@ class FinalCheck:
                     "the environment resets inside step, or overwrites its array. The buffer has "
                     "stopped, and holds what came before the segments that showed it. Give the "
                     "observation from before the reset, or no final_obs. If episodes really end "
-                    "where the next begins, pass EpisodeBuffer(check_final_obs=False)."
+                    "where the next begins, pass EpisodeBuffer(check_final_obs=False), or "
+                    "--continuing to stitcher import."
                 )
 
 
