@@ -61,7 +61,9 @@ def test_benchmarks_run(tmp_path, monkeypatch):
     assert {row["benchmark"] for row in rows} == BENCHMARKS.keys()
     figures = {row["name"]: row["value"] for row in rows}
     assert all(map(math.isfinite, figures.values()))
-    packed, unpacked = (figures[f"raw / stored bytes, {k}"] for k in ("packed", "no packing"))
+    # The quick recording alone is so short that its last, raw rows outweigh the packed ones.
+    kinds = "packed, replayed to 100,000 steps", "no packing"
+    packed, unpacked = (figures[f"raw / stored bytes, {kind}"] for kind in kinds)
     assert packed > 5 * unpacked > 200
     assert figures["Craftax-Symbolic-v1: flashbax: resident"] == pytest.approx(33_072, rel=0.2)
     assert (tmp_path / "out/Craftax-Symbolic-v1.png").exists()

@@ -113,7 +113,7 @@ def same_number(achieved, goal, extras):
     "options",
     [
         {},
-        pytest.param({"unpack": False, "n_step": 3}, marks=pytest.mark.slow),
+        pytest.param({"unpack": False, "n_step": 3, "gamma": 1}, marks=pytest.mark.slow),
         pytest.param({"sharding": "one device", "stack": 2}, marks=pytest.mark.slow),
     ],
 )

@@ -75,8 +75,8 @@ def test_rows_and_goals_are_as_likely_as_from_sample(case):
     buffer = filled(segment, **options)
     # So large a pool that two draws seldom share a stretch's row, and are as good as independent.
     rows = 200_000 if case == "whole episodes" else 2**20
-    ours = outcomes(jax.device_get(buffer.pool(rows, **form).sample(KEY, DRAWS)))
-    theirs = outcomes(draw(buffer, DRAWS, **form))
+    ours = outcomes(jax.device_get(buffer.pool(rows, **form).sample(KEY, DRAWS, gamma=1)))
+    theirs = outcomes(draw(buffer, DRAWS, gamma=1, **form))
     assert {key[:3] for key in ours} == {key[:3] for key in theirs}
     table = np.array([[ours[key], theirs[key]] for key in ours | theirs])
     rare = table.sum(axis=1) < 10
