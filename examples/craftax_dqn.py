@@ -92,6 +92,7 @@ def make_buffer(config: Config, **resuming: Any) -> stitcher.EpisodeBuffer:
         relabel=stitcher.GoalSet("achievements", fraction=fraction, rarity=1, unreached=0.25),
         pack={"symbolic": stitcher.craftax.packing(config.env)},
         keep_checkpoints=1,
+        check_final_obs=config.whole_episodes,  # A cut ends where the next segment begins.
         seed=config.seed,
         **resuming,
     )
