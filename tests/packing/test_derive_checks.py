@@ -164,13 +164,15 @@ def grey(*, gpu, red=0.299, dtype=np.float32, precision=None):
 def test_rows_made_with_tf32_pass_and_come_back_alike_on_every_device(dtype, tmp_path):
     on_gpu, on_cpu = (grey(gpu=x, dtype=dtype) for x in (True, False))
     coarse, exact = (np.array(x["grey"]({"rgb": RGB})) for x in (on_gpu, on_cpu))
-    assert (coarse != exact).any()
     segments = [of_obs({"rgb": RGB, "grey": x}) for x in (coarse, exact)]
     with filled(*segments, derive=on_gpu, path=tmp_path) as buffer:
         batch = buffer.sample(8)
-    assert_same_bits(batch.obs["grey"], on_cpu["grey"](batch.obs))
+    # Two programs may round the last bit differently. TF32 is off by hundreds of times more.
+    assert not np.allclose(coarse, exact, rtol=1e-6, atol=0)
+    np.testing.assert_allclose(batch.obs["grey"], on_cpu["grey"](batch.obs), rtol=1e-6)
     for derive in (on_gpu, on_cpu):
-        assert_same_bits(stitcher.open(tmp_path, derive=derive)[0].obs["grey"][0], exact[0, 0])
+        first = stitcher.open(tmp_path, derive=derive)[0].obs["grey"][0]
+        np.testing.assert_allclose(first, exact[0, 0], rtol=1e-6)
         filled(derive=derive, path=tmp_path, resume=True).close()
     with pytest.raises(ValueError, match="has changed"):
         stitcher.open(tmp_path, derive=grey(gpu=False, red=0.3, dtype=dtype))
