@@ -68,7 +68,7 @@ class EpisodeBuffer(Reader):
         keep_checkpoints: How many of the newest checkpoints keep their steps from being deleted.
             Each can take as many bytes as the buffer. The default is 2, or what the store has.
         derive: For some keys of `obs`, a JAX function of a batch of the other, stored keys. Such a
-            leaf is computed when it is read. If segments carry it, some of their rows are checked.
+            leaf is computed when it is read. If segments carry it, every row is checked.
         patch_slots: The fewest slots for exceptions that an `"auto"` or `Patched` row has on the
             device. It makes room where shapes cannot grow: in a traced `pack`, or `in_jit.pool`.
         codec: That of a new store. `"lz4"` is the fastest to draw from, and `"zstd"` the smallest.
