@@ -1,20 +1,20 @@
-"""`EpisodeBuffer`: checks its arguments and documents its calls. `BufferEngine` does the work."""
+"""`EpisodeBuffer`: checks its arguments and documents its calls. `OwnStore` does the adding."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import partial
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import jax
 
-from stitcher._src.api.buffer_engine import BufferEngine
-from stitcher._src.api.engine import make_selector
+from stitcher._src.api.checkpoints import Checkpoints
 from stitcher._src.api.in_jit import InJit
+from stitcher._src.api.own_store import OwnStore
 from stitcher._src.api.rate_limiter import RateLimit, check_rate_limit
-from stitcher._src.api.reader import Reader
+from stitcher._src.api.reader import Reader, make_selector
 from stitcher._src.api.whole_episodes import WholeEpisode
 from stitcher._src.base.arrays import PyTree
-from stitcher._src.base.checks import check_int
+from stitcher._src.base.checks import check_int, check_timeout
 from stitcher._src.base.random_stream import check_seed
 from stitcher._src.base.segment import Autoreset, Segment
 from stitcher._src.base.timing import TIMEOUT
@@ -26,6 +26,9 @@ from stitcher._src.inspect.episodes import Episodes
 from stitcher._src.inspect.stats import Stats, buffer_stats
 from stitcher._src.inspect.summary import summarize
 from stitcher._src.packing.derived import Derive
+from stitcher._src.read.population import Population
+from stitcher._src.read.source import Source
+from stitcher._src.read.state import ReaderState
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.write import opening
 from stitcher._src.write.pack import pack_segment
@@ -87,8 +90,6 @@ class EpisodeBuffer(Reader):
             `derive` is lacking or has changed. Or steps would be lost, and `shrink` is not set.
     """
 
-    _engine: BufferEngine
-
     def __init__(
         self,
         capacity: int,
@@ -121,7 +122,16 @@ class EpisodeBuffer(Reader):
         check_rate_limit(rate_limit, settings.capacity)
         queue_bytes = check_int("queue_bytes", queue_bytes, 1)
         stitcher = opening.start(settings, path, load, resume, check_seed(seed))
-        super().__init__(BufferEngine(stitcher, selector, queue_bytes, rate_limit))
+        self._store = store = OwnStore(stitcher, selector, queue_bytes, rate_limit)
+        population = Population(store, selector, relabel, settings.patch_slots)
+        super().__init__(Source({0: population}, ReaderState(stitcher.random)))
+        try:
+            self._checkpoints = Checkpoints(store, population, self._source.state)
+        except BaseException:
+            store.writer.close(TIMEOUT)
+            raise
+        if stitcher.store.folder:
+            store.writer.before_closing = self._checkpoints.save_priorities
 
     def add(
         self,
@@ -151,17 +161,17 @@ class EpisodeBuffer(Reader):
             PackingError: An earlier segment did not fit its packing, or disagreed with `derive`.
             TimeoutError: There was no room in time. The segment was not added.
         """
-        timeout = self._engine.check_call("add", timeout)
+        timeout = self._check_call("add", timeout)
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(segment)):
             raise ValueError(
                 "The segment is being traced. Return it from the traced function and call add "
                 "outside, or call buffer.in_jit.add."
             )
-        self._engine.writer.check_open()
-        self._engine.writer.check_packing()
-        valid = self._engine.validate(own_lanes(segment, device_axis=device_axis))
+        self._store.writer.check_open()
+        self._store.writer.check_packing()
+        valid = self._store.validate(own_lanes(segment, device_axis=device_axis))
         if valid.length:
-            self._engine.enqueue(valid, copy=copy, timeout=timeout)
+            self._store.enqueue(valid, copy=copy, timeout=timeout)
 
     def add_episode(self, episode: Episode | Segment, *, timeout: float | None = TIMEOUT) -> None:
         """Stores one whole episode, such as a demonstration. It can be drawn when this returns.
@@ -182,14 +192,14 @@ class EpisodeBuffer(Reader):
             PackingError: A value does not fit its packing. After either, nothing was added.
             TimeoutError: Under a `RateLimit`, it was not added. A stalled writer still adds it.
         """
-        timeout = self._engine.check_call("add_episode", timeout)
-        self._engine.writer.check_open()
-        self._engine.add_episode(WholeEpisode.of(episode, self._engine.derive), timeout)
+        timeout = self._check_call("add_episode", timeout)
+        self._store.writer.check_open()
+        self._store.add_episode(WholeEpisode.of(episode, self._store.derive), timeout)
 
-    @cached_property
+    @property
     def in_jit(self) -> InJit:
-        """`add`, `truncate`, `sample`, `pool`, `refill` and `update_priorities` for `jit`."""
-        return InJit(self._engine)
+        """`add`, `truncate` and the ways to draw, for a jitted function."""
+        return InJit([self._source])
 
     def pack(self, segment: Segment) -> Segment:
         """The segment with its observations packed, for `add`. It is pure.
@@ -202,9 +212,10 @@ class EpisodeBuffer(Reader):
         Args:
             segment: With any leading axes, such as `[B, ...]` for one step.
         """
-        engine = self._engine
-        settings, slots = engine.stitcher.settings, engine.slots_for_packing()
-        return pack_segment(segment, settings, engine.schema, slots)
+        snapshot, settings = self._store.stitcher.snapshot, self._store.stitcher.settings
+        leaves, least = snapshot.schema.varying if snapshot else (), settings.patch_slots or 0
+        slots = {leaf.name: snapshot.slots(leaf, least) for leaf in leaves if snapshot}
+        return pack_segment(segment, settings, self._store.schema, slots)
 
     def wait(self, timeout: float | None = TIMEOUT) -> None:
         """Waits until all that was added is stitched and can be drawn.
@@ -216,7 +227,7 @@ class EpisodeBuffer(Reader):
             PackingError: Some of it was dropped instead.
             TimeoutError: The writer is still at work, and goes on.
         """
-        self._engine.wait(self._engine.check_call("wait", timeout))
+        self._store.refresh(self._check_call("wait", timeout))
 
     def flush(self, timeout: float | None = TIMEOUT) -> None:
         """`wait`, and on disk also makes it durable, even when it raises `PackingError`.
@@ -224,11 +235,11 @@ class EpisodeBuffer(Reader):
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
         """
-        timeout = self._engine.check_call("flush", timeout)
-        self._engine.finish_callbacks()
-        self._engine.writer.catch_up(timeout, then=self._engine.stitcher.commit)
-        self._engine.writer.check_packing()
-        self._engine.warn_of_waste(stacklevel=2)
+        timeout = self._check_call("flush", timeout)
+        self._store.finish_callbacks()
+        self._store.writer.catch_up(timeout, then=self._store.stitcher.commit)
+        self._store.writer.check_packing()
+        self._store.warn_of_waste()
 
     def checkpoint(self, timeout: float | None = TIMEOUT) -> dict[str, Any]:
         """`flush`, and gives a JSON-able token with which `resume=` comes back to this point.
@@ -241,9 +252,13 @@ class EpisodeBuffer(Reader):
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
         """
-        timeout = self._engine.check_call("checkpoint", timeout)
-        token = self._engine.checkpoint(timeout)
-        self._engine.writer.check_packing()
+        timeout = self._check_call("checkpoint", timeout)
+        self._store.finish_callbacks()
+        self._store.writer.check_open()
+        credit = self._store.limiter.credit if self._store.limiter else 0.0
+        saved = self._source.state.save() | {"credit": credit}
+        token = self._store.writer.call(partial(self._checkpoints.take, saved), timeout)
+        self._store.writer.check_packing()
         return token
 
     def truncate(self, *, timeout: float | None = TIMEOUT) -> None:
@@ -260,9 +275,9 @@ class EpisodeBuffer(Reader):
             PackingError: Segments were dropped, and no call had said so. The episodes are closed
                 all the same.
         """
-        timeout = self._engine.check_call("truncate", timeout)
-        self._engine.finish_callbacks()
-        self._engine.writer.truncate(timeout)
+        timeout = self._check_call("truncate", timeout)
+        self._store.finish_callbacks()
+        self._store.writer.truncate(timeout)
 
     def save(self, path: Location, timeout: float | None = TIMEOUT) -> None:
         """`wait`, and writes a buffer in RAM to a new folder, for `stitcher.open` or `load`.
@@ -273,19 +288,35 @@ class EpisodeBuffer(Reader):
             path: A new or empty folder, or the URL or TensorStore spec of one in a bucket.
             timeout: The seconds to wait for the writer, or `None` for no limit.
         """
-        self._engine.save(path, self._engine.check_call("save", timeout))
+        timeout, stitcher, writer = self._check_call("save", timeout), self._store.stitcher, self._store.writer
+        if folder := stitcher.store.folder:
+            raise ValueError(f"This buffer is already on disk, in {folder.path}. Call flush().")
+
+        def attempt() -> Exception | None:
+            """An error is the caller's, and the writer goes on."""
+            try:
+                self._checkpoints.save_priorities()
+                opening.save(stitcher, path)
+            except Exception as error:
+                return error
+            return None
+
+        writer.check_failure()
+        if not writer.stopped:
+            self._store.finish_callbacks()
+        if error := attempt() if writer.stopped else writer.call(attempt, timeout):
+            raise error
 
     def stats(self) -> Stats:
         """What the buffer holds now. It does not wait."""
-        engine = self._engine
-        queued, unfinished = engine.writer.queue.nbytes, engine.sampler.unfinished
-        snapshot, evicted = engine.stitcher.snapshot, engine.stitcher.store.evicted
-        return buffer_stats(snapshot, queued, unfinished=unfinished, evicted=evicted)
+        stitcher, queued = self._store.stitcher, self._store.writer.queue.nbytes
+        unfinished, evicted = self._store.unfinished, stitcher.store.evicted
+        return buffer_stats(stitcher.snapshot, queued, unfinished=unfinished, evicted=evicted)
 
     @property
     def episodes(self) -> Episodes:
         """The episodes that are finished now."""
-        stitcher = self._engine.stitcher
+        stitcher = self._store.stitcher
         return Episodes(lambda: stitcher.snapshot, stitcher.store.folder)
 
     def close(self, timeout: float | None = TIMEOUT) -> None:
@@ -297,13 +328,12 @@ class EpisodeBuffer(Reader):
         Raises:
             PackingError: Segments were dropped, and no call has said so yet.
         """
-        timeout = self._engine.check_call("close", timeout)
+        timeout = self._check_call("close", timeout)
         try:
-            self._engine.finish_callbacks()
+            self._store.finish_callbacks()
         finally:
-            self._engine.feeder.forget()
-            self._engine.writer.close(timeout)
-        self._engine.warn_of_packings(stacklevel=2)
+            self._store.writer.close(timeout)
+        self._store.warn_of_packings()
 
     def __enter__(self) -> Self:
         return self
@@ -323,20 +353,25 @@ class EpisodeBuffer(Reader):
         )
 
     def __repr__(self) -> str:
-        stats, folder = self.stats(), self._engine.stitcher.store.folder
+        stats, folder = self.stats(), self._store.stitcher.store.folder
         return (
             f"<EpisodeBuffer in {folder.path if folder else 'RAM'}: {stats.steps:,} steps, "
             f"{stats.episodes:,} episodes, {stats.stored_bytes:,} bytes>"
         )
 
     def _repr_html_(self) -> str:
-        stitcher = self._engine.stitcher
+        stitcher = self._store.stitcher
         store, settings = stitcher.store, stitcher.settings.to_json()
         summary = summarize(stitcher.snapshot, store.folder, settings, store.evicted)
         room = f"{stitcher.settings.capacity:,} steps; {len(self):,} transitions can be drawn"
         return html.of_summary("EpisodeBuffer", summary, {"capacity": room})
 
+    def _check_call(self, name: str, timeout: float | None) -> float | None:
+        """Refuses a call that is traced or comes from a forked process, and gives its timeout."""
+        self._source.check_caller(name)
+        return check_timeout(timeout)
 
-def engine_of(buffer: EpisodeBuffer) -> BufferEngine:
+
+def store_of(buffer: EpisodeBuffer) -> OwnStore:
     """For the library's own tools, which need more of a buffer than its public calls."""
-    return buffer._engine  # noqa: SLF001
+    return buffer._store  # noqa: SLF001

@@ -1,89 +1,94 @@
-"""What a checkpoint saves of a buffer's readers: the small in its token, the bulky in its store."""
+"""What a buffer's checkpoint saves beside its steps: the small in the token, the bulky in the store."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from stitcher._src.api.rate_limiter import RateLimiter
-from stitcher._src.api.saved_priorities import SavedPriorities
-from stitcher._src.read.cursors import Cursors
-from stitcher._src.read.host_sampler import HostSampler
-from stitcher._src.read.pool.feeder import Feeder
+from stitcher._src.api.own_store import OwnStore
+from stitcher._src.base.caller import warn
+from stitcher._src.read.population import Population
+from stitcher._src.read.selectors.priorities import replay
 from stitcher._src.read.selectors.prioritized import PrioritizedSelector
+from stitcher._src.read.state import ReaderState
 from stitcher._src.write.saved import Log
-from stitcher._src.write.stitching import Stitcher
 from stitcher_storage import DamagedStore
+
+_MOST_CHANGED = 1 / 8  # Of the cells. Beyond that, a whole copy of the priorities is written.
+_WEIGHT_BYTES = 4
 
 
 class Checkpoints:
-    """Saves and restores priorities, a rate limit's credit, iterators and what pools read ahead."""
+    """Saves and restores the reader's state, the priorities and a rate limit's credit.
 
-    def __init__(
-        self,
-        stitcher: Stitcher,
-        sampler: HostSampler,
-        feeder: Feeder,
-        cursors: Cursors,
-        limiter: RateLimiter | None,
-    ) -> None:
-        self._stitcher, self._sampler, self._feeder = stitcher, sampler, feeder
-        self._cursors, self._limiter = cursors, limiter
-        self._ahead = Log(stitcher.store, "ahead")
-        self.priorities = None
-        if isinstance(sampler.selector, PrioritizedSelector):
-            self.priorities = SavedPriorities(stitcher, sampler.selector, sampler.selector_lock)
+    The writer holds this, so it must hold neither the writer nor the population.
+    """
 
-    def begin(self, timeout: float | None) -> Callable[[], dict[str, Any]]:
-        """Does the caller's share of a checkpoint. Gives the writer's, which gives the token.
+    def __init__(self, store: OwnStore, population: Population, state: ReaderState) -> None:
+        self._stitcher, self._lock = store.stitcher, population.lock
+        selector = population.selector
+        self._selector = selector if isinstance(selector, PrioritizedSelector) else None
+        self._log = Log(self._stitcher.store, "priorities")
+        # The progress of the log's last record, if the selector has gone on from there.
+        self._logged: object = None
 
-        The writer must never wait for a device, so what pools read ahead is fetched here.
-        """
-        ahead = self._feeder.save(timeout)
-        readers: dict[str, Any] = {
-            "ahead": bool(ahead),
-            "batches": self._cursors.save(),
-            "credit": self._limiter.credit if self._limiter else 0.0,
-        }
-        if self._feeder.slots:
-            readers["pool_slots"] = dict(self._feeder.slots)
-
-        def finish() -> dict[str, Any]:
-            self._stitcher.store.start_writing()
-            nbytes = sum(x.nbytes for record in ahead for x in record.values())
-            self._ahead.replace(ahead, nbytes)
-            has_priorities = self.priorities is not None and self.priorities.save()
-            return self._stitcher.checkpoint(readers | {"priorities": has_priorities})
-
-        return finish
-
-    def restore(self) -> list[str]:
-        """Goes on from where the store was resumed. Gives a warning for each thing that is lost."""
         token = self._stitcher.token
-        readers: Mapping[str, Any] = token.get("readers", {}) if token else {}
-        # With a seed of its own, a run must not go on with what the token's run had drawn.
-        same_seed = token is not None and token["state"]["seed"] == self._stitcher.random.seed
-        self._cursors.restore(readers.get("batches", ()) if same_seed else ())
-        self._feeder.slots = readers.get("pool_slots", {})
-        if self._limiter:
-            self._limiter.restore(readers.get("credit", 0.0))
-        losses = []
-        expected = readers.get("priorities", False)
-        if self.priorities and (expected or token is None):
-            why = self.priorities.restore(expected=expected, unfinished=self._sampler.unfinished)
-            if why:
-                losses.append(
-                    f"The saved priorities are not restored, so all rows start equal. {why}"
-                )
-        if same_seed and readers.get("ahead") and (why := self._restore_ahead()):
-            losses.append(
-                "The rows that a pool had read ahead are not restored, so its next refill draws "
-                f"others. {why}"
-            )
-        return losses
+        saved: Mapping[str, Any] = token.get("readers", {}) if token else {}
+        same_seed = token is not None and token["state"]["seed"] == state.random.seed
+        state.restore(saved, same_seed=same_seed)
+        if store.limiter:
+            store.limiter.restore(saved.get("credit", 0.0))
+        if self._selector and (saved.get("priorities") or token is None):
+            unfinished = selector.wants_unfinished(store.stores())
+            if why := self._restore(self._selector, expected=bool(token), unfinished=unfinished):
+                warn(f"The saved priorities are not restored, so all rows start equal. {why}")
 
-    def _restore_ahead(self) -> str | None:
+    def take(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Gives the token, on the writer's thread. `saved` is what the caller's thread has noted."""
+        self._stitcher.store.start_writing()
+        Log(self._stitcher.store, "ahead").replace([], 0)  # Stores of earlier releases may have it.
+        return self._stitcher.checkpoint(saved | {"priorities": self.save_priorities()})
+
+    def save_priorities(self) -> bool:
+        """Brings the log up to date, on the writer's thread. Gives whether there are priorities.
+
+        It does not catch up with the newest steps, since that would change the weight that they
+        get. Draws and updates wait meanwhile, so that the weights need no copy.
+        """
+        with self._lock:
+            priorities = self._selector.priorities() if self._selector else None
+            if self._selector is None or priorities is None:
+                return False
+            changed, progress = priorities.count_changed(), priorities.progress()
+            if not changed and progress == self._logged:
+                return True
+            logged, self._logged = self._logged, None  # An error may leave half a record.
+            is_long = self._log.nbytes > 2 * priorities.nbytes
+            if logged is None or is_long or changed > _MOST_CHANGED * priorities.cells:
+                expected_bytes = _WEIGHT_BYTES * self._stitcher.settings.capacity
+                self._log.replace([priorities.to_record(whole=True)], expected_bytes)
+            else:
+                self._log.append(priorities.to_record(whole=False))
+            self._selector.track_changes()
+            self._logged = progress
+            return True
+
+    def _restore(self, selector: PrioritizedSelector, *, expected: bool, unfinished: bool) -> str | None:
+        """Gives the selector the saved priorities. If it cannot, this gives the reason.
+
+        Args:
+            unfinished: Whether running episodes are drawn. If so, their rows can be added later.
+        """
         try:
-            records = list(self._ahead.read())
+            saved = replay(self._log.read())
         except DamagedStore as error:
             return f"They are damaged: {error}"
-        self._feeder.restore(records)
-        return None if records else "Newer ones have replaced them. Raise keep_checkpoints."
+        if saved is None:
+            return "Newer ones have replaced them. Raise keep_checkpoints." if expected else None
+        if saved.exponent != selector.exponent or saved.unfinished > unfinished:
+            return (
+                f"They were saved with prioritize={saved.exponent} and "
+                f"unfinished={saved.unfinished}. Pass the same to keep them."
+            )
+        selector.restore(saved)
+        selector.track_changes()
+        self._logged = saved.progress()
+        return None

@@ -7,27 +7,23 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from stitcher._src.api.engine import Engine
-from stitcher._src.api.reader import Reader
-from stitcher._src.base.arrays import Array, HostArray, Mask, PyTree, namespace
+from stitcher._src.api.reader import Reader, source_of
+from stitcher._src.base.arrays import Array, Floats, HostArray, Mask, PyTree, namespace
 from stitcher._src.base.checks import check_int
 from stitcher._src.base.dtypes import without_keys
 from stitcher._src.base.random_stream import Purpose, RandomStream
 from stitcher._src.base.segment import Batch
-from stitcher._src.device.placement import no_mesh
+from stitcher._src.device.placement import own_programs
 from stitcher._src.index.schema import Schema
 from stitcher._src.inspect.goal_counts import GoalCounts, ScoredGoals, check_names
 from stitcher._src.inspect.goal_report import GoalSummary as GoalSummary
 from stitcher._src.packing.packed import unpack_tree
 from stitcher._src.read import programs
-from stitcher._src.read.assemble import Drawn
-from stitcher._src.read.deliver import deliver
-from stitcher._src.read.gather import RowRandom
-from stitcher._src.read.host_sampler import HostSampler, SafeFrom
+from stitcher._src.read.gather import NUMBERS_A_ROW
+from stitcher._src.read.population import Population, SafeFrom
 from stitcher._src.read.request import Request
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.relabel.scoring import Outcome, ScoredRows
-from stitcher_storage import Evicted
 
 _BATCH_BYTES, _BATCH_ROWS = 2**24, 2**11  # The most that are drawn at once, counted unpacked.
 
@@ -56,12 +52,12 @@ def goal_summary(
         NotReady: There is nothing to draw.
         ValueError: The source relabels nothing, or `names` does not fit its goal set.
     """
-    engine, relabel = _checked(source)
-    rows, names, sampler = check_int("rows", rows, 1), check_names(names), engine.sampler
+    population, relabel = _checked(source)
+    rows, names = check_int("rows", rows, 1), check_names(names)
     random = RandomStream(check_int("seed", seed, 0, 2**64), Purpose.BATCHES)
-    sampler.provider.poll()
-    if (schema := engine.known_schema()) is None:
-        raise sampler.not_ready(Request.of(1).spec)
+    population.provider.poll()
+    if (schema := population.provider.known_schema()) is None:
+        raise population.not_ready(Request.of(1).spec)
     all_ids = _goal_ids(schema, relabel, names)
     row_bytes = sum(leaf.raw_bytes for leaf in (*schema.leaves, *schema.derived))
     request = Request.of(max(min(rows, _BATCH_ROWS, _BATCH_BYTES // row_bytes), 1), unpack=False)
@@ -69,33 +65,29 @@ def goal_summary(
     counts = GoalCounts(names, are_ids=all_ids is not None)
     firsts = range(0, rows, request.size)
     for first in tqdm(firsts, "Drawing goals", delay=1, leave=False, disable=not progress):
-        attempt = partial(_draw, sampler, relabel, random, request)
-        try:
-            drawn, has_goal = attempt({})
-        except Evicted:
-            drawn, has_goal = sampler.retry(attempt)
-        (batch,) = deliver([drawn], request, relabel)
-        assert isinstance(batch, Batch)
-        found = _describe(batch, has_goal, relabel, counts.are_ids)
+        numbers = random.uniform(request.size, NUMBERS_A_ROW)
+        with own_programs():
+            drawn = population.retrying(partial(_draw, population, relabel, request, numbers))
+            found = _describe(*drawn, relabel, counts.are_ids)
         counts.add(jax.tree.map(partial(_head, rows - first), found))
     return counts.summary(rows, all_ids)
 
 
-def _checked(source: object) -> tuple[Engine, Relabeler]:
-    if not isinstance(source, Reader):
+def _checked(source: object) -> tuple[Population, Relabeler]:
+    if not isinstance(source, Reader) or source_of(source).shares:
         raise TypeError(
             f"goal_summary takes an EpisodeBuffer or a Sampler, not a {type(source).__name__}. For "
             "a store or a selection, give stitcher.Sampler(it, relabel=...). For a mixture, give "
             "each of its sources in turn."
         )
-    engine = source._engine  # noqa: SLF001
-    engine.owner.check("goal_summary")
-    if engine.sampler.relabel is None:
+    source_of(source).check_caller("goal_summary")
+    population = source_of(source).members[0]
+    if population.relabel is None:
         raise ValueError(
             "This source has no `relabel`, so it draws no goals. To try some on the same steps, "
             "give stitcher.Sampler(..., relabel=...)."
         )
-    return engine, engine.sampler.relabel
+    return population, population.relabel
 
 
 def _goal_ids(schema: Schema, relabel: Relabeler, names: list[str] | None) -> list[str] | None:
@@ -109,26 +101,19 @@ def _goal_ids(schema: Schema, relabel: Relabeler, names: list[str] | None) -> li
 
 
 def _draw(
-    sampler: HostSampler,
-    relabel: Relabeler,
-    stream: RandomStream,
-    request: Request,
-    safe_from: SafeFrom,
-) -> tuple[Drawn, Mask]:
-    """`HostSampler.draw`, and for which of its rows the relabeler has a goal when it is asked."""
-    with sampler.candidates(request.spec, safe_from) as candidates:
-        schema = sampler.schema_for(candidates.stores, request)
-        random = RowRandom.draw(stream, request.size)
-        shares = candidates.select(random.row)
+    population: Population, relabel: Relabeler, request: Request, numbers: Floats, safe: SafeFrom
+) -> tuple[Batch, Mask]:
+    """A batch, and for which of its rows the relabeler has a goal when it is asked."""
+    choice = population.choose(request.spec, numbers, partial(population.plan, request), safe)
     has_goal = np.zeros(request.size, bool)
-    for store, places, (episode, time, _) in shares:
-        has_next, numbers = time < episode.last_state, random.goal[places]
-        has_goal[places] = relabel.draw_goals(store.snapshot, episode, time, has_next, numbers)[0]
-    stored = sampler.read(shares, random, request.spec, 1, schema)
-    return sampler.to_trees(stored, schema), has_goal
+    for store, places, (episode, time, _) in choice.shares:
+        has_next, own = time < episode.last_state, numbers[places, 2:]
+        has_goal[places] = relabel.draw_goals(store.snapshot, episode, time, has_next, own)[0]
+    batch = choice.plan.deliver(population.gather(choice, numbers).with_weight(None), request)
+    assert isinstance(batch, Batch)
+    return batch, has_goal
 
 
-@no_mesh()
 def _describe(batch: Batch, has_goal: Mask, relabel: Relabeler, are_ids: bool) -> ScoredGoals:
     if relabel.jit:
         goal, reached = programs.run(_at_goal, batch, relabel, are_ids)

@@ -1,15 +1,297 @@
-"""A buffer's calls for training loops that are one jitted program: those of a reader, and `add`."""
+"""The calls for training loops that are one jitted program, through `io_callback`.
 
-from stitcher._src.api.buffer_engine import BufferEngine
-from stitcher._src.api.reader_in_jit import ReaderInJit, narrow_if_exact, shared_schema
-from stitcher._src.base.checks import check_timeout
+A callback holds one of JAX's threads, which may be its only one. So nothing here, nor the writer
+that a callback waits for, may ask JAX for any work: both see small arguments or NumPy arrays alone.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stitcher._src.api import pools
+from stitcher._src.api.own_store import OwnStore
+from stitcher._src.base.arrays import HostArray, KeyPath, PyTree
+from stitcher._src.base.checks import check_share
+from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
+from stitcher._src.device.narrowing import is_wide
+from stitcher._src.device.per_run import call_host_per_run
+from stitcher._src.index.schema import Schema
+from stitcher._src.packing.masking import masked
+from stitcher._src.packing.packed import is_packed, unpack_tree
+from stitcher._src.read import footprint, widths
+from stitcher._src.read.plan import Plan
+from stitcher._src.read.pool import filling
+from stitcher._src.read.pool.layout import Layout
+from stitcher._src.read.pool.pool import Pool
+from stitcher._src.read.pool.ring import Ring, empty_ring, insert, recounted, with_surplus
+from stitcher._src.read.request import Form, Options, Request, Size
+from stitcher._src.read.source import Source
 from stitcher._src.write.transfer import pack_arrays, with_checks
 from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
+S = TypeVar("S", bound=Segment | None)
 
-class InJit(ReaderInJit[BufferEngine]):
+_FILL_BYTES = 2**24  # A new pool gets so much from each callback.
+
+
+class ReaderInJit:
+    """The reading calls as effects of a jitted function. They run in the order of the program.
+
+    They work under `scan`, `cond` and `while_loop`, on one device. Under `vmap`, each seed draws
+    rows of its own, and one that adds needs its own buffer: see `Runs`. An error that is found
+    while the program runs comes as a `JaxRuntimeError` with the same message.
+    """
+
+    def __init__(self, sources: Sequence[Source], run: int | jax.Array | None = None) -> None:
+        """Takes one source, or those of a `Runs` and which of them to call."""
+        self._sources, self._run = sources, run
+        for member in (member for source in sources for member in source.members.values()):
+            key = member.relabel.host_key if member.relabel else None
+            if key is not None and key in member.provider.derive:
+                raise ValueError(
+                    f"in_jit cannot draw goals from the derived obs[{key!r}], since the host would "
+                    "have to run JAX inside a callback. Store that leaf, or call the buffer outside "
+                    "jit."
+                )
+            member.provider.expect_callbacks()
+
+    def can_sample(
+        self, batch_size: Size = 1, *, wait: bool = True, timeout: float | None = TIMEOUT
+    ) -> jax.Array:
+        """As `EpisodeBuffer.can_sample`, as a boolean array, such as for a `cond`.
+
+        Args:
+            batch_size: A size, or a shape.
+            wait: Whether to wait for all that was added, so that a seed always gives the same run.
+            timeout: The seconds to wait for that, or `None` for no limit.
+        """
+        request = self._request("can_sample", batch_size, timeout=timeout)
+
+        def ask(source: Source, _: None) -> np.bool_:
+            _refresh(source, wait, request.timeout)
+            return np.bool_(source.has_enough(request))
+
+        ready: jax.Array = self._call("can_sample", ask, None, np.False_, shares=True)
+        return ready
+
+    def sample(
+        self,
+        batch_size: Size,
+        *,
+        wait: bool = True,
+        timeout: float | None = TIMEOUT,
+        **options: Unpack[Options],
+    ) -> tuple[Any, jax.Array]:
+        """Gives a batch and whether it is real. Until `can_sample(batch_size)`, it is all zeros.
+
+        Under `vmap`, each seed gets a batch of its own, even from a shared buffer.
+
+        Args:
+            batch_size: A size, or a shape.
+            wait: Whether to wait for all that was added, so that a seed always gives the same run.
+            timeout: The seconds to wait for that, or `None` for no limit.
+            options: Those of `EpisodeBuffer.sample`, but `sharding` and `window="episode"`.
+                `gamma` and `beta` may be traced.
+        """
+        fixed, traced = _split_traced(options)
+        request, first = self._request("sample", batch_size, timeout=timeout, **fixed), self._sources[0]
+        plans = {i: self._plan(i, part) for i, part in first.split(request).items()}
+        shapes = {i: plans[i].shapes(*part.shape) for i, part in first.split(request).items()}
+        like = shapes, np.zeros(2 * bool(first.shares), np.int32), np.False_
+
+        def draw(source: Source, numbers: dict[str, HostArray]) -> PyTree:
+            shares = {name: check_share(name, x.item()) for name, x in numbers.items()}
+            asked = replace(request, beta=shares["beta"]) if "beta" in shares else request
+            _refresh(source, wait, request.timeout)
+            if not (source.has_enough(request) and source.can_draw(request.spec)):
+                return _zeros(like)
+            with source.turn(request):
+                (drawn,) = source.draw(asked, source.state.random, 1, plans)
+                return {i: plans[i].narrowed(x) for i, x in drawn.rows.items()}, drawn.shifts, np.True_
+
+        numbers = jax.lax.stop_gradient(traced)
+        rows, shifts, ready = self._call("sample", draw, numbers, like, shares=True)
+        gamma = jnp.asarray(traced.get("gamma", request.gamma), float)
+        batches = {i: plan.finish(rows[i], gamma) for i, plan in plans.items()}
+        batch = first.join(batches, plans, shifts, request)
+        return jax.tree.map(partial(masked, ready), unpack_tree(batch) if request.unpack else batch), ready
+
+    def pool(
+        self,
+        rows: int,
+        like: Segment | None = None,
+        *,
+        wait: bool = True,
+        timeout: float | None = TIMEOUT,
+        **form: Unpack[Form],
+    ) -> Pool:
+        """A pool that is filled when the program runs. With nothing to draw, it is not `ready`.
+
+        Args:
+            rows: How many to hold.
+            like: An example of a segment, or its `jax.eval_shape`. It is needed unless `add` has
+                been traced, or the buffer has a segment.
+            wait: Whether to wait for all that was added, so that a seed always gives the same run.
+            timeout: The seconds to wait for that, or `None` for no limit.
+            form: That of `EpisodeBuffer.pool`, but `sharding`.
+        """
+        timeout = self._request("pool", timeout=timeout).timeout
+        schemas = [shared_schema(self._sources, i) for i in self._sources[0].members]
+        if like is None and None in schemas:
+            raise ValueError(
+                "The shapes of a pool are not known yet. Pass an example segment as `like`, such "
+                "as the jax.eval_shape of your rollout's."
+            )
+        like = narrow_if_exact(like, schemas[-1])
+        layouts = pools.layouts_for(self._sources, rows, like, form, can_grow=False)
+        rings = {i: self._filled(i, layout, wait, timeout) for i, layout in layouts.items()}
+        return Pool(rings, self._sources[0].shares)
+
+    def refill(
+        self, pool: Pool, rows: int, *, wait: bool = True, timeout: float | None = TIMEOUT
+    ) -> Pool:
+        """As `EpisodeBuffer.refill`. Carry the pool through a scan, and it is written in place.
+
+        Args:
+            pool: One with no sharding.
+            rows: How many to replace. It cannot be traced.
+            wait: Whether to wait for all that was added, so that a seed always gives the same run.
+            timeout: The seconds to wait for that, or `None` for no limit.
+        """
+        timeout = self._request("refill", timeout=timeout).timeout
+        for source in self._sources:
+            counts = filling.check_refill(source, pool, rows, "in_jit.refill")
+        layouts = {i: _unsharded(ring.layout) for i, ring in pool.rings.items() if counts[i]}
+        like = {i: (layout.plan.shapes(counts[i]), np.int32(0)) for i, layout in layouts.items()}
+
+        def draw(source: Source, _: None) -> PyTree:
+            _refresh(source, wait, timeout)
+            found = {}
+            for i, layout in layouts.items():
+                member, count = source.members[i], counts[i]
+                if member.provider.allows(count) is False or not member.can_draw(layout.plan.spec):
+                    found[i] = _zeros(like[i])
+                    continue
+                with member.provider.turn(count, timeout):
+                    rows = filling.draw(source, i, layout, count, layout.unwidened)[1]
+                found[i] = rows, np.int32(count)
+            return found
+
+        rings = {i: recounted(ring) for i, ring in pool.rings.items()}
+        for i, new in self._call("refill", draw, None, like, shares=True).items() if like else ():
+            rings[i] = insert(rings[i], *new)
+        return Pool(rings, pool.shares)
+
+    def update_priorities(
+        self, index: jax.Array, priorities: jax.Array, *, ready: bool | jax.Array = True
+    ) -> None:
+        """As `EpisodeBuffer.update_priorities`.
+
+        Args:
+            index: `[..., 3]`: the `index` of a batch.
+            priorities: `[...]`, none negative.
+            ready: Whether the batch is real, as `sample` said. If not, nothing changes.
+        """
+        if np.ndim(ready):
+            raise ValueError(
+                f"ready must be the one flag of sample, not of shape {np.shape(ready)}."
+            )
+
+        def update(source: Source, arrays: tuple[HostArray, HostArray, HostArray]) -> None:
+            index, priorities, ready = arrays
+            if ready:
+                source.update_priorities(index, priorities)
+
+        self._call("update_priorities", update, (index, priorities, ready))
+
+    def _request(self, name: str, batch_size: Size = 1, **options: Any) -> Request:
+        for source in self._sources:
+            source.check_caller(f"in_jit.{name}", may_trace=True)
+            request = source.request(batch_size, **options)
+        return request
+
+    def _call(
+        self,
+        name: str,
+        function: Callable[[Source, PyTree], PyTree],
+        arguments: PyTree,
+        like: PyTree = None,
+        *,
+        shares: bool = False,
+    ) -> PyTree:
+        """Has the program call `function(source, arguments)` on the host, with the run's source.
+
+        Under `vmap` it is called once for each seed, and sees that seed's arguments alone.
+
+        Args:
+            name: Of the public method, for errors.
+            function: It gets and gives NumPy arrays, and must not hold on to tracers or to `self`.
+            like: The shapes and dtypes of what it gives, and so of the result.
+            shares: Whether the seeds of a `vmap` may share a source.
+        """
+        sources, name = self._sources, f"in_jit.{name}"
+
+        def on_host(run: int, arguments: PyTree) -> PyTree:
+            sources[run].check_caller(name, may_trace=True)
+            return function(sources[run], arguments)
+
+        run = 0 if self._run is None else self._run
+        return call_host_per_run(on_host, run, len(sources), arguments, like, shares=shares)
+
+    def _plan(self, i: int, request: Request) -> Plan:
+        """That of a member, if the shapes of such a batch can be known while tracing.
+
+        Leaves that keep exceptions come unpacked, so that no later row can outgrow the program.
+        """
+        schema, member = shared_schema(self._sources, i), self._sources[0].members[i]
+        if not schema or not all(x.members[i].provider.known_schema() for x in self._sources):
+            raise ValueError(
+                "The shapes of a batch are not known yet. Put in_jit.add before in_jit.sample in "
+                "your function, or add one segment to each buffer before you trace it."
+            )
+        spec, relabel = request.spec, member.relabel
+        if request.placement or spec.length is None or (relabel and not relabel.jit):
+            raise ValueError(
+                "Inside jit, a batch takes no sharding, a window needs a length, and Hindsight "
+                "needs jit=True."
+            )
+        spec.check_schema(schema)
+        plan = Plan(widths.unpacked(schema), relabel, spec, member.selector.weighted)
+        footprint.check_fits(request.size, spec, plan.footprint[request.unpack])
+        return plan
+
+    def _filled(self, i: int, layout: Layout, wait: bool, timeout: float | None) -> Ring:
+        """A member's new ring, which the program fills in a few callbacks."""
+        most = min(max(_FILL_BYTES // _unsharded(layout).plan.row_bytes, 1), layout.capacity)
+        like = layout.plan.shapes(most), np.int32(0), np.int32(0)
+
+        def draw(source: Source, count: HostArray) -> PyTree:
+            _refresh(source, wait, timeout)
+            filling.note_shapes(source, i, layout)
+            if not source.members[i].can_draw(layout.plan.spec):
+                return _zeros(like)
+            rows = filling.draw(source, i, layout, int(count), layout.unwidened)[1]
+            rows = jax.tree.map(partial(filling.piece_of, 1, slice(None), most, 0), rows)
+            return rows, count, filling.source_rows(source, i, layout)
+
+        def fill(ring: Ring, done: jax.Array) -> tuple[Ring, jax.Array]:
+            count = jnp.minimum(most, layout.capacity - done)
+            rows, count, source_rows = self._call("pool", draw, count, like, shares=True)
+            return insert(ring, rows, count), source_rows
+
+        starts = jnp.arange(0, layout.capacity, most, dtype=np.int32)
+        ring, source_rows = jax.lax.scan(fill, empty_ring(layout), starts)
+        return with_surplus(ring, source_rows[-1])
+
+
+class InJit(ReaderInJit):
     """A buffer's calls as effects of a jitted function. They run in the order of the program."""
 
     def add(self, segment: Segment, *, timeout: float | None = TIMEOUT) -> None:
@@ -22,18 +304,17 @@ class InJit(ReaderInJit[BufferEngine]):
                 and keep every bit.
             timeout: The seconds to wait for room, or `None` for no limit.
         """
-        timeout = check_timeout(timeout)
-        self._refuse_fork("add")
-        segment = narrow_if_exact(segment, shared_schema(self._engines))
+        timeout, stores = self._request("add", timeout=timeout).timeout, list(map(_store, self._sources))
+        segment = narrow_if_exact(segment, shared_schema(self._sources, 0))
         # Those with a schema go first, so that a segment that they refuse sets no other's.
-        for engine in sorted(self._engines, key=lambda engine: engine.schema is None):
-            valid = engine.validate(segment)
+        for store in sorted(stores, key=lambda store: store.schema is None):
+            valid = store.validate(segment)
         schema, length = valid.schema, valid.length  # The callback must not hold on to tracers.
 
-        def enqueue(engine: BufferEngine, arrays: SegmentArrays) -> None:
-            engine.writer.check_packing()
-            arrived = ValidSegment(schema, length, arrays)
-            engine.enqueue(arrived, copy=False, timeout=timeout, in_callback=True)
+        def enqueue(source: Source, arrays: SegmentArrays) -> None:
+            store, arrived = _store(source), ValidSegment(schema, length, arrays)
+            store.writer.check_packing()
+            store.enqueue(arrived, copy=False, timeout=timeout, in_callback=True)
 
         if length and schema.derived:
             valid = with_checks(valid)
@@ -48,6 +329,83 @@ class InJit(ReaderInJit[BufferEngine]):
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
         """
-        timeout = check_timeout(timeout)
-        self._refuse_fork("truncate")
-        self._call("truncate", lambda engine, _: engine.writer.truncate(timeout), None)
+        timeout, _ = self._request("truncate", timeout=timeout).timeout, _store(self._sources[0])
+        self._call("truncate", lambda source, _: _store(source).writer.truncate(timeout), None)
+
+
+def shared_schema(sources: Sequence[Source], i: int) -> Schema | None:
+    """A member's in those sources that have one, less its packing plans. It raises if they differ."""
+    schemas = (source.members[i].provider.known_schema() for source in sources)
+    known = [(run, schema.without_plans()) for run, schema in enumerate(schemas) if schema]
+    if not known:
+        return None
+    # One that was read from a store lacks the user's classes, so it is compared without them.
+    first, schema = min(known, key=lambda pair: pair[1].from_store)
+    for run, other in known:
+        if not (other.to_json() == schema.to_json() if other.from_store else other == schema):
+            raise ValueError(
+                f"Runs {first} and {run} hold segments that differ in their lanes, trees, shapes "
+                "or dtypes. They share one program, so make a Runs for each kind of segment."
+            )
+    return schema
+
+
+def _store(source: Source) -> OwnStore:
+    store = None if source.shares else source.members[0].provider
+    if not isinstance(store, OwnStore):
+        raise TypeError("Samplers and mixtures only draw. To add, make a Runs of their buffers too.")
+    return store
+
+
+def _refresh(source: Source, wait: bool, timeout: float | None) -> None:
+    for member in source.members.values():
+        member.provider.refresh_in_callback(wait=wait, timeout=timeout)
+
+
+def _zeros(like: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
+
+
+def _unsharded(layout: Layout) -> Layout:
+    if layout.sharding:
+        raise ValueError(
+            "in_jit works on one device, so its pool takes no sharding. Call the buffer's own pool "
+            "and refill between your jitted steps."
+        )
+    return layout
+
+
+def _split_traced(options: Options) -> tuple[dict[str, Any], dict[str, jax.Array]]:
+    """The options with 1 for a `gamma` or `beta` that is traced, and those that are."""
+    fixed: dict[str, Any] = dict(options)
+    names = [name for name in ("gamma", "beta") if isinstance(fixed.get(name), jax.core.Tracer)]
+    traced = {name: fixed.pop(name) for name in names}
+    for name, x in traced.items():
+        if x.ndim:
+            raise ValueError(f"{name} must be one number from 0 to 1, not of shape {x.shape}.")
+    return fixed | dict.fromkeys(names, 1.0), traced
+
+
+def narrow_if_exact(segment: S, schema: Schema | None) -> S:
+    """Gives 64-bit NumPy leaves the dtypes that they would have as arguments of the program.
+
+    A leaf stays as it is if that would change a bit, or if the buffer stores it in 64 bits.
+    """
+
+    def label(path: KeyPath) -> str:
+        return jax.tree_util.keystr(path)[1:].removeprefix("final_")
+
+    stored = (*schema.leaves, *schema.state.leaves) if schema else ()
+    kept = {leaf.label for leaf in stored if not fits_device(leaf.host_dtype)}
+    narrowed = {}
+    for path, x in jax.tree.leaves_with_path(segment, is_leaf=is_packed):
+        if isinstance(x, np.ndarray) and is_wide(x):
+            with np.errstate(all="ignore"):
+                narrowed[path] = x.astype(jax.dtypes.canonicalize_dtype(x.dtype))
+            if narrowed[path].astype(x.dtype).tobytes() != x.tobytes():
+                kept.add(label(path))
+    return jax.tree.map_with_path(  # type: ignore[no-any-return]
+        lambda path, x: x if label(path) in kept else narrowed.get(path, x),
+        segment,
+        is_leaf=is_packed,
+    )

@@ -3,26 +3,25 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stitcher._src.base.arrays import Ints
 from stitcher._src.inspect.episode import Episode, make_episode
-from stitcher._src.read.provider import SnapshotProvider
+from stitcher._src.read.mixing import LANES_A_SOURCE
+from stitcher._src.read.source import Source
 from stitcher_storage import Evicted
 
 
-def check_index(index: ArrayLike) -> Ints:
-    """One row's time, lane and step."""
+def find_episode(source: Source, index: ArrayLike) -> tuple[Episode, int]:
+    """The episode that has a state, and that state's position among the episode's held rows."""
     row = np.asarray(index)
     if row.shape != (3,) or row.dtype.kind not in "iu":
         raise ValueError(
             f"index is {row.dtype} of shape {row.shape}; expected one row of a batch's index, such "
             "as batch.index[0]."
         )
-    return row.astype(np.int64)
-
-
-def find_episode(provider: SnapshotProvider, index: ArrayLike) -> tuple[Episode, int]:
-    """The episode that has a state, and that state's position among the episode's held rows."""
-    time, lane, step = check_index(index).tolist()
+    time, lane, step = row.tolist()
+    place, lane = divmod(lane, LANES_A_SOURCE) if source.shares else (0, lane)
+    if place not in source.members:
+        raise LookupError(f"This mixture draws nothing from a source {place}.")
+    provider = source.members[place].provider
     start, name = time - step, f"Step {time} of lane {lane}"
     missing = LookupError(f"{name} is in no episode here. Ask the source that gave the batch.")
     for store in provider.stores():

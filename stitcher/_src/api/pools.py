@@ -1,193 +1,169 @@
-"""What `pool` and `refill` do on the host, for a buffer, a `Sampler` and `in_jit` alike."""
+"""Works out the shapes of a new pool, for a reader and for `in_jit` alike."""
 
-import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
-import numpy as np
 
-from stitcher._src.api.engine import Engine
+from stitcher._src.api.own_store import OwnStore
+from stitcher._src.base import trees
 from stitcher._src.base.checks import check_int
-from stitcher._src.base.errors import NotReady
 from stitcher._src.base.segment import Segment, check_segment
 from stitcher._src.base.units import format_bytes
 from stitcher._src.device import memory
-from stitcher._src.device.placement import no_mesh
+from stitcher._src.device.placement import named
 from stitcher._src.index.schema import Schema
 from stitcher._src.read import widths
-from stitcher._src.read.pool.layout import Form, PoolLayout, check_form
-from stitcher._src.read.pool.pieces import Piece, ToDevice
-from stitcher._src.read.pool.pool import Pool, check_usable, empty_pool, insert, recounted
+from stitcher._src.read.live import LiveStore
+from stitcher._src.read.plan import Plan
+from stitcher._src.read.pool import filling, overflow
+from stitcher._src.read.pool.layout import OLD_POOL, Layout
+from stitcher._src.read.pool.pool import Pool
+from stitcher._src.read.pool.ring import empty_ring
+from stitcher._src.read.population import Population
+from stitcher._src.read.request import Form
+from stitcher._src.read.source import Source
+from stitcher._src.write.settings import AUTO, Settings
 from stitcher._src.write.validate import validate
 
-
-@no_mesh()
-def make_pool(engine: Engine, rows: int, like: Segment | None, form: Form) -> Pool:
-    engine.sampler.provider.poll()
-    layout = layout_for(engine, rows, like, form)
-    try:
-        _check_ready(engine, layout)
-    except NotReady:
-        if like is None:
-            raise
-        note_slots(engine, layout)
-        return empty_pool(layout)
-    return _filled(engine, layout)
+MAX_ROWS = 2**30
 
 
-@no_mesh()
-def make_empty_pool(engine: Engine, rows: int, like: Segment | None, form: Form) -> Pool:
-    return empty_pool(layout_for(engine, rows, like, form, engine.feeder.slots or None))
+def new_pool(source: Source, rows: int, like: Segment | None, form: Form) -> Pool:
+    """A pool that is filled as far as there is something to draw, which without `like` must be so."""
+    source.poll()
+    layouts = layouts_for([source], rows, like, form, can_grow=True)
+    if like is None:
+        layout = next(iter(layouts.values()))
+        source.check_ready(layout.plan.spec, is_global=layout.is_global)
+    return filling.fill(source, Pool({i: empty_ring(x) for i, x in layouts.items()}, source.shares))
 
 
-@no_mesh()
-def refill(orders: Sequence[tuple[Engine, Pool, int]], timeout: float | None) -> list[Pool]:
-    """Each pool with so many new rows. All checks and waits come first, since pools are donated."""
-    orders = [(engine, pool, _rows_to_replace(engine, pool, rows)) for engine, pool, rows in orders]
-    with contextlib.ExitStack() as turns:
-        for engine, pool, rows in orders:
-            if rows:
-                own_rows = max(rows * pool.layout.local_shards // pool.layout.shards, 1)
-                turns.enter_context(engine.turn(own_rows, timeout))
-        orders = [(engine, recounted(pool), rows) for engine, pool, rows in orders]
-        return [_refilled(engine, pool, rows) if rows else pool for engine, pool, rows in orders]
+def template(source: Source, rows: int, like: Segment | None, form: Form) -> Pool:
+    """An empty pool with the shapes of the last one, which may have been before a checkpoint."""
+    if source.state.had_old_pool:
+        raise ValueError(OLD_POOL)
+    rings, saved = {}, {int(i): shapes for i, shapes in source.state.pools.items()}
+    slots = {i: shapes["slots"] for i, shapes in saved.items()}
+    for i, layout in layouts_for([source], rows, like, form, can_grow=True, slots=slots).items():
+        rings[i] = empty_ring(layout)
+        if i in saved and saved[i]["spare"] and layout.with_slots(saved[i]["wide"]) != layout.plan:
+            rings[i] = overflow.resized(rings[i], layout.with_slots(saved[i]["wide"]), saved[i]["spare"])
+    return Pool(rings, source.shares)
 
 
-def layout_for(
-    engine: Engine, rows: int, like: Segment | None, form: Form, slots: widths.Slots | None = None
-) -> PoolLayout:
-    """The layout of a new pool. It raises `NotReady` if neither `like` nor a store gives one.
+def layouts_for(
+    runs: Sequence[Source],
+    rows: int,
+    like: Segment | None,
+    form: Form,
+    *,
+    can_grow: bool,
+    slots: dict[int, widths.Slots] | None = None,
+) -> dict[int, Layout]:
+    """Each member's, in a pool that serves any of these sources.
 
     Args:
-        slots: By default, what the stores need now.
+        can_grow: Whether its rings may get an overflow.
+        slots: For some members, theirs. By default they are what the stores need now.
+
+    Raises:
+        NotReady: Neither `like` nor a store gives the shapes.
     """
-    sampler = engine.sampler
-    _refuse_priorities(engine)
-    spec, sharding = check_form(rows, form, sampler.relabel)
-    schema = engine.known_schema() if like is None else _schema_of(like, engine)
-    if schema is None:
-        raise sampler.not_ready(spec)
-    spec.check_schema(schema)
-    sampler.provider.check_spec(spec)
-    PoolLayout.of(rows, form, schema, sampler.relabel).check_source(
-        engine.known_schema(), sampler.relabel
-    )
-    if sharding and not sharding.is_fully_addressable:  # All hosts must arrive at the same shapes.
-        slots = {x.name: max(x.slots, sampler.patch_slots) * (not x.auto) for x in schema.varying}
-    schema = widths.with_slots(schema, engine.needed_slots(schema) if slots is None else slots)
-    return _checked_size(PoolLayout.of(rows, form, schema, sampler.relabel))
-
-
-def note_slots(engine: Engine, layout: PoolLayout) -> None:
-    schema, slots = engine.known_schema() or layout.schema, widths.of(layout.schema)
-    engine.feeder.slots = {leaf.name: slots[leaf.name] for leaf in schema.varying}
-
-
-def _rows_to_replace(engine: Engine, pool: Pool, rows: int) -> int:
-    rows = check_refill(engine, pool, rows, "refill")
-    engine.sampler.provider.poll()
-    try:
-        _check_ready(engine, pool.layout)
-    except NotReady:
-        return 0
-    return rows
-
-
-def _refilled(engine: Engine, pool: Pool, rows: int) -> Pool:
-    layout, send = pool.layout, ToDevice.of(pool)
-    note_slots(engine, layout)
-    try:
-        return _insert_all(pool, engine.feeder.refill(layout, layout.stretches_for(rows), send))
-    except widths.Outgrown:
-        if layout.is_global:
-            raise
-        wider = _widened(engine, layout)
-    for x in jax.tree.leaves(pool):  # Or both pools would have to fit.
-        if isinstance(x, jax.Array) and not x.is_deleted():
-            x.delete()
-    return _filled(engine, wider, send)
-
-
-def _filled(engine: Engine, layout: PoolLayout, send: ToDevice | None = None) -> Pool:
-    """A new, full pool, where `send` leads. It is wider if the stores outgrow it meanwhile."""
-    while True:
-        note_slots(engine, layout)
-        pool = send.empty_pool(layout) if send else empty_pool(layout)
-        try:
-            return _insert_all(pool, engine.feeder.fill(layout, layout.capacity, ToDevice.of(pool)))
-        except widths.Outgrown:
-            if layout.is_global:
-                raise
-        del pool
-        layout = _widened(engine, layout)
-
-
-def _widened(engine: Engine, layout: PoolLayout) -> PoolLayout:
-    """The layout with room for what the stores hold now, and never with less than it had."""
-    known, had = engine.known_schema(), widths.of(layout.schema)
-    assert known
-    needed = engine.needed_slots(known).items()
-    wide = widths.with_slots(known, {x: n and had[x] and max(n, had[x]) for x, n in needed})
-    schema = layout.schema.with_plans({x.name: x.packing for x in wide.leaves})
-    return _checked_size(layout.with_schema(schema))
-
-
-def _checked_size(layout: PoolLayout) -> PoolLayout:
-    needed = layout.stretch_bytes * layout.capacity * layout.local_shards
-    if jax.default_backend() == "cpu" and needed > (room := memory.room()):
-        unplanned = any(leaf.auto and not leaf.packing for leaf in layout.schema.leaves)
+    if unknown := [name for name in form if name not in Form.__annotations__]:
+        raise TypeError(
+            f"pool takes {', '.join(Form.__annotations__)}, not {unknown[0]}. Give gamma and "
+            "unpack to pool.sample, and beta too."
+        )
+    options: dict[str, Any] = dict(form)
+    sharding = (given := options.pop("sharding", None)) and named(given)
+    source, spec = runs[0], runs[0].request(1, gamma=1, **options).spec
+    is_global = bool(sharding and not sharding.is_fully_addressable)
+    if spec.length is None:
         raise ValueError(
-            f"A pool of {layout.rows:,} such rows needs {format_bytes(needed)}, and this process "
+            "A pool's shapes never change, so its window needs a length. For whole episodes, pass "
+            'Window(length, start="episode").'
+        )
+    source.check_alike()
+    layouts = {}
+    for i, share in source.split_rows(check_int("rows", rows, 1, MAX_ROWS)).items():
+        members = [run.members[i] for run in runs]
+        member = min(members, key=lambda member: member.provider.known_schema() is None)
+        if member.relabel and not member.relabel.jit:
+            raise ValueError(
+                "pool.sample scores rows inside your program, so Hindsight needs jit=True. With "
+                "jit=False, use sample or batches."
+            )
+        schema = known = member.provider.known_schema()
+        if like is not None and not (known and source.shares):  # In a mixture, others may differ.
+            schema = _schema_of(like, member)
+        if schema is None:
+            raise source.named(i, member.not_ready(spec))
+        spec.check_schema(schema)
+        plan = Plan(schema, member.relabel, spec, member.selector.weighted or is_global)
+        Layout(share, sharding, plan, plan).check_source(known, member.relabel)
+        own = (slots or {}).get(i)
+        own = _slots(members, schema, is_global, can_grow) if own is None else own
+        plan = replace(plan, schema=widths.with_slots(schema, own))
+        layouts[i] = Layout(share, sharding, plan, plan)
+    _check_size(rows, list(layouts.values()))
+    return layouts
+
+
+def _slots(members: Sequence[Population], schema: Schema, is_global: bool, can_grow: bool) -> widths.Slots:
+    """Those of a ring that serves any of these populations."""
+    least = max(member.patch_slots for member in members)
+    snapshots = [store.snapshot for member in members for store in member.provider.stores()]
+    # All hosts must arrive at the same shapes, whatever they hold.
+    needed = widths.needed(snapshots, least) if snapshots and not is_global else {}
+    slots = {}
+    for leaf in schema.varying:
+        fewest = max(leaf.slots, least)
+        slots[leaf.name] = needed.get(leaf.name, fewest)
+        if leaf.auto and (is_global or len(members) > 1):  # Each buffer plans its own packing.
+            slots[leaf.name] = widths.UNPACKED
+        elif can_grow and (slots[leaf.name] - fewest) * leaf.slot_bytes > leaf.stored_bytes:
+            slots[leaf.name] = fewest  # Rather than double every row, the odd ones overflow.
+    return slots
+
+
+def _check_size(rows: int, layouts: Sequence[Layout]) -> None:
+    needed = sum(x.plan.row_bytes * x.capacity * x.local_shards for x in layouts)
+    if jax.default_backend() == "cpu" and needed > (room := memory.room()):
+        leaves = [leaf for layout in layouts for leaf in layout.plan.schema.leaves]
+        raise ValueError(
+            f"A pool of {rows:,} such rows needs {format_bytes(needed)}, and this process "
             f"has room for {format_bytes(room)}. Ask for fewer rows, or pack the observations."
             + ' It holds "auto" leaves packed only once they have a plan that all its stores share.'
-            * unplanned
-        )
-    return layout
-
-
-def check_refill(engine: Engine, pool: object, rows: int, call: str) -> int:
-    """Checks the arguments of a refill, and gives the rows that it replaces."""
-    if not isinstance(pool, Pool):
-        raise TypeError(f"{call} takes a pool and then the rows, not a {type(pool).__name__}.")
-    check_usable(pool, call)
-    _refuse_priorities(engine)
-    pool.layout.check_source(engine.known_schema(), engine.sampler.relabel)
-    return min(check_int("rows", rows, 0), pool.layout.rows)
-
-
-def _insert_all(pool: Pool, groups: Iterable[list[Piece]]) -> Pool:
-    for number, pieces in enumerate(groups):
-        if number:  # Or groups could pile up in front of the device.
-            jax.block_until_ready(pool.held)
-        for piece in pieces:
-            pool = insert(pool, piece.stretches, np.array(piece.size, np.int32))
-    return pool
-
-
-def _check_ready(engine: Engine, layout: PoolLayout) -> None:
-    if layout.is_global:
-        engine.agree_with_other_hosts(layout.spec)
-    elif not engine.sampler.can_draw(layout.spec):
-        raise engine.sampler.not_ready(layout.spec)
-
-
-def _refuse_priorities(engine: Engine) -> None:
-    if engine.sampler.selector.weighted:
-        raise ValueError(
-            "A pool cannot follow priorities: its rows arrive with their neighbours, and stay "
-            "while the priorities change. Use sample or batches, or leave out `prioritize`."
+            * any(leaf.auto and not leaf.packing for leaf in leaves)
         )
 
 
-def _schema_of(like: Segment, engine: Engine) -> Schema:
+def _schema_of(like: Segment, member: Population) -> Schema:
     """The schema that a store of such segments has. The example may be from `jax.eval_shape`."""
     check_segment(like)
-    schemas = []
+    provider, schemas = member.provider, []
+    store = provider.published if isinstance(provider, LiveStore) else provider
 
     def infer(segment: Segment) -> None:
-        settings = engine.settings_for(segment)
-        schemas.append(validate(segment, None, settings, engine.known_schema()).schema)
+        is_own = isinstance(store, OwnStore)
+        settings = store.stitcher.settings if is_own else _settings_like(segment, member)  # type: ignore[attr-defined]
+        schemas.append(validate(segment, None, settings, provider.known_schema()).schema)
 
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(like))
     jax.eval_shape(infer, like) if is_abstract else infer(like)
-    return engine.as_drawn(schemas[0])
+    return provider.schema_for(schemas[0]) if isinstance(provider, LiveStore) else schemas[0]
+
+
+def _settings_like(example: Segment, member: Population) -> Settings:
+    """Those under which another's store has such segments, as far as they decide its schema."""
+    settings, schema = Settings(1, "same_step", member.relabel), member.provider.known_schema()
+    settings.functions = member.provider.derive
+    obs = schema.obs.build(schema.obs.leaves) if schema else example.obs
+    for (keys, _), leaf in zip(trees.paths(obs), trees.flatten(obs)[0], strict=True):
+        if getattr(leaf, "auto", False):
+            settings.packings[keys] = AUTO
+        elif packing := getattr(leaf, "packing", None):
+            settings.packings[keys] = packing
+    return settings

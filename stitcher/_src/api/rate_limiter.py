@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 
 from stitcher._src.base.checks import check_int
-from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.provider import StoreSnapshot
+from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.write.writer import Writer
 
 
@@ -61,8 +62,8 @@ class RateLimiter:
     wait on the writer, so that its failure or `close` ends the wait.
     """
 
-    def __init__(self, limit: RateLimit, writer: Writer, sampler: HostSampler) -> None:
-        self._limit, self._writer, self._sampler = limit, writer, sampler
+    def __init__(self, limit: RateLimit, writer: Writer, selector: Selector) -> None:
+        self._limit, self._writer, self._selector = limit, writer, selector
         self._lock = threading.Lock()
         self._credit = 0.0
         # Sizes, as (steps of a segment, rows of a batch): the largest of the calls that have gone
@@ -132,7 +133,11 @@ class RateLimiter:
         """Whether there are `min_size` transitions, or any at all in a buffer that is full."""
         snapshot = self._writer.stitcher.snapshot
         is_full = snapshot is not None and snapshot.oldest_step > 0
-        return self._sampler.drawable >= (1 if is_full else self._limit.min_size)
+        return self._drawable() >= (1 if is_full else self._limit.min_size)
+
+    def _drawable(self) -> int:
+        snapshot = self._writer.stitcher.snapshot
+        return self._selector.drawable([StoreSnapshot(snapshot)] if snapshot else [])
 
     def _allows(self, change: float) -> bool:
         """Each side minds its own bound alone, since a refund can leave the credit past either."""
@@ -146,7 +151,7 @@ class RateLimiter:
             self._writer.check_failure()
             raise TimeoutError(
                 f"Waited {timeout} s for {what}, under {self._limit}. The buffer can draw "
-                f"{self._sampler.drawable:,} transitions. In a single thread, sample while "
+                f"{self._drawable():,} transitions. In a single thread, sample while "
                 "can_sample(batch_size) is true, and add otherwise."
             ) from None
         self._writer.queue.notify()

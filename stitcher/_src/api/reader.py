@@ -1,29 +1,33 @@
-"""The methods that read batches, which `EpisodeBuffer` and `Sampler` share."""
+"""`Reader`: the ways to draw, which a buffer, a `Sampler` and a `Mixture` share."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar, Unpack, overload
 
-import numpy as np
 from jax.sharding import Sharding
 from numpy.typing import ArrayLike
 
 from stitcher._src.api import pools
-from stitcher._src.api.engine import Engine
+from stitcher._src.api.in_jit import ReaderInJit
 from stitcher._src.api.origins import find_episode
+from stitcher._src.api.own_store import OwnStore
 from stitcher._src.base.arrays import Array
-from stitcher._src.base.checks import check_int
+from stitcher._src.base.checks import check_int, check_share, check_timeout
 from stitcher._src.base.segment import Batch, Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.base.window import Window, WindowBatch
-from stitcher._src.device.placement import on_all_hosts
+from stitcher._src.device.placement import own_programs
 from stitcher._src.inspect.episode import Episode
-from stitcher._src.read.deliver import deliver, unpack_on_device
+from stitcher._src.read.batches import Batches
 from stitcher._src.read.passes import Passes
-from stitcher._src.read.pool.layout import Form
-from stitcher._src.read.pool.pool import Pool
-from stitcher._src.read.prefetch import Batches
-from stitcher._src.read.request import Options, Pad, Request, Size
+from stitcher._src.read.plan import unpack_on_device
+from stitcher._src.read.pool import filling
+from stitcher._src.read.pool.pool import Pool, check_not_closed_over
+from stitcher._src.read.request import Form, Options, Pad, Size
+from stitcher._src.read.selectors.prioritized import PrioritizedSelector
+from stitcher._src.read.selectors.selector import Selector
+from stitcher._src.read.selectors.uniform import UniformSelector
+from stitcher._src.read.source import Source
+from stitcher._src.relabel.relabeler import Relabeler
 
 B = TypeVar("B", Batch, WindowBatch)
 
@@ -35,8 +39,17 @@ class Reader:
     `RuntimeError` in a forked process.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @property
+    def in_jit(self) -> ReaderInJit:
+        """`can_sample`, `sample`, `pool`, `refill` and `update_priorities` for a jitted function.
+
+        Over stores on disk with `derive`, these do not look for new commits. Call `refresh` between
+        your programs.
+        """
+        return ReaderInJit([self._source])
 
     @overload
     def sample(self, batch_size: Size, *, window: None = None, **options: Any) -> Batch: ...
@@ -90,9 +103,9 @@ class Reader:
             NotReady: There is nothing to draw.
             ValueError: The batch cannot fit in memory, or this call is under `jit`: see `in_jit`.
         """
-        engine = self._engine
-        timeout = engine.check_call("sample", timeout)
-        request = Request.of(
+        source = self._source
+        source.check_caller("sample")
+        request = source.request(
             batch_size,
             gamma=gamma,
             unpack=unpack,
@@ -102,14 +115,13 @@ class Reader:
             pad=pad,
             beta=beta,
             sharding=sharding,
+            timeout=timeout,
         )
-        engine.sampler.provider.check_spec(request.spec)
-        engine.sampler.provider.poll()
+        source.poll()
         if request.is_global:
-            engine.agree_with_other_hosts(request.spec)
-        with engine.turn(request.size, timeout):
-            drawn = engine.sampler.draw(engine.random, request)
-            return deliver(drawn, request, engine.sampler.relabel)[0]
+            source.check_ready(request.spec, is_global=True)
+        with source.turn(request):
+            return source.deliver(source.draw(request, source.state.random)[0], request)
 
     def batches(
         self,
@@ -134,14 +146,15 @@ class Reader:
                 the iterator stays usable.
             options: Those of `sample`.
         """
-        engine, sampler = self._engine, self._engine.sampler
-        timeout = engine.check_call("batches", timeout)
-        request, prefetch = Request.of(batch_size, **options), check_int("prefetch", prefetch, 1)
-        engine.check_open()
-        sampler.provider.check_spec(request.spec)
-        if stores := sampler.provider.stores():
-            sampler.checked_length(stores, request)
-        return Batches(sampler, engine.cursors, request, prefetch, timeout, engine.turn)
+        self._source.check_caller("batches")
+        request = self._source.request(batch_size, timeout=timeout, **options)
+        for i, part in self._source.split(request).items():
+            member = self._source.members[i]
+            if isinstance(member.provider, OwnStore) and not self._source.shares:
+                member.provider.writer.check_open()
+            if stores := member.provider.stores():
+                member.plan(part, stores)  # It refuses a batch that cannot fit.
+        return Batches(self._source, request, check_int("prefetch", prefetch, 1))
 
     def passes(
         self, batch_size: int, *, newest: int, count: int = 1, **options: Unpack[Options]
@@ -163,25 +176,20 @@ class Reader:
             NotReady: There are no rows.
             Evicted: On disk, steps that were added meanwhile pushed some of the rows out.
         """
-        self._engine.owner.check("passes")
-        request = Request.of(check_int("batch_size", batch_size, 1), **options)
-        newest, count = check_int("newest", newest, 1), check_int("count", count, 1)
-        if request.spec.window or request.is_global:
-            raise ValueError("A pass is over single rows of one host. Use sample or batches.")
-        self._engine.catch_up()
-        return Passes(self._engine.sampler, self._engine.random, request, newest, count)
+        self._source.check_caller("passes")
+        request = self._source.request(check_int("batch_size", batch_size, 1), **options)
+        return Passes(self._source, request, check_int("newest", newest, 1), check_int("count", count, 1))
 
     def pool(
         self, rows: int, like: Segment | None = None, *, empty: bool = False, **form: Unpack[Form]
     ) -> Pool:
         """Puts many rows on the device, still packed, for a jitted learner to draw from.
 
-        Each row, with its goal, reward and ending, is distributed as from `sample`. But rows arrive
-        in stretches of up to 128 neighbours, and stay until `refill` replaces them.
+        They are drawn as by `sample`, and stay until `refill` replaces them.
 
         Args:
-            rows: How many to hold. They are drawn with replacement, so a small buffer's repeat.
-                The last state of each episode takes the place of one.
+            rows: How many to hold. If the buffer has fewer, they repeat, and the first refill keeps
+                only as many as the buffer had. So a pool that is made early does not stay early.
             like: An example of a segment, or its `jax.eval_shape`. With it, a buffer that has
                 nothing to draw gives an empty pool, such as for the first carry of a scan.
             empty: With `True`, it draws nothing and has no effect, so it also works under
@@ -191,29 +199,29 @@ class Reader:
 
         Raises:
             NotReady: There is no `like`, and nothing to draw or, with `empty`, no segment yet.
-            ValueError: There are priorities, or the pool cannot fit in memory.
+            ValueError: The pool cannot fit in memory.
         """
-        if empty:
-            self._engine.owner.refuse_fork("pool")
-            return pools.make_empty_pool(self._engine, rows, like, form)
-        self._engine.owner.check("pool")
-        return pools.make_pool(self._engine, rows, like, form)
+        self._source.check_caller("pool", may_trace=empty)
+        with own_programs():
+            return (pools.template if empty else pools.new_pool)(self._source, rows, like, form)
 
     def refill(self, pool: Pool, rows: int, *, timeout: float | None = TIMEOUT) -> Pool:
         """The pool with its oldest rows replaced. Its `added` counts them: 0 with nothing to draw.
 
-        The rows of the next refill are then drawn, and read while your learner runs. So from the
-        second refill on, steps reach the pool one refill after they could be drawn.
-
         Args:
             pool: It is donated: go on with the one that is returned.
-            rows: About how many to replace: at least as many as you draw, or learning may suffer.
-                It is rounded up to whole stretches. A `RateLimit` counts these rows, and not those
-                that you draw from the pool.
+            rows: How many to replace: at least as many as you draw, or learning may suffer. A
+                `RateLimit` counts these rows, and not those that you draw from the pool.
             timeout: The seconds to wait for a `RateLimit`, or `None` for no limit.
+
+        Raises:
+            ValueError: A jitted function closes over the pool, and so would never see these rows.
         """
-        timeout = self._engine.check_call("refill", timeout)
-        return pools.refill([(self._engine, pool, rows)], timeout)[0]
+        self._source.check_caller("refill")
+        counts = filling.check_refill(self._source, pool, rows, "refill")
+        check_not_closed_over(pool)
+        with own_programs():
+            return filling.refill(self._source, pool, counts, check_timeout(timeout))
 
     def update_priorities(self, index: Array, priorities: ArrayLike) -> None:
         """Sets the priorities of rows, such as their absolute TD errors. It waits for both arrays.
@@ -224,8 +232,27 @@ class Reader:
             index: `[..., 3]`: the `index` of a batch, which names the same rows for ever.
             priorities: `[...]`, none negative. One under 1e-8 counts as that.
         """
-        self._engine.owner.check("update_priorities")
-        self._engine.update_priorities(index, priorities)
+        self._source.check_caller("update_priorities")
+        with own_programs():
+            self._source.update_priorities(index, priorities)
+
+    def checkpoint(self) -> dict[str, Any]:
+        """A JSON-able token, with which `resume=` lets the draws go on from this point.
+
+        It holds the random state, where each iterator from `batches` stands, and the shapes of the
+        last pool. The steps and the priorities of a buffer are in that buffer's own checkpoint.
+
+        Raises:
+            ValueError: A `Sampler` has priorities, which no token holds.
+        """
+        self._source.check_caller("checkpoint")
+        for member in self._source.members.values():
+            if member.selector.weighted and not isinstance(member.provider, OwnStore):
+                raise ValueError(
+                    "No token holds the priorities of a Sampler. Pickle one that reads a path, or "
+                    "draw from EpisodeBuffer(load=path, prioritize=...), whose checkpoint has them."
+                )
+        return self._source.state.token()
 
     def episode_of(self, index: ArrayLike) -> tuple[Episode, int]:
         """The episode that a row of a batch came from, and the row's position in it.
@@ -238,7 +265,7 @@ class Reader:
             Evicted: The row is no longer held.
             LookupError: Its episode is still running.
         """
-        return find_episode(self._engine.sampler.provider, index)
+        return find_episode(self._source, index)
 
     def unpack(self, batch: B) -> B:
         """Unpacks a batch on its device. It is pure, so it can be called inside your update.
@@ -260,14 +287,26 @@ class Reader:
             sharding: If it spans hosts, all must make this call. They get the same answer: whether
                 each has enough for its share.
         """
-        self._engine.owner.check("can_sample")
-        self._engine.sampler.provider.poll()
-        if sharding is None:
-            return self._engine.has_enough(int(math.prod(np.ravel(batch_size).tolist())))
-        request = Request.of(batch_size, sharding=sharding)
-        enough = self._engine.has_enough(request.size)
-        return on_all_hosts(enough)[0] if request.is_global else enough
+        self._source.check_caller("can_sample")
+        self._source.poll()
+        return self._source.has_enough(self._source.request(batch_size, sharding=sharding))
 
     def __len__(self) -> int:
         """The transitions that can be drawn."""
-        return self._engine.sampler.drawable
+        return sum(map(len, self._source.members.values()))
+
+
+def source_of(reader: Reader) -> Source:
+    """For the library's own code, which needs more of a reader than its public calls."""
+    return reader._source  # noqa: SLF001
+
+
+def make_selector(
+    prioritize: float | None, relabel: Relabeler | None, *, unfinished: bool | None
+) -> Selector:
+    """The selector that the arguments of a buffer or a `Sampler` ask for."""
+    running = relabel is None if unfinished is None else bool(unfinished)
+    options = {"unfinished": running, "by_default": unfinished is None}
+    if prioritize is None:
+        return UniformSelector(**options)
+    return PrioritizedSelector(check_share("prioritize", prioritize), **options)

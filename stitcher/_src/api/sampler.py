@@ -1,20 +1,21 @@
 """`Sampler`: batches from stores, chosen episodes or another's buffer. It never writes."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-from stitcher._src.api.borrowing import LiveEngine
-from stitcher._src.api.buffer import EpisodeBuffer, engine_of
-from stitcher._src.api.engine import Engine, make_selector
-from stitcher._src.api.reader import Reader
-from stitcher._src.api.reader_in_jit import ReaderInJit
+from stitcher._src.api.buffer import EpisodeBuffer
+from stitcher._src.api.reader import Reader, make_selector, source_of
 from stitcher._src.base.checks import check_int
-from stitcher._src.base.random_stream import Purpose, RandomStream, check_seed
+from stitcher._src.base.random_stream import Purpose
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.packing.derived import Derive, check_derive
-from stitcher._src.read.chosen import Choice, ChosenEpisodes
+from stitcher._src.read.chosen import Chosen, ChosenEpisodes
 from stitcher._src.read.follower import StoreFollower
-from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.live import LiveStore
+from stitcher._src.read.population import Population
 from stitcher._src.read.provider import SnapshotProvider
+from stitcher._src.read.source import Source
+from stitcher._src.read.state import ReaderState
 from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
 from stitcher_storage import Location, locate
 
@@ -51,6 +52,7 @@ class Sampler(Reader):
             Further keys may be new, such as the mask of another `GoalSet`. With a new mask or
             new own goals, every row's reward comes from `relabel`.
         patch_slots: As for `EpisodeBuffer`.
+        resume: A token from its `checkpoint`, to go on from there.
 
     Raises:
         FileNotFoundError: There is no such folder, or it holds other Zarr data.
@@ -69,36 +71,28 @@ class Sampler(Reader):
         refresh_seconds: float | None = 1.0,
         derive: Derive | None = None,
         patch_slots: int | None = None,
+        resume: Mapping[str, Any] | None = None,
     ) -> None:
         if refresh_seconds is not None and not refresh_seconds >= 0:
             raise ValueError(f"refresh_seconds must be 0 or more, or None, not {refresh_seconds}.")
         check_relabeler(relabel)
         selector = make_selector(prioritize, relabel, unfinished=unfinished)
-        seed, derive = check_seed(seed), check_derive(derive, may_leave_out=True)
+        derive = check_derive(derive, may_leave_out=True)
         slots = None if patch_slots is None else check_int("patch_slots", patch_slots, 1)
-        if isinstance(path, EpisodeBuffer):
-            random = RandomStream(seed, Purpose.OTHER_GOALS)
-            super().__init__(LiveEngine(engine_of(path), selector, relabel, random, derive, slots))
-            return
+        purpose = Purpose.OTHER_GOALS if isinstance(path, EpisodeBuffer) else Purpose.BATCHES
+        state = ReaderState.start(seed, purpose, resume)
         provider: SnapshotProvider
-        if isinstance(path, Episode):
+        if isinstance(path, EpisodeBuffer):
+            own = source_of(path).members[0]
+            strategy, slots = own.relabel and own.relabel.strategy_name, slots or own.patch_slots
+            provider = LiveStore(own.provider, strategy, relabel, derive)
+        elif isinstance(path, Episode):
             raise TypeError("A Sampler takes a list of episodes, even for one: [episode].")
-        if isinstance(path, Iterable) and not isinstance(path, str | bytes | Mapping):
-            provider = ChosenEpisodes(map(_choice, path), relabel, derive)
-            derived = provider.stores()[0].snapshot.schema.derived  # Episodes bring their own.
-            derive = {leaf.key: leaf.checked_recipe().function for leaf in derived}
+        elif isinstance(path, Iterable) and not isinstance(path, str | bytes | Mapping):
+            provider = ChosenEpisodes(map(_chosen, path), relabel, derive)
         else:
             provider = StoreFollower(locate(path), relabel, refresh_seconds, derive)
-        sampler = HostSampler(provider, selector, relabel, slots)
-        super().__init__(Engine(sampler, RandomStream(seed, Purpose.BATCHES), derive))
-
-    @property
-    def in_jit(self) -> ReaderInJit[Engine]:
-        """`sample`, `pool`, `refill` and `update_priorities` for a jitted function.
-
-        With `derive`, these do not look for new commits. Call `refresh` between your programs.
-        """
-        return ReaderInJit(self._engine)
+        super().__init__(Source({0: Population(provider, selector, relabel, slots)}, state))
 
     def refresh(self) -> None:
         """Takes in all that the writers have committed, and any new store. Chosen episodes stay.
@@ -106,20 +100,20 @@ class Sampler(Reader):
         In a bucket, a folder of stores takes a request for every 1,000 files. Over a buffer, it is
         that buffer's `wait`.
         """
-        self._engine.owner.check("refresh")
-        self._engine.catch_up()
+        self._source.check_caller("refresh")
+        self._source.members[0].provider.refresh()
 
     def __repr__(self) -> str:
-        provider = self._engine.sampler.provider
+        provider = self._source.members[0].provider
         stores, name = len(provider.stores()), provider.name
         return f"<Sampler of {name}: {len(self):,} transitions in {stores} stores>"
 
 
-def _choice(episode: Episode) -> Choice:
+def _chosen(episode: Episode) -> Chosen:
     if not isinstance(episode, Episode):
         raise TypeError(
             f"A Sampler takes a list of stored episodes, and this has a {type(episode).__name__}. "
             "Segments go into a buffer by add_episode. Several stores go into one folder, or into "
             "a stitcher.Mixture."
         )
-    return Choice(episode._snapshot, episode.id, episode._range)  # noqa: SLF001
+    return Chosen(episode._snapshot, episode.id, episode._range)  # noqa: SLF001

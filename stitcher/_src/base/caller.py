@@ -1,6 +1,8 @@
-"""Refuses a host call from a place where it would go wrong in silence: a trace, or a fork."""
+"""Where a call comes from. From a trace or a fork, a host call would go wrong in silence."""
 
+import inspect
 import os
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +13,30 @@ from stitcher_storage.forking import USE_SPAWN
 
 # Under these traces alone, as in a bare `jax.grad`, Python runs once for each result.
 _EAGER_TRACES = frozenset({"EvalTrace", "JVPTrace", "LinearizeTrace"})
-_core: Any = jax.extend.core if hasattr(jax.extend.core, "find_top_trace") else jax.core  # JAX 0.7
+_core: Any = jax.extend.core if hasattr(jax.extend.core, "find_top_trace") else jax.core  # JAX 0.9
 
 
 def is_tracing() -> bool:
     """Whether any of JAX's transformations is under way."""
     return type(_core.find_top_trace(())).__name__ != "EvalTrace"
+
+
+def is_compiling() -> bool:
+    """Whether `jit` or `pmap` is tracing. Unlike a bare `scan`, they compile in what is closed over."""
+    trace = _core.find_top_trace(())
+    while trace is not None:
+        if hasattr(trace, "frame") and trace.frame.debug_info.traced_for in ("jit", "pmap"):
+            return True
+        trace = getattr(trace, "parent_trace", None)
+    return False
+
+
+def warn(message: str) -> None:
+    """Warns at the first line up the stack that is not the library's."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("stitcher."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def refuse_tracing(call: str) -> None:
@@ -28,7 +48,7 @@ def refuse_tracing(call: str) -> None:
         raise ValueError(
             f"{call} is being traced by jit, scan, vmap or the like. It runs on the host, so it "
             f"would run once, now, and never when the program does. Either call {call} outside, "
-            "or use an EpisodeBuffer's in_jit.add, in_jit.pool, in_jit.refill, "
+            "or use in_jit.add, in_jit.can_sample, in_jit.pool, in_jit.refill, "
             "in_jit.update_priorities and in_jit.sample, which also says whether a batch is ready. "
             "Under vmap, give each seed its own buffer with stitcher.Runs."
         )

@@ -33,14 +33,14 @@ class RandomStream:
     """
 
     def __init__(self, seed: int | None, purpose: Purpose, count: int = 0) -> None:
-        self._given, self._purpose, self.count = seed, purpose, count
+        self._given, self.purpose, self.count = seed, purpose, count
         self.seed = secrets.randbits(53) if seed is None else seed  # Any JSON keeps so many.
         bits = np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(purpose.value,)))
         self._generator = np.random.Generator(bits.advance(count))
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type, tuple[int | None, Purpose, int]]:
-        return RandomStream, (self._given, self._purpose, self.count)
+        return RandomStream, (self._given, self.purpose, self.count)
 
     def uniform(self, rows: int, columns: int) -> Floats:
         """`[rows, columns]` numbers in [0, 1). Two calls give the same rows as one longer call."""

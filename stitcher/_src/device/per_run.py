@@ -21,8 +21,9 @@ from stitcher._src.device.callbacks import call_host, split_constants
 
 _OWN_RUN = "Give each seed a run of its own, as in jax.vmap(train)(jnp.arange(len(runs)), keys)."
 _SHARED_RUN = (
-    "Under vmap, the data differs from seed to seed, but the run of runs.in_jit(run) does not. So "
-    f"all would share one buffer. {_OWN_RUN} With nested vmaps, run must vary along each."
+    "A call of in_jit that changes a buffer is under vmap, and its data differs from seed to seed, "
+    "so all would share one buffer. Make runs = stitcher.Runs(buffers), and call runs.in_jit(run). "
+    f"{_OWN_RUN} With nested vmaps, run must vary along each."
 )
 
 
@@ -71,7 +72,7 @@ def call_host_per_run(
         shares: Whether a run may come more than once.
     """
     if isinstance(run, int) and not shares:
-        refuse_vmap(tree, _SHARED_RUN)
+        _refuse_vmap(tree)
         return call_host(lambda tree: function(run, tree), tree, like)
 
     arrays, rebuild = split_constants(tree)
@@ -108,11 +109,11 @@ def call_host_per_run(
     return plain(_mapped.bind(np.int32(run)), arrays)
 
 
-def refuse_vmap(tree: PyTree, message: str) -> None:
+def _refuse_vmap(tree: PyTree) -> None:
     """Raises a `ValueError` if a `vmap` maps any array of the tree, now or once it is traced."""
 
     def refuse(*_: object) -> NoReturn:
-        raise ValueError(message)
+        raise ValueError(_SHARED_RUN)
 
     if tracers := [x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]:
         guard = custom_vmap(lambda _: None)

@@ -75,7 +75,14 @@ def no_mesh() -> Iterator[None]:
             yield
 
 
-@no_mesh()
+@contextlib.contextmanager
+def own_programs() -> Iterator[None]:
+    """`no_mesh`, and lets small arrays travel as arguments under the user's transfer guard."""
+    with no_mesh(), jax.transfer_guard("allow"):
+        yield
+
+
+@own_programs()
 def on_all_hosts(*flags: bool) -> list[bool]:
     """For each flag, whether it is true on every host. All hosts must call this together."""
     everyone = multihost_utils.process_allgather(np.array(flags))

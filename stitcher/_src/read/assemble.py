@@ -4,7 +4,8 @@
 """
 
 import operator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -15,16 +16,15 @@ from stitcher._src.base.segment import Batch
 from stitcher._src.base.selecting import or_zeros
 from stitcher._src.base.window import WindowBatch
 from stitcher._src.device.values import to_tree
-from stitcher._src.index.schema import Field, Schema
+from stitcher._src.index.schema import Field
 from stitcher._src.packing.derived import Derived
 from stitcher._src.packing.masking import masked
 from stitcher._src.read.request import BatchSpec
+from stitcher._src.read.rows import Rows
 from stitcher._src.read.sequences import SequenceInfo
-from stitcher._src.read.stored_batch import Leaves, StoredBatch
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.relabel.scoring import Outcome, ScoredRows
 from stitcher._src.relabel.transitions import (
-    Origin,
     RowFlags,
     Transitions,
     discount,
@@ -34,65 +34,47 @@ from stitcher._src.relabel.transitions import (
     with_goal,
 )
 
-
-class Sequences(NamedTuple):
-    """Sequences of L rows as they were stored, in the user's trees. See `StoredBatch`."""
-
-    frames: PyTree
-    action: PyTree
-    reward: PyTree
-    goal: PyTree
-    extras: PyTree
-    state: PyTree
-    goal_source: PyTree
-    info: SequenceInfo
-    origin: Origin
-    stale: Array | None = None
-
-
-Drawn: TypeAlias = Transitions | Sequences
 AnyBatch: TypeAlias = Batch | WindowBatch
 
 
-def to_trees(stored: StoredBatch, schema: Schema, relabel: Relabeler | None) -> Drawn:
-    """Gives the stored leaves their dtypes and the user's trees. Packed ones stay packed."""
-    info, origin = stored.info, stored.origin
-    is_row = origin.relabeled | True if isinstance(info, RowFlags) else info.flags.valid
+def to_trees(rows: Rows, fields: Mapping[str, Field], relabel: Relabeler | None) -> Rows:
+    """Gives the stored leaves their dtypes and the user's trees. Packed ones stay packed.
 
-    def tree(
-        field: Field | None,
-        arrays: Leaves | None,
-        present: Array | None = None,
-        known: Array = is_row,
-    ) -> PyTree:
-        if field is None or arrays is None:
-            return None
-        return to_tree(field, arrays, present, known if present is None else present)
-
-    obs = tree(schema.obs, stored.obs, stored.has_frame)
-    action = tree(schema.action, stored.action)
-    reward = tree(schema.reward, stored.reward)
-    goal = tree(schema.goal, stored.goal)
-    extras = tree(schema.extras, stored.extras)
-    if stored.goal_ids is None:
-        field = relabel.goal_field(schema) if relabel else None
-        source = tree(field, stored.goal_state, known=origin.relabeled)
-    else:
-        source = stored.goal_ids.astype(own_goal(relabel, obs, goal).dtype)
-    rest = origin, is_row if schema.stale_rewards else None
-    if isinstance(info, RowFlags):
-        next_obs = tree(schema.obs, stored.next_obs, info.has_next)
-        return Transitions(obs, action, reward, goal, extras, next_obs, source, info, *rest)
-    state = tree(schema.state, stored.state)
-    return Sequences(obs, action, reward, goal, extras, state, source, info, *rest)
+    `goal_state` is then what new goals are made from, even if those are ids.
+    """
+    present = {"obs": rows.has_frame}
+    if isinstance(rows.info, RowFlags):
+        present["next_obs"] = rows.info.has_next
+    known = {"goal_state": rows.origin.relabeled} | {x: y for x, y in present.items() if y is not None}
+    trees = {
+        name: to_tree(field, getattr(rows, name), present.get(name), known.get(name, _is_row(rows)))
+        for name, field in fields.items()
+    }
+    if rows.goal_ids is not None:
+        own = own_goal(relabel, trees["obs"], trees["goal"])
+        trees["goal_state"] = rows.goal_ids.astype(own.dtype)
+    return rows._replace(**trees)
 
 
-def assemble(drawn: Drawn, gamma: Array, relabel: Relabeler | None, spec: BatchSpec) -> AnyBatch:
-    """The batch, with packed leaves still packed."""
-    if isinstance(drawn, Transitions):
-        return to_batch(drawn, gamma, relabel)
-    scored = _ScoredSequences(drawn, relabel)
+def assemble(
+    rows: Rows, gamma: Array, relabel: Relabeler | None, spec: BatchSpec, *, stale: bool
+) -> AnyBatch:
+    """The batch, of rows that are in trees. Packed leaves stay packed.
+
+    Args:
+        stale: Whether stored rewards do not hold, even for the rows' own goals.
+    """
+    rescored = _is_row(rows) if stale else None
+    if isinstance(rows.info, RowFlags):
+        fields = rows.obs, rows.action, rows.reward, rows.goal, rows.extras, rows.next_obs
+        transitions = Transitions(*fields, rows.goal_state, rows.info, rows.origin, rescored)
+        return to_batch(transitions, gamma, relabel)
+    scored = _ScoredSequences(rows, rows.info, relabel, rescored)
     return scored.windows(gamma) if spec.window else scored.returns(gamma)
+
+
+def _is_row(rows: Rows) -> Array:
+    return rows.origin.relabeled | True if isinstance(rows.info, RowFlags) else rows.info.flags.valid
 
 
 def _discounted_sum(reward: Array, taken: Array, gamma: Array) -> Array:
@@ -112,13 +94,15 @@ class _ScoredSequences:
         changed: `[..., L]`: whether that differs from the row's own, which may change at any row.
     """
 
-    def __init__(self, drawn: Sequences, relabel: Relabeler | None) -> None:
+    def __init__(
+        self, drawn: Rows, info: SequenceInfo, relabel: Relabeler | None, rescored: Array | None
+    ) -> None:
         self.drawn, self.relabel = drawn, relabel
-        self.flags, self.stacks = drawn.info.flags, drawn.info.stacks
+        self.flags, self.known, self.stacks = info
         self.shape, self.length = self.flags.valid.shape[:-1], self.flags.valid.shape[-1]
         relabeled, first_frame = drawn.origin.relabeled, self.stacks.shape[-1] - 1
 
-        states = self._take(drawn.frames, slice(first_frame, first_frame + self.length))
+        states = self._take(drawn.obs, slice(first_frame, first_frame + self.length))
         self.own = own_goal(relabel, states, drawn.goal)
         if isinstance(self.own, Derived):  # Its sources may change while it does not.
             self.own = self.own.unpack()
@@ -126,8 +110,8 @@ class _ScoredSequences:
         self.changed = relabeled[..., None] | self._differs_from_first(self.own)
         self.outcome = Outcome(drawn.reward, self.flags.terminated, self.flags.truncated)
         if relabel:
-            self.goal = drawn_goal(relabel, drawn.goal_source, self.goal, relabeled)
-            after = self._take(drawn.frames, slice(first_frame + 1, first_frame + 1 + self.length))
+            self.goal = drawn_goal(relabel, drawn.goal_state, self.goal, relabeled)
+            after = self._take(drawn.obs, slice(first_frame + 1, first_frame + 1 + self.length))
             rows = ScoredRows(
                 stored=self.outcome,
                 achieved=relabel.make_goal(relabel.achieved_part(after), self.changed.shape),
@@ -135,7 +119,7 @@ class _ScoredSequences:
                 extras=drawn.extras,
                 own_goal=self.own,
                 goal=self._repeat(self.goal, self.length),
-                changed=self.changed if drawn.stale is None else drawn.stale,
+                changed=self.changed if rescored is None else rescored,
             )
             self.outcome = relabel.score(rows)
 
@@ -171,12 +155,12 @@ class _ScoredSequences:
 
     def windows(self, gamma: Array) -> WindowBatch:
         drawn, flags, valid, goal = self.drawn, self.flags, self.flags.valid, None
-        obs = drawn.frames if self.stacks.shape[-1] == 1 else self._observe(self.stacks)
+        obs = drawn.obs if self.stacks.shape[-1] == 1 else self._observe(self.stacks)
         if self.relabel:
             # A row cannot be scored under a new goal without its next state.
             valid, goal = valid & (flags.has_next | ~self.changed), self.goal
             goals = self._repeat(goal, self.length + 1)
-            obs = with_goal(self.relabel, obs, goals, drawn.info.known)
+            obs = with_goal(self.relabel, obs, goals, self.known)
         zero_unless_valid = self.outcome._asdict() | {
             "action": drawn.action,
             "extras": drawn.extras,
@@ -197,7 +181,7 @@ class _ScoredSequences:
 
     def _observe(self, stacks: Array) -> PyTree:
         """The observations that are made of these frames. A lone frame gets no axis of its own."""
-        return self._take(self.drawn.frames, stacks[..., 0] if stacks.shape[-1] == 1 else stacks)
+        return self._take(self.drawn.obs, stacks[..., 0] if stacks.shape[-1] == 1 else stacks)
 
     def _take(self, tree: PyTree, at: int | slice | Array) -> PyTree:
         """Indexes the time axis: by a number, a slice, or an array with a row for each sequence."""

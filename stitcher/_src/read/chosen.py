@@ -21,7 +21,7 @@ from stitcher._src.relabel.trial import check_relabeling
 from stitcher_storage import Evicted
 
 
-class Choice(NamedTuple):
+class Chosen(NamedTuple):
     """One episode. `columns` are those of `EpisodeRanges`."""
 
     snapshot: Snapshot
@@ -38,10 +38,10 @@ class ChosenEpisodes(SnapshotProvider):
     has_gaps = True
 
     def __init__(
-        self, choices: Iterable[Choice], relabel: Relabeler | None, derive: Derive
+        self, choices: Iterable[Chosen], relabel: Relabeler | None, derive: Derive
     ) -> None:
         # One store may come as of several moments, each of which has its own arrays.
-        by_snapshot: dict[int, list[Choice]] = {}
+        by_snapshot: dict[int, list[Chosen]] = {}
         for choice in {(x.snapshot.writer, x.id): x for x in choices}.values():
             by_snapshot.setdefault(id(choice.snapshot), []).append(choice)
         if not by_snapshot:
@@ -62,6 +62,8 @@ class ChosenEpisodes(SnapshotProvider):
                 "These episodes come from stores that differ in their schema, packing or "
                 "autoreset. Make a Sampler for each store's, and join those in a stitcher.Mixture."
             )
+        derived = self._stores[0].snapshot.schema.derived  # Episodes bring their own functions.
+        super().__init__({leaf.key: leaf.checked_recipe().function for leaf in derived})
 
     @property
     def name(self) -> str:
@@ -74,9 +76,6 @@ class ChosenEpisodes(SnapshotProvider):
         assert isinstance(store.name, int)
         return int(self._ids[store.name][position])
 
-    def poll(self) -> None:
-        return
-
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
         if not condition():
             raise TimeoutError(f"Chosen episodes never change, so there will be no {what}.")
@@ -88,7 +87,7 @@ class ChosenEpisodes(SnapshotProvider):
         )
 
 
-def _with_only(choices: Sequence[Choice], relabel: Relabeler | None, derive: Derive) -> Snapshot:
+def _with_only(choices: Sequence[Chosen], relabel: Relabeler | None, derive: Derive) -> Snapshot:
     """The snapshot of some choices, with those episodes alone and no running one."""
     whole = with_segment_starts(choices[0].snapshot)
     schema = rereading.reader_schema(whole.schema, whole.strategy, relabel, derive)

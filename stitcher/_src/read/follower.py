@@ -56,13 +56,10 @@ class StoreFollower(SnapshotProvider):
     """
 
     def __init__(
-        self,
-        root: Folder,
-        relabel: Relabeler | None,
-        every: float | None,
-        derive: Derive | None = None,
+        self, root: Folder, relabel: Relabeler | None, every: float | None, derive: Derive
     ) -> None:
-        self.root, self._relabel, self._every, self._derive = root, relabel, every, derive or {}
+        super().__init__(derive)
+        self.root, self._relabel, self._every = root, relabel, every
         self._followed: dict[object, _Followed] = {}
         self._stores: Sequence[StoreSnapshot] = ()
         self._lanes = 0
@@ -81,7 +78,7 @@ class StoreFollower(SnapshotProvider):
             return vars(self) | unread | {"_pace": None, "_silence": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_derive": {}} | state, _lock=threading.Lock(), _silence=None)
+        vars(self).update(state, _lock=threading.Lock())
         self._pace = pace_for(self.root)
 
     @property
@@ -206,7 +203,7 @@ class StoreFollower(SnapshotProvider):
     def _checked_schema(self, record: Record, folder: Folder) -> Schema:
         """That of a store with our functions, if it is like the other stores'."""
         strategy = record.settings()["strategy"]
-        schema = rereading.reader_schema(record.schema(), strategy, self._relabel, self._derive)
+        schema = rereading.reader_schema(record.schema(), strategy, self._relabel, self.derive)
         found = rereading.shared_format(schema) | {"autoreset": record.settings()["autoreset"]}
         if self._shared_format is None:
             check_relabeling(self._relabel, schema)

@@ -4,7 +4,9 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import NoReturn
 
+from stitcher._src.device.deriving import check_unchanged
 from stitcher._src.index.memo import Memo
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
@@ -20,8 +22,9 @@ class LiveStore(SnapshotProvider):
     """Each snapshot that a buffer publishes, with no stored goals. It shares the buffer's arrays.
 
     Args:
-        published: The buffer's own provider.
+        published: The buffer's own provider. Holding it keeps the buffer from being closed.
         strategy: The name of its relabeler.
+        derive: Further functions.
     """
 
     def __init__(
@@ -31,12 +34,26 @@ class LiveStore(SnapshotProvider):
         relabel: Relabeler | None,
         derive: Derive,
     ) -> None:
-        self._strategy = strategy
-        self._published, self._relabel, self._derive = published, relabel, derive
+        super().__init__({**published.derive, **derive}, published.owner)
+        self.published, self._strategy, self._relabel, self._derive = published, strategy, relabel, derive
         self._lock, self._memo, self._counted = threading.Lock(), Memo(), 0
         # Each is the buffer's last, and what was made of it.
         self._schemas: tuple[Schema, Schema] | None = None
         self._snapshots: tuple[Snapshot, Snapshot] | None = None
+        if stored := published.known_schema():
+            self.schema_for(stored)  # It refuses goals that such segments cannot give.
+            for store in self.stores() if derive else ():
+                check_unchanged(store.snapshot, stored)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Sampler over a buffer cannot be pickled or copied. Another process can draw from "
+            "the buffer's store with stitcher.Sampler(path), which pickles."
+        )
+
+    def known_schema(self) -> Schema | None:
+        stored = self.published.known_schema()
+        return self.schema_for(stored) if stored else None
 
     def schema_for(self, stored: Schema) -> Schema:
         if (schemas := self._schemas) is None or schemas[0] is not stored:
@@ -47,25 +64,31 @@ class LiveStore(SnapshotProvider):
 
     def stores(self) -> Sequence[StoreSnapshot]:
         with self._lock:
-            for snapshot, _, _ in self._published.stores():
+            for snapshot, _, _ in self.published.stores():
                 seen, earlier = self._snapshots or (None, None)
                 if seen is not snapshot:
                     self._snapshots = snapshot, self._reread(snapshot, earlier)
             return [StoreSnapshot(self._snapshots[1])] if self._snapshots else []
 
     def poll(self) -> None:
-        self._published.poll()
+        self.published.poll()
+
+    def refresh(self) -> None:
+        self.published.refresh()
+
+    def expect_callbacks(self) -> None:
+        self.published.expect_callbacks()
+
+    def refresh_in_callback(self, *, wait: bool, timeout: float | None) -> None:
+        self.published.refresh_in_callback(wait=wait, timeout=timeout)
 
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
-        self._published.wait_for(condition, timeout, what)
-        if self._published.stopped and not condition():
+        self.published.wait_for(condition, timeout, what)
+        if self.published.stopped and not condition():
             raise TimeoutError(f"The buffer is closed, so there will be no {what}.")
 
-    def hold(self) -> AbstractContextManager[object]:
-        return self._published.hold()
-
     def retry(self) -> AbstractContextManager[Mapping[Hashable, int]]:
-        return self._published.retry()
+        return self.published.retry()
 
     def _reread(self, snapshot: Snapshot, earlier: Snapshot | None) -> Snapshot:
         schema, finished = self.schema_for(snapshot.schema), snapshot.finished

@@ -1,18 +1,18 @@
-"""Deals the batches of several sources into one, with exact shares. It is pure.
+"""Joins the batches of several sources into one, with exact shares. It is pure.
 
 Picture the batch's N rows in a line, source after source. Where N times a share is no whole number,
 one random shift rounds all the borders together: each count is then off by less than a row, and
-right on average. The line is dealt like cards to the batch's *hands*, which are the runs along its
+right on average. The line's rows go in turn to the batch's *slices*, which are the runs along its
 last axis that lie on one device. So every minibatch and every device has the shares too.
 
-Shapes must not depend on chance, so each source draws the most rows that a hand can need.
+Shapes must not depend on chance, so each source draws the most rows that a slice can need.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jax
@@ -21,13 +21,16 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Array, PyTree, namespace
+from stitcher._src.base.arrays import Array, PyTree
 from stitcher._src.base.dtypes import move
 from stitcher._src.base.window import WindowBatch
-from stitcher._src.device.placement import Placement
+from stitcher._src.device.placement import split_axes
+from stitcher._src.index.schema import Schema
 from stitcher._src.packing.masking import masked
 from stitcher._src.packing.packed import unpack_tree
 from stitcher._src.read.assemble import AnyBatch
+from stitcher._src.read.plan import Plan
+from stitcher._src.read.request import Request
 
 LANES_A_SOURCE = 2**24  # A mixed batch numbers the lanes of source i from i times this.
 MAX_SOURCES = 2**31 // LANES_A_SOURCE
@@ -37,7 +40,7 @@ _WITHOUT_TIME = ("goal", "relabeled", "state", "index", "goal_index", "weight", 
 
 
 @dataclass(frozen=True)
-class Deal:
+class Split:
     """How a mixed batch of `shape` is made. Each compiles its own program.
 
     Attributes:
@@ -52,18 +55,22 @@ class Deal:
     unpack: bool
     axes: tuple[str, ...]
 
-    def __post_init__(self) -> None:
-        if self.sharding:
-            Placement.of(self.sharding, self.shape)  # It refuses a shape that devices cannot share.
+    @classmethod
+    def of(cls, shares: tuple[float, ...], request: Request, plans: Mapping[int, Plan]) -> "Split":
+        """That of a request. Its trees have the user's classes, if any plan knows them."""
+        trees_from = next((i for i, plan in plans.items() if not plan.schema.from_store), 0)
+        at = request.placement
+        shape, sharding = (at.shape, at.sharding) if at else (request.shape, None)
+        return cls(shares, shape, sharding, trees_from, request.unpack, split_axes(sharding))
 
     @cached_property
-    def hand(self) -> int:
-        """The rows of one."""
+    def slice_rows(self) -> int:
+        """The rows of one slice."""
         return (self.sharding.shard_shape(self.shape) if self.sharding else self.shape)[-1]
 
     @cached_property
-    def hands(self) -> int:
-        return math.prod(self.shape) // self.hand
+    def slices(self) -> int:
+        return math.prod(self.shape) // self.slice_rows
 
     @cached_property
     def borders(self) -> list[int]:
@@ -75,37 +82,51 @@ class Deal:
     def shapes(self) -> dict[int, tuple[int, ...]]:
         """That of the batch that each source must draw. One with no share draws none."""
         *lead, last = self.shape
-        most = (-((a - b) // (SHIFTS * self.hands)) for a, b in itertools.pairwise(self.borders))
-        return {i: (*lead, rows * last // self.hand) for i, rows in enumerate(most) if rows}
+        most = (-((a - b) // (SHIFTS * self.slices)) for a, b in itertools.pairwise(self.borders))
+        return {i: (*lead, rows * last // self.slice_rows) for i, rows in enumerate(most) if rows}
+
+
+@lru_cache(256)
+def split(shares: tuple[float, ...], request: Request) -> Mapping[int, Request]:
+    """What each source must draw for a mixed batch."""
+    shapes = Split.of(shares, request, {}).shapes
+    return {i: request.packed(shape) for i, shape in shapes.items()}
 
 
 @partial(jax.jit, static_argnums=0)
 def mix(
-    deal: Deal, batches: Mapping[int, AnyBatch], luck: Array, ready: Array | None = None
+    how: Split, batches: Mapping[int, AnyBatch], shifts: Array, ready: Array | None = None
 ) -> AnyBatch:
     """One batch of those that the sources drew. Leaves that all pack alike stay packed.
 
     Args:
-        luck: `int32[2]`, uniform from 0 to `SHIFTS`.
+        shifts: `int32[2]`, uniform from 0 to `SHIFTS`.
         ready: `[shards, sources]`. Unless all of a shard's are true, its rows are zeros.
 
     Raises:
         ValueError: The batches differ in a leaf.
     """
-    here: Callable[..., AnyBatch] = partial(_mix_here, deal)
-    if deal.sharding:
-        rows, shards = deal.sharding.spec, PartitionSpec(deal.axes or None)
+    here: Callable[..., AnyBatch] = partial(_mix_here, how)
+    if how.sharding:
+        rows, shards = how.sharding.spec, PartitionSpec(how.axes or None)
         specs: Any = {"in_specs": (rows, PartitionSpec(), shards), "out_specs": rows}
-        here = jax.shard_map(here, mesh=deal.sharding.mesh, check_vma=False, **specs)
-    return here(batches, luck, ready)
+        here = jax.shard_map(here, mesh=how.sharding.mesh, check_vma=False, **specs)
+    return here(batches, shifts, ready)
 
 
-def index_offset(source: Array) -> Array:
-    """`[..., 3]`: what a mixed batch adds to the index of a row from these sources."""
-    return namespace(source).stack([0 * source, source * LANES_A_SOURCE, 0 * source], axis=-1)
+def check_schemas(schemas: Mapping[int, Schema], *, relabels: bool) -> None:
+    """`_check_alike`, before any row is drawn. A PRNG key counts as its data."""
+    names = ["obs", "action", "extras"] + ["reward", "goal"] * (not relabels)
+
+    def rows(schema: Schema) -> dict[str, Any]:
+        leaves = jax.tree.leaves([schema.fields[name].outline() for name in names])
+        dtype = jax.dtypes.canonicalize_dtype
+        return {x.label: jax.ShapeDtypeStruct(x.host_shape, dtype(x.host_dtype)) for x in leaves}
+
+    _check_alike({i: rows(schema) for i, schema in schemas.items()})
 
 
-def check_alike(sources: Mapping[int, Mapping[str, Any]], leading: int = 0) -> None:
+def _check_alike(sources: Mapping[int, Mapping[str, Any]], leading: int = 0) -> None:
     """Raises a `ValueError` that names the first leaf in which two sources differ.
 
     Args:
@@ -131,18 +152,18 @@ def check_alike(sources: Mapping[int, Mapping[str, Any]], leading: int = 0) -> N
 
 
 def _mix_here(
-    deal: Deal, batches: Mapping[int, AnyBatch], luck: Array, ready: Array | None
+    how: Split, batches: Mapping[int, AnyBatch], shifts: Array, ready: Array | None
 ) -> AnyBatch:
     """The rows of one device."""
-    batches, axis = _of_one_length(batches, len(deal.shape)), len(deal.shape) - 1
+    batches, axis = _of_one_length(batches, len(how.shape)), len(how.shape) - 1
     if weighted := any(batch.weight is not None for batch in batches.values()):
         batches = {i: _with_weight(batch) for i, batch in batches.items()}
     leaves = {i: _by_label(batch) for i, batch in batches.items()}
-    check_alike(leaves, axis + 1)
+    _check_alike(leaves, axis + 1)
 
-    model = batches.get(deal.trees_from) or next(iter(batches.values()))
-    source, row = _dealt(deal, (*model.relabeled.shape[:-1], deal.hand), luck)
-    sizes = [x.relabeled.shape[-1] if (x := batches.get(i)) else 0 for i in range(len(deal.shares))]
+    model = batches.get(how.trees_from) or next(iter(batches.values()))
+    source, row = _places(how, (*model.relabeled.shape[:-1], how.slice_rows), shifts)
+    sizes = [x.relabeled.shape[-1] if (x := batches.get(i)) else 0 for i in range(len(how.shares))]
     row += jnp.cumsum(np.array([0, *sizes], np.int32))[source]
     index = (*np.indices(source.shape, np.int32, sparse=True)[:axis], row)
 
@@ -153,35 +174,35 @@ def _mix_here(
         return jax.tree.map(lambda *xs: move(_join_and_take, xs, index), *parts)
 
     batch: AnyBatch = trees.flatten(model)[1].unflatten(map(join, _by_label(model)))
-    offset = index_offset(source)
+    offset = jnp.stack([0 * source, source * LANES_A_SOURCE, 0 * source], axis=-1)
     batch = replace(
         batch,
         index=batch.index + offset,
         goal_index=batch.goal_index + offset,
-        weight=_balanced(deal, batch.weight, source) if weighted else None,
+        weight=_balanced(how, batch.weight, source) if weighted else None,
         source=source,
     )
-    batch = unpack_tree(batch) if deal.unpack else batch
+    batch = unpack_tree(batch) if how.unpack else batch
     return batch if ready is None else jax.tree.map(partial(masked, jnp.all(ready)), batch)
 
 
-def _dealt(deal: Deal, shape: tuple[int, ...], luck: Array) -> tuple[jax.Array, jax.Array]:
-    """For each row on this device: its source, and its number among that source's in its hand."""
-    whole, rest = np.array([divmod(x, SHIFTS) for x in deal.borders[:-1]], np.int32).T
-    starts = whole + (rest + luck[0]) // SHIFTS
-    *positions, in_hand = np.indices(shape, np.int32, sparse=True)
-    hand = _device_along(deal, len(positions))
+def _places(how: Split, shape: tuple[int, ...], shifts: Array) -> tuple[jax.Array, jax.Array]:
+    """For each row on this device: its source, and its number among that source's in its slice."""
+    whole, rest = np.array([divmod(x, SHIFTS) for x in how.borders[:-1]], np.int32).T
+    starts = whole + (rest + shifts[0]) // SHIFTS
+    *positions, in_slice = np.indices(shape, np.int32, sparse=True)
+    number = _device_along(how, len(positions))
     for axis, position in enumerate(positions):
-        hand = hand * deal.shape[axis] + _device_along(deal, axis) * shape[axis] + position
-    # By steps of the golden ratio, any slice of a hand has about the shares too.
-    order = np.argsort(np.argsort(np.arange(deal.hand) * (5**0.5 - 1) / 2 % 1)).astype(np.int32)
-    place = order[in_hand] * deal.hands + (hand + luck[1]) % deal.hands
+        number = number * how.shape[axis] + _device_along(how, axis) * shape[axis] + position
+    # By steps of the golden ratio, any part of a slice has about the shares too.
+    order = np.argsort(np.argsort(np.arange(how.slice_rows) * (5**0.5 - 1) / 2 % 1)).astype(np.int32)
+    place = order[in_slice] * how.slices + (number + shifts[1]) % how.slices
     source = jnp.searchsorted(starts, place, "right", method="compare_all").astype(np.int32) - 1
-    return source, (place - starts[source]) // deal.hands
+    return source, (place - starts[source]) // how.slices
 
 
-def _device_along(deal: Deal, axis: int) -> Any:
-    names = tuple(deal.sharding.spec)[axis : axis + 1] if deal.sharding else ()
+def _device_along(how: Split, axis: int) -> Any:
+    names = tuple(how.sharding.spec)[axis : axis + 1] if how.sharding else ()
     return jax.lax.axis_index(names[0]) if jax.tree.leaves(names) else 0
 
 
@@ -216,12 +237,12 @@ def _with_weight(batch: AnyBatch) -> AnyBatch:
     return replace(batch, weight=ones) if batch.weight is None else batch
 
 
-def _balanced(deal: Deal, weight: Any, source: jax.Array) -> jax.Array:
+def _balanced(how: Split, weight: Any, source: jax.Array) -> jax.Array:
     """Weights whose mean is the same in every source, so that a weighted loss keeps the shares."""
     totals: Sequence[jax.Array] = [
-        jnp.zeros(len(deal.shares), weight.dtype).at[source].add(x) for x in (1, weight)
+        jnp.zeros(len(how.shares), weight.dtype).at[source].add(x) for x in (1, weight)
     ]
-    rows, mass = jax.lax.psum(totals, deal.axes)
+    rows, mass = jax.lax.psum(totals, how.axes)
     weight *= (rows / jnp.where(mass > 0, mass, 1))[source]
-    balanced: jax.Array = weight / jax.lax.pmax(weight.max(), deal.axes)
+    balanced: jax.Array = weight / jax.lax.pmax(weight.max(), how.axes)
     return balanced

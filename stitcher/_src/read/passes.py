@@ -1,53 +1,50 @@
 """The iterator behind `passes`: every one of the newest rows once, in a random order."""
 
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, cast
+from typing import cast
 
 import jax
 import numpy as np
 
-from stitcher._src.base.arrays import Ints
-from stitcher._src.base.caller import Owner
+from stitcher._src.base.arrays import Floats, Ints
 from stitcher._src.base.dtypes import is_prng_key
-from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.base.ranges import expand
 from stitcher._src.base.segment import Batch
-from stitcher._src.device.placement import Placement, no_mesh
+from stitcher._src.device.placement import Placement, own_programs
 from stitcher._src.index.snapshot import Snapshot
-from stitcher._src.read.assemble import Drawn
-from stitcher._src.read.deliver import deliver
-from stitcher._src.read.gather import RowRandom
-from stitcher._src.read.host_sampler import HostSampler, Share, places_by_store
+from stitcher._src.read.gather import NUMBERS_A_ROW
+from stitcher._src.read.population import Choice, Population, Share, Stores, places_by_store
+from stitcher._src.read.read_ahead import ReadAhead
 from stitcher._src.read.request import Request
+from stitcher._src.read.rows import Rows
 from stitcher._src.read.selectors.selector import Selection
-
-
-class _Padded(NamedTuple):
-    """A batch of `size` rows, and after them some repeats."""
-
-    drawn: Drawn
-    size: int
+from stitcher._src.read.source import Source
 
 
 class Passes(Iterator[Batch]):
     """`count` shuffled passes over the `steps` that are newest when it is made.
 
-    It takes a number from `random` only if it can be made, and a `next` that is refused takes no
-    batch. So a failed call changes nothing.
+    It takes a random number only if it can be made, and a `next` that is refused takes no batch.
+    So a failed call changes nothing.
     """
 
-    def __init__(
-        self, sampler: HostSampler, random: RandomStream, request: Request, steps: int, count: int
-    ) -> None:
-        jobs = _jobs(sampler, random, request, steps, count)
-        self._owner = Owner()
-        self._batches = _one_ahead(jobs, partial(_finish, sampler, request))
+    def __init__(self, source: Source, request: Request, steps: int, count: int) -> None:
+        if source.shares:
+            raise ValueError(
+                "A pass gives every row once, so it cannot keep a mixture's shares. Use sample or "
+                "batches, or call passes on each of its sources."
+            )
+        if request.spec.window or request.is_global:
+            raise ValueError("A pass is over single rows of one host. Use sample or batches.")
+        self._source = source
+        source.members[0].provider.refresh()
+        self._batches = _batches(source, request, steps, count)
 
     def __next__(self) -> Batch:
-        self._owner.check("next(passes)")
+        self._source.check_caller("next(passes)")
         return next(self._batches)
 
     def close(self) -> None:
@@ -55,47 +52,59 @@ class Passes(Iterator[Batch]):
         self._batches.close()
 
 
-def _jobs(
-    sampler: HostSampler, random: RandomStream, request: Request, steps: int, count: int
-) -> Iterator[Callable[[], _Padded]]:
-    """For each batch, a function that reads it."""
-    stores, spec = sampler.provider.stores(), request.spec
-    lanes = sum(store.snapshot.schema.lanes for store in stores)
-    rows = [np.zeros((3, 0), np.int64)]
-    for i, (snapshot, _, _) in enumerate(stores):
-        newest = 0 if sampler.provider.has_gaps else snapshot.time + (-steps // lanes)
-        first = max(newest, spec.first_time(snapshot.oldest_step))
-        time, lane = _rows_from(snapshot, first)
-        rows.append(np.array([np.full_like(time, i), time, lane]))
-    store, time, lane = np.concatenate(rows, axis=1)
-    if not len(time):
-        raise sampler.not_ready(spec)
-    if sampler.provider.has_gaps and len(time) > steps:  # Only chosen rows count as steps.
-        kept = time >= np.partition(time, -steps)[-steps]
-        store, time, lane = store[kept], time[kept], lane[kept]
+def _batches(source: Source, request: Request, steps: int, count: int) -> Generator[Batch, None, None]:
+    population = source.members[0]
+    stores = population.provider.stores()
+    store, time, lane = _newest(population, stores, request, steps)
     if request.placement:  # Refuses a last batch that the devices cannot share.
         Placement.of(request.placement.sharding, (len(time) % request.size,))
     size = _padded_size(request, len(time))
-    length = sampler.checked_length(stores, replace(request, shape=(size,)))
-    random, schema = random.split(), sampler.schema_for(stores, request)
+    plan = replace(population.plan(replace(request, shape=(size,)), stores), weighted=False)
+    random = source.state.random.split()
 
-    def read(batch: Ints, numbers: RowRandom) -> _Padded:
-        real, padded = len(batch), np.arange(size) % len(batch)
-        batch, numbers, shares = batch[padded], numbers.take(padded), []
-        for i, places in places_by_store(store[batch]):
-            times, lanes = time[batch[places]], lane[batch[places]]
+    def read(batch: Ints, numbers: Floats) -> tuple[Rows, int]:
+        """These rows with some repeats after them, and how many are real."""
+        padded, shares = np.arange(size) % len(batch), []
+        for i, places in places_by_store(store[batch[padded]]):
+            times, lanes = time[batch[padded[places]]], lane[batch[padded[places]]]
             selection = Selection(stores[i].snapshot.episode_at(times, lanes), times)
             shares.append(Share(stores[i], places, selection))
-        stored = sampler.read(shares, numbers, spec, length, schema)
-        return _Padded(sampler.to_trees(stored, schema), real)
+        return population.gather(Choice(plan, shares), numbers[padded]), len(batch)
 
-    def shuffled() -> Iterator[Callable[[], _Padded]]:
-        for _ in range(count):
-            order = np.argsort(random.uniform(len(time), 1)[:, 0])
-            for batch in np.split(order, range(request.size, len(order), request.size)):
-                yield partial(read, batch, RowRandom.draw(random, len(batch)))
+    def finish(rows: Rows, real: int) -> Batch:
+        with own_programs():
+            batch = plan.deliver(rows, request)
+            cut = partial(_first_rows, real)
+            return cast(Batch, batch if real == size else jax.tree.map(cut, batch))
+
+    def shuffled() -> Generator[Batch, None, None]:
+        with closing(ReadAhead[tuple[Rows, int]]()) as ahead:
+            for _ in range(count):
+                order = np.argsort(random.uniform(len(time), 1)[:, 0])
+                for batch in np.split(order, range(request.size, len(order), request.size)):
+                    last = None if ahead.is_idle else ahead.take(None)
+                    ahead.order(partial(read, batch, random.uniform(len(batch), NUMBERS_A_ROW)))
+                    if last:
+                        yield finish(*last)
+            yield finish(*ahead.take(None))
 
     return shuffled()
+
+
+def _newest(population: Population, stores: Stores, request: Request, steps: int) -> Ints:
+    """`[3, N]`: the store, the time and the lane of each row of the newest steps."""
+    lanes, has_gaps = sum(x.snapshot.schema.lanes for x in stores), population.provider.has_gaps
+    found = [np.zeros((3, 0), np.int64)]
+    for i, (snapshot, _, _) in enumerate(stores):
+        newest = 0 if has_gaps else snapshot.time + (-steps // lanes)
+        time, lane = _rows_from(snapshot, max(newest, request.spec.first_time(snapshot.oldest_step)))
+        found.append(np.array([np.full_like(time, i), time, lane]))
+    rows = np.concatenate(found, axis=1)
+    if not rows.size:
+        raise population.not_ready(request.spec)
+    if has_gaps and rows.shape[1] > steps:  # Only chosen rows count as steps.
+        rows = rows[:, rows[1] >= np.partition(rows[1], -steps)[-steps]]
+    return rows
 
 
 def _rows_from(snapshot: Snapshot, first: int) -> tuple[Ints, Ints]:
@@ -118,14 +127,6 @@ def _padded_size(request: Request, rows: int) -> int:
     return min(request.size, devices << (-(-rows // devices) - 1).bit_length())
 
 
-@no_mesh()
-def _finish(sampler: HostSampler, request: Request, padded: _Padded) -> Batch:
-    batch = cast(Batch, deliver([padded.drawn], request, sampler.relabel)[0])
-    if len(batch.index) == padded.size:
-        return batch
-    return cast(Batch, jax.tree.map(partial(_first_rows, padded.size), batch))
-
-
 def _first_rows(size: int, x: jax.Array) -> jax.Array:
     """`x[:size]`, by way of the host: on the device, each size would compile."""
     if is_prng_key(x):
@@ -135,15 +136,3 @@ def _first_rows(size: int, x: jax.Array) -> jax.Array:
     rows = jax.device_get(x)[:size]
     first: jax.Array = jax.device_put(rows, x.sharding if x.committed else None)
     return first
-
-
-def _one_ahead(
-    jobs: Iterator[Callable[[], _Padded]], finish: Callable[[_Padded], Batch]
-) -> Generator[Batch, None, None]:
-    """Each job's finished result, while a thread runs the next."""
-    with ThreadPoolExecutor(1, "stitcher-draw") as thread:
-        ahead = thread.submit(next(jobs))
-        for job in jobs:
-            drawn, ahead = ahead, thread.submit(job)
-            yield finish(drawn.result())
-        yield finish(ahead.result())

@@ -9,11 +9,13 @@ import hashlib
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
 
 from stitcher._src.base.arrays import PyTree
+from stitcher._src.device.bundle import Bundle, is_small
 from stitcher._src.relabel.relabeler import Relabeler
 
 Program: TypeAlias = Callable[[PyTree], PyTree]
@@ -24,10 +26,40 @@ _shared: "weakref.WeakValueDictionary[Hashable, Program]" = weakref.WeakValueDic
 _spare: deque[Program] = deque(maxlen=SPARE_PROGRAMS)
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Input:
+    """Stands in a program's result for its `index`-th input array."""
+
+    index: int
+
+
 def run(
     function: Callable[..., PyTree], tree: PyTree, relabel: Relabeler | None, *static: Hashable
 ) -> PyTree:
-    """`function(tree, relabel, *static)`, jitted."""
+    """`function(tree, relabel, *static)`, jitted.
+
+    An array on the device that it returns as it came is not copied: it may be 100 MB.
+    """
+    inputs, marked = jax.tree.leaves(tree), _run(_mark, tree, relabel, function, *static)
+    if isinstance(tree, Bundle) and not any(isinstance(x, jax.Array) for x in inputs):
+        return marked
+    leaves, structure = jax.tree.flatten(marked, lambda x: type(x) is _Input)
+    return structure.unflatten([inputs[x.index] if type(x) is _Input else x for x in leaves])
+
+
+def _mark(
+    tree: PyTree, relabel: Relabeler | None, function: Callable[..., PyTree], *static: Hashable
+) -> PyTree:
+    leaves, from_host = enumerate(jax.tree.leaves(tree)), isinstance(tree, Bundle)
+    inputs = {id(x): _Input(i) for i, x in leaves if not (from_host and is_small(x))}
+    # Each is handed back once at most, or the result could not be donated.
+    return jax.tree.map(lambda x: inputs.pop(id(x), x), function(tree, relabel, *static))
+
+
+def _run(
+    function: Callable[..., PyTree], tree: PyTree, relabel: Relabeler | None, *static: Hashable
+) -> PyTree:
     if relabel is None or jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
         return _run_plain(function, tree, relabel, static)
     leaves, structure = jax.tree.flatten(tree)

@@ -1,4 +1,4 @@
-"""Where a sampler's snapshots come from: a buffer's writer, stores on disk, or chosen episodes."""
+"""Where a reader's snapshots come from: a buffer's writer, stores on disk, or chosen episodes."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -6,12 +6,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+from stitcher._src.base.caller import Owner
+from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.packing.derived import Derive
 from stitcher._src.read.request import BatchSpec
 
 
 class StoreSnapshot(NamedTuple):
-    """One of a sampler's stores, at one moment.
+    """One of a reader's stores, at one moment.
 
     Attributes:
         name: It stays the same while the store only grows and evicts. A rollback changes it.
@@ -27,10 +30,15 @@ class SnapshotProvider(ABC):
     """Offers the newest snapshot of each of some stores, and never an older one than before.
 
     Attributes:
+        derive: The functions of the stores' derived leaves.
+        owner: The process that may read from it.
         has_gaps: Whether its snapshots list only some of their stores' episodes.
     """
 
     has_gaps = False
+
+    def __init__(self, derive: Derive, owner: Owner | None = None) -> None:
+        self.derive, self.owner = derive, owner or Owner()
 
     @property
     def name(self) -> str:
@@ -46,21 +54,39 @@ class SnapshotProvider(ABC):
     def stores(self) -> Sequence[StoreSnapshot]:
         """Those that have had a step."""
 
-    @abstractmethod
+    def known_schema(self) -> Schema | None:
+        """That of the stores, if any has had a segment."""
+        stores = self.stores()
+        return stores[0].snapshot.schema if stores else None
+
     def poll(self) -> None:
         """Called before each batch. It may look for new steps, and raises if it has failed."""
+        return
 
     def refresh(self) -> None:
-        """Looks for new steps now. A buffer's writer publishes them unasked."""
+        """Takes in the newest steps."""
         return
+
+    def expect_callbacks(self) -> None:
+        """Notes that jitted programs may be calling it from now on."""
+        return
+
+    def refresh_in_callback(self, *, wait: bool, timeout: float | None) -> None:
+        """Takes in new steps, as far as that needs no JAX. Checking derived leaves would."""
+        if not self.derive:
+            self.poll()
+
+    def allows(self, rows: int) -> bool | None:
+        """Whether a rate limit lets so many rows be drawn now, or `None` if there is none."""
+        return None
+
+    def turn(self, rows: int, timeout: float | None) -> AbstractContextManager[None]:
+        """The context in which so many rows are drawn and handed out."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
         """Waits until the condition holds or the provider stops. It may raise `TimeoutError`."""
-
-    def hold(self) -> AbstractContextManager[object]:
-        """A context in which the writer deletes no file, if it is ours. Any thread may leave it."""
-        return contextlib.nullcontext()
 
     @abstractmethod
     def retry(self) -> AbstractContextManager[Mapping[Hashable, int]]:

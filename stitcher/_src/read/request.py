@@ -1,12 +1,14 @@
 """The options of `sample`, checked."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args
 
 from jax.sharding import Sharding
 
-from stitcher._src.base.checks import check_choice, check_int, check_shape, check_share
+from stitcher._src.base.checks import check_choice, check_int, check_shape, check_share, check_timeout
+from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.base.window import Start, Window
 from stitcher._src.device.placement import Placement
 from stitcher._src.index.schema import Schema
@@ -17,17 +19,22 @@ Size: TypeAlias = int | tuple[int, ...]
 _MAX_STEPS = 2**12  # In a return or a stack.
 
 
-class Options(TypedDict, total=False):
-    """See `sample`."""
+class Form(TypedDict, total=False):
+    """The options of `sample` that a pool fixes when it is made."""
 
-    gamma: float | None
-    unpack: bool
     n_step: int
     window: int | Literal["episode"] | Window | None
     stack: int
     pad: Pad
-    beta: float
     sharding: Sharding | None
+
+
+class Options(Form, total=False):
+    """See `sample`."""
+
+    gamma: float | None
+    unpack: bool
+    beta: float
 
 
 def check_gamma(gamma: Any, n_step: int) -> float:
@@ -49,17 +56,17 @@ class BatchSpec:
     stack: int = 1
     pad: Pad = "zeros"
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         """Whether a batch needs no more than rows and the states after them."""
         return self.n_step == self.stack == 1 and self.window is None
 
-    @property
+    @cached_property
     def length(self) -> int | None:
         """The steps that a row of the batch spans, or `None` for those of the longest episode."""
         return self.window.length if self.window else self.n_step
 
-    @property
+    @cached_property
     def start(self) -> Start:
         return self.window.start if self.window else "any"
 
@@ -100,15 +107,22 @@ class Request:
     beta: float
     unpack: bool
     placement: Placement | None
+    timeout: float | None
 
-    @property
+    @cached_property
     def is_global(self) -> bool:
         """Whether other hosts draw other rows of the same batch."""
         return self.placement is not None and not self.placement.sharding.is_fully_addressable
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def packed(self, shape: tuple[int, ...]) -> "Request":
+        """This request for a batch of another shape, over all hosts, that is left packed."""
+        placement = self.placement and Placement.of(self.placement.sharding, shape)
+        shape = placement.local_shape if placement else shape
+        return replace(self, shape=shape, placement=placement, unpack=False)
 
     def describe(self) -> str:
         """A name that equal requests share. Checkpoints hold it, so it must not change."""
@@ -128,6 +142,7 @@ class Request:
         pad: Pad = "zeros",
         beta: float = 1.0,
         sharding: Sharding | None = None,
+        timeout: float | None = TIMEOUT,
     ) -> Self:
         if isinstance(window, str):
             check_choice("A window that is not a length or a Window", window, ["episode"])
@@ -150,6 +165,7 @@ class Request:
             check_share("beta", beta),
             bool(unpack),
             placement,
+            check_timeout(timeout),
         )
         if request.is_global and window and not window.length:
             raise ValueError('Hosts must agree on a length: use Window(length, start="episode").')

@@ -5,11 +5,11 @@ positions, even if its last state is not known. So the position after a row is n
 episode's.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
-from stitcher._src.base.arrays import Array, Ints, Mask, namespace
+from stitcher._src.base.arrays import Array, Ints, Mask
 from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.locations import Locations, locate
 from stitcher._src.index.snapshot import Snapshot
@@ -41,12 +41,6 @@ class SequenceInfo(NamedTuple):
     flags: StepFlags
     known: Array
     stacks: Array
-
-    @classmethod
-    def zeros(cls, shape: tuple[int, ...], length: int, stack: int) -> Self:
-        flags = StepFlags._make(np.zeros((*shape, length), bool) for _ in StepFlags._fields)
-        known = np.zeros((*shape, length + 1), bool)
-        return cls(flags, known, np.zeros((*known.shape, stack), np.int32))
 
 
 class SequencePlan(NamedTuple):
@@ -96,26 +90,26 @@ def plan_sequences(
     episode, time = own, rows.time[:, None] + steps
     exists = np.ones_like(time, bool)
     if spec.window and spec.window.across:
-        episode, time, exists = along_lanes(snapshot, rows, steps[None], unfinished=unfinished)
+        episode, time, exists = _along_lanes(snapshot, rows, length + 1, unfinished=unfinished)
     known = exists & (time <= episode.last_state)
     valid = (exists & (time < snapshot.finished.drawable_stop(episode)))[:, :-1]
     valid[:, 0] = True  # `passes` also draws rows that have no next state yet.
     of_rows = episode.take(np.s_[:, :length])
-    flags = step_flags(snapshot, of_rows, time[:, :-1], valid)
+    flags = _step_flags(snapshot, of_rows, time[:, :-1], valid)
     row_locations = locate(snapshot, of_rows, time[:, :-1], valid)
 
-    stacks, has_frame = stack_frames(time - episode.start, known, spec)
+    stacks, has_frame = _stack_frames(time - episode.start, known, spec)
     if before := spec.stack - 1:
         time = np.concatenate([time[:, :1] + np.arange(-before, 0), time, time[:, :1]], axis=1)
         if episode is not own:
             frames = np.arange(frame_count(length, spec.stack))
             episode = episode.take(np.s_[:, np.clip(frames - before, 0, length)])
     info = SequenceInfo(flags, known, np.ascontiguousarray(stacks))
-    frame_locations = locate(snapshot, episode, time, np.asarray(has_frame))
+    frame_locations = locate(snapshot, episode, time, has_frame)
     return SequencePlan(info, row_locations, frame_locations, has_frame)
 
 
-def step_flags(snapshot: Snapshot, episode: EpisodeRanges, time: Ints, valid: Mask) -> StepFlags:
+def _step_flags(snapshot: Snapshot, episode: EpisodeRanges, time: Ints, valid: Mask) -> StepFlags:
     """What the rows at these times are. All flags are false for those that are not `valid`."""
     terminated, truncated = snapshot.endings(episode, time)
     return StepFlags(
@@ -128,44 +122,34 @@ def step_flags(snapshot: Snapshot, episode: EpisodeRanges, time: Ints, valid: Ma
     )
 
 
-def stack_frames(step: Array, known: Array, spec: BatchSpec) -> tuple[Array, Array]:
-    """`SequenceInfo.stacks`, and which of the `frame_count` frames exist. It is pure.
+def _stack_frames(step: Ints, known: Mask, spec: BatchSpec) -> tuple[Array, Mask]:
+    """`SequenceInfo.stacks`, and which of the `frame_count` frames exist.
 
     Args:
         step: `[N, L + 1]`: each position's step within its episode.
         known: `[N, L + 1]`: whether it holds a state.
     """
-    xp, positions, before = namespace(known), known.shape[1], spec.stack - 1
-    stacks: Array = np.add.outer(range(positions), range(spec.stack), dtype=np.int32)[None]
+    positions, before = known.shape[1], spec.stack - 1
+    stacks = np.add.outer(range(positions), range(spec.stack), dtype=np.int32)[None]
     if not before:
-        return xp.broadcast_to(stacks, (*known.shape, 1)), known
+        return np.broadcast_to(stacks, (*known.shape, 1)), known
     blank = frame_count(positions - 1, spec.stack) - 1
     first = stacks[..., -1:] - step[..., None].astype(np.int32)  # The episode's first frame.
-    stacks = xp.where(stacks >= first, stacks, blank if spec.pad == "zeros" else first)
-    earlier = step[:, :1] >= np.arange(before, 0, -1, dtype=step.dtype)[None]
-    has_frame = xp.concatenate([earlier, known, xp.zeros_like(known[:, :1])], axis=1)
-    return xp.where(known[..., None], stacks, blank), has_frame
+    stacks = np.where(stacks >= first, stacks, blank if spec.pad == "zeros" else first)
+    earlier = step[:, :1] >= np.arange(before, 0, -1)
+    has_frame = np.concatenate([earlier, known, np.zeros_like(known[:, :1])], axis=1)
+    return np.where(known[..., None], stacks, blank), has_frame
 
 
-def along_lanes(
-    snapshot: Snapshot, rows: Selection, steps: Ints, *, unfinished: bool
+def _along_lanes(
+    snapshot: Snapshot, rows: Selection, count: int, *, unfinished: bool
 ) -> tuple[EpisodeRanges, Ints, Mask]:
-    """The positions around some rows, through resets: their episode, time, and whether they exist.
-
-    Args:
-        steps: `[N, S]` or `[1, S]`: how far each lies after its row. They are consecutive, and 0 is
-            among them.
-    """
-    # The row that offers a position lies at most one step further away than the position does.
-    times = rows.time[:, None] + steps[:, :1] + np.arange(-1, steps.shape[1])
-    oldest, sequence = snapshot.oldest_step, np.arange(len(times))[:, None]
-    episode = snapshot.episode_at(np.maximum(times, oldest), rows.episode.lane[:, None])
-    is_row = (times >= np.maximum(episode.start, oldest)) & (times < episode.stop)
-    is_row &= unfinished | ~episode.running
+    """`count` positions from each row on, through resets: their episode, time, and if they exist."""
+    times, sequence = rows.time[:, None] + np.arange(count), np.arange(len(rows.time))[:, None]
+    episode = snapshot.episode_at(times, rows.episode.lane[:, None])
+    is_row = (times >= episode.start) & (times < episode.stop) & (unfinished | ~episode.running)
     # Each time offers two states: its row's and, after an episode's last row, the final one.
-    offered = np.stack([is_row, is_row & (times + 1 == episode.stop)], axis=-1)
-    rank = (offered & (times < rows.time[:, None])[..., None]).sum(axis=(1, 2))[:, None] + steps
-    offered = offered.reshape(len(times), -1)
-    taken = np.argsort(~offered, axis=1, kind="stable")[sequence, np.maximum(rank, 0)]
+    offered = np.stack([is_row, is_row & (times + 1 == episode.stop)], -1).reshape(len(times), -1)
+    taken = np.argsort(~offered, axis=1, kind="stable")[:, :count]
     source = sequence, taken // 2
-    return episode.take(source), times[source] + taken % 2, offered[sequence, taken] & (rank >= 0)
+    return episode.take(source), times[source] + taken % 2, offered[sequence, taken]

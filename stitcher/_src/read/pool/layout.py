@@ -1,136 +1,53 @@
-"""The shapes of a pool. They follow from its arguments and the schema, never from the data."""
+"""The shapes of one member's ring in a pool."""
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self, TypedDict
+from typing import NoReturn
 
-import jax
-import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec
 
-from stitcher._src.base.arrays import Array
-from stitcher._src.base.checks import check_int
-from stitcher._src.base.window import Window
-from stitcher._src.device.placement import Placement, named, split_axes
-from stitcher._src.index.schema import Field, Leaf, Schema
-from stitcher._src.read.request import BatchSpec, Pad, Request
-from stitcher._src.read.sequences import StepFlags
-from stitcher._src.read.stored_batch import Leaves, narrow_fields
+from stitcher._src.device.placement import Placement, split_axes
+from stitcher._src.index.schema import Leaf, Schema
+from stitcher._src.read import widths
+from stitcher._src.read.plan import Plan
+from stitcher._src.read.population import Stores
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher_storage import floor_pow2
 
-MAX_ROWS = 2**30
+OLD_POOL = (
+    "This pool was saved by an earlier release, which held neighbouring rows, and it cannot be "
+    "restored. No step is lost: leave it out of what you restore, and make a new one with "
+    "buffer.pool(rows)."
+)
 
-_STRETCH_ROWS = 128  # Its two ends waste a chunk between them, and chunks have up to 64 steps.
-_FEWEST_STRETCHES = 256  # A small pool has shorter ones, so that its rows still vary.
-# The allocator reuses so much. With half as much a refill takes 10% longer, and with twice 30%.
-_PIECE_BYTES = 20 * 2**20
-_PLANNING_BYTES = 500  # Of indices, for each state.
-
-
-class Form(TypedDict, total=False):
-    """The options of `sample` that a pool fixes when it is made."""
-
-    n_step: int
-    window: int | Literal["episode"] | Window | None
-    stack: int
-    pad: Pad
-    sharding: Sharding | None
-
-
-class Stretches(NamedTuple):
-    """N stretches of S positions, as they are stored. A row may start at R of the positions.
-
-    A position holds a state, and the row that leaves that state if there is one.
-
-    Attributes:
-        size: `[N]`: how many rows can be drawn from each. It is 0 for an empty one.
-        starts: `[N, R]`: which of the R those rows are, in its first `size` entries.
-        index: `[N, S, 3]`: each position's time, lane and step within its episode.
-        flags: `[N, S, 6]`: the `StepFlags`.
-        known: `[N, S]`: whether there is a state.
-        obs, action, reward, goal, extras: `[N, S, ...]`.
-        relabeled, goal_index, goal_state, goal_ids: `[N, R, ...]`, as in a `StoredBatch`.
-        state: `[N, ...]`: the recurrent state, for windows that start at a segment.
-        host_rows: `[N]`: in a pool that spans hosts, the rows that each was drawn among.
-    """
-
-    size: Array
-    starts: Array
-    index: Array  # type: ignore[assignment]  # It hides `tuple.index`.
-    flags: Array
-    known: Array
-    obs: Leaves
-    action: Leaves
-    reward: Leaves
-    goal: Leaves
-    extras: Leaves
-    relabeled: Array
-    goal_index: Array
-    goal_state: Leaves | None = None
-    goal_ids: Array | None = None
-    state: Leaves | None = None
-    host_rows: Array | None = None
+_PIECE_BYTES, _PIECE_ROWS = 2**22, 2**12  # The most that one program writes into a ring.
 
 
 @dataclass(frozen=True)
-class PoolLayout:
-    """All of a pool but its arrays. Equal layouts share their compiled programs.
+class Layout:
+    """All of a ring but its arrays. Equal layouts share their compiled programs.
 
     Attributes:
         rows: As many as were asked for.
-        sharding: Of a batch's axes. The stretches are split over all the devices that it names.
-        leaves: What the layout takes from `schema`, to be compared and hashed.
+        sharding: Of a batch's axes. The ring is split over all the devices that it names.
+        plan: The form of the ring's rows.
+        wide: That of its batches. It differs only while there is an `overflow`.
     """
 
     rows: int
-    spec: BatchSpec
     sharding: NamedSharding | None
-    relabel: Relabeler | None
-    leaves: Hashable = field(repr=False)
-    schema: Schema = field(compare=False, repr=False)
-
-    @classmethod
-    def of(cls, rows: int, form: Form, schema: Schema, relabel: Relabeler | None) -> Self:
-        spec, sharding = check_form(rows, form, relabel)
-        return cls(int(rows), spec, sharding, relabel, _describe(schema), schema)
-
-    def with_schema(self, schema: Schema) -> Self:
-        return replace(self, leaves=_describe(schema), schema=schema)
+    plan: Plan
+    wide: Plan
 
     @cached_property
-    def without_relabeler(self) -> "PoolLayout":
-        return replace(self, relabel=None)
-
-    @property
-    def before(self) -> int:
-        """The positions that a row needs before its own."""
-        return self.spec.stack - 1
-
-    @property
-    def after(self) -> int:
-        """The positions that a row needs after its own."""
-        assert self.spec.length is not None
-        return self.spec.length
-
-    @cached_property
-    def stretch_rows(self) -> int:
-        """R. Where the pool is large enough, `before` and `after` add a fifth to it at most."""
-        if self.spec.start != "any":  # Few rows start such a window, so each is kept alone.
-            return 1
-        usual = min(max(self.rows // _FEWEST_STRETCHES, 16), _STRETCH_ROWS)
-        return min(max(usual, 5 * (self.before + self.after)), -(-self.rows // self.shards))
-
-    @property
-    def positions(self) -> int:
-        """S."""
-        return self.before + self.stretch_rows + self.after
+    def bare(self) -> "Layout":
+        """Without its relabeler: see `Plan.bare`."""
+        return replace(self, plan=self.plan.bare, wide=self.wide.bare)
 
     @cached_property
     def axes(self) -> tuple[str, ...]:
-        """Those of the mesh that the stretches are split over."""
+        """Those of the mesh that the ring is split over."""
         return split_axes(self.sharding)
 
     @cached_property
@@ -149,80 +66,74 @@ class PoolLayout:
 
     @property
     def capacity(self) -> int:
-        """The stretches in each shard."""
-        return self.stretches_for(self.rows)
+        """The rows in each shard."""
+        return self.per_shard(self.rows)
 
-    @cached_property
-    def stretch_bytes(self) -> int:
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes(1)))
-
-    @cached_property
+    @property
     def piece(self) -> int:
-        """The stretches for each shard that are read, sent and written together."""
-        nbytes = max(self.stretch_bytes, self.positions * _PLANNING_BYTES) * self.shards
-        return min(floor_pow2(_PIECE_BYTES // nbytes), self.capacity)
+        """The rows for each shard that are written together. One program serves every refill."""
+        return min(floor_pow2(_PIECE_BYTES // self.wide.row_bytes), _PIECE_ROWS, self.capacity)
 
-    def stretches_for(self, rows: int) -> int:
-        """How many stretches each shard needs, for about so many rows in all."""
-        return -(-min(rows, self.rows) // (self.stretch_rows * self.shards))
+    def per_shard(self, rows: int) -> int:
+        return -(-min(rows, self.rows) // self.shards)
 
     def placement(self, count: int) -> Placement | None:
-        """Where arrays with `count` stretches for each shard go."""
+        """Where arrays with `count` rows for each shard go."""
         if self.sharding is None:
             return None
         split = NamedSharding(self.sharding.mesh, PartitionSpec(self.axes or None))
         return Placement.of(split, (count * self.shards,))
 
-    def shapes(self, count: int) -> Any:
-        """`Stretches` of `jax.ShapeDtypeStruct`, for so many stretches."""
-        schema, rows, positions = self.schema, self.stretch_rows, self.positions
+    def widened(self, stores: Stores) -> Plan:
+        """`plan`, with the slots that all rows of these stores need.
 
-        def array(dtype: Any, *shape: int) -> Any:
-            return jax.ShapeDtypeStruct((count, *shape), jax.dtypes.canonicalize_dtype(dtype))
+        Raises:
+            ValueError: They are not the rows that this ring is for.
+        """
+        slots = {}
+        for snapshot, _, _ in stores:
+            self.check_source(snapshot.schema, self.plan.relabel)
+            for leaf, own in zip(snapshot.schema.leaves, self.plan.schema.leaves, strict=True):
+                if not own.patched:
+                    continue
+                if not leaf.patched or leaf.patched.packing != own.patched.packing:
+                    raise ValueError(
+                        f"This pool has {leaf.label} packed by another buffer's plan. Make a pool "
+                        "from this buffer, or give both one packing, as from stitcher.advise."
+                    )
+                slots[leaf.name] = max(snapshot.slots(leaf, own.slots), slots.get(leaf.name, 0))
+        return self.with_slots(slots)
 
-        def leaves(field: Field, *axes: int) -> Leaves:
-            return [array(x.stored_dtype, *axes, *x.stored_shape) for x in field.leaves]
+    def with_slots(self, *choices: widths.Slots) -> Plan:
+        """`plan`, with the most slots that it or any of these gives each leaf."""
+        own = widths.of(self.plan.schema)
+        slots = {name: max(x.get(name, 0) for x in (own, *choices)) for name in own}
+        if slots == own:
+            return self.plan
+        return replace(self.plan, schema=widths.with_slots(self.plan.schema, slots, at_any_cost=True))
 
-        goal_field = self.relabel.goal_field(schema) if self.relabel else None
-        return Stretches(
-            size=array(np.int32),
-            starts=array(np.min_scalar_type(rows - 1), rows),
-            index=array(np.int32, positions, 3),
-            flags=array(bool, positions, len(StepFlags._fields)),
-            known=array(bool, positions),
-            relabeled=array(bool, rows),
-            goal_index=array(np.int32, rows, 3),
-            goal_state=leaves(goal_field, rows) if goal_field else None,
-            goal_ids=array(np.int32, rows) if self.relabel and not goal_field else None,
-            state=leaves(schema.state) if self.spec.start == "segment" else None,
-            host_rows=array(np.float32) if self.is_global else None,
-            **{name: leaves(field, positions) for name, field in schema.fields.items()},
-        )
-
-    def narrowed(self, stretches: Stretches) -> Stretches:
-        """Stretches from the store in the dtypes of `shapes`. An error names the user's leaf."""
-        return stretches._replace(**narrow_fields(stretches, self.schema, self.relabel))
+    def unwidened(self, stores: Stores) -> Plan:
+        """`plan`, for a ring whose shapes cannot grow. It raises unless all rows fit."""
+        wide = self.widened(stores).schema.leaves
+        for leaf, own in zip(wide, self.plan.schema.leaves, strict=True):
+            if leaf.slots > own.slots:
+                raise ValueError(
+                    f"A row of {leaf.label} has more exceptions than the {own.slots:,} slots of "
+                    "this pool, whose shapes cannot grow here. The store has lost nothing. Make "
+                    f"room with patch_slots={leaf.slots} or more, and make the pool again."
+                )
+        return self.plan
 
     def check_source(self, schema: Schema | None, relabel: Relabeler | None) -> None:
-        """Raises a `ValueError` unless such a buffer's rows can go into such a pool."""
-        if relabel != self.relabel:
+        """Raises a `ValueError` unless such a buffer's rows can go into such a ring."""
+        if relabel != self.plan.relabel:
             raise ValueError(
                 "This pool was made by a buffer with another `relabel`, which would score the new "
                 "rows. Make a pool from this buffer."
             )
-        if schema is None or schema is self.schema:
+        if schema is None or schema is self.plan.schema:
             return
-        # Whether the rows of these fit is for `widths.check_fit` to say.
-        varying = dict.fromkeys(leaf.name for leaf in schema.varying)
-        ours, theirs = (
-            [
-                replace(x, packing=None, auto=False) if x.name in varying else x
-                for x in (*each.leaves, *each.state.leaves, *each.derived)
-            ]
-            for each in (self.schema, schema)
-        )
-        if any(x.packing and not x.patched for x in self.schema.leaves if x.name in varying):
-            ours = list(self.schema.leaves)
+        ours, theirs = _leaves(self.plan.schema), _leaves(schema)
         if ours != theirs:
             raise ValueError(
                 f"This pool is for other segments: it has {_unmatched(ours, theirs)} where the "
@@ -231,39 +142,18 @@ class PoolLayout:
             )
 
 
-def check_form(
-    rows: int, form: Form, relabel: Relabeler | None
-) -> tuple[BatchSpec, NamedSharding | None]:
-    """The spec and the sharding of a pool's batches, if there can be such a pool."""
-    check_int("rows", rows, 1, MAX_ROWS)
-    if unknown := [name for name in form if name not in Form.__annotations__]:
-        raise TypeError(
-            f"pool takes {', '.join(Form.__annotations__)}, not {unknown[0]}. Give gamma and "
-            "unpack to pool.sample."
-        )
-    options: dict[str, Any] = dict(form)
-    sharding = options.pop("sharding", None)
-    spec = Request.of(1, gamma=1, **options).spec
-    if spec.length is None:
-        raise ValueError(
-            "A pool's shapes never change, so its window needs a length. For whole episodes, pass "
-            'Window(length, start="episode").'
-        )
-    if relabel and not relabel.jit:
-        raise ValueError(
-            "pool.sample scores rows inside your program, so Hindsight needs jit=True. With "
-            "jit=False, use sample or batches."
-        )
-    return spec, None if sharding is None else named(sharding)
+def _leaves(schema: Schema) -> list[Leaf]:
+    """All of them, without what depends on the data."""
+    schema = widths.unpacked(schema)
+    return [replace(x, auto=False) for x in (*schema.leaves, *schema.state.leaves, *schema.derived)]
 
 
-def _unmatched(leaves: Sequence[Leaf], others: Sequence[Leaf]) -> str:
+def _unmatched(leaves: list[Leaf], others: list[Leaf]) -> str:
     odd = [x for x in leaves if x not in others]
     names = [f"{x.label} {x.dtype}{list(x.shape)}{' packed' * bool(x.packing)}" for x in odd]
     return ", ".join(names) or "nothing"
 
 
-def _describe(schema: Schema) -> Hashable:
-    """A schema's leaves and trees. Its lanes play no part in a pool."""
-    fields = (*schema.fields.values(), schema.state)
-    return tuple((x.leaves, x.derived, x.structure) for x in fields)
+def __getattr__(name: str) -> NoReturn:
+    """The pickle of an earlier release's pool asks this module for `Stretches`."""
+    raise ValueError(OLD_POOL) if name == "Stretches" else AttributeError(name)

@@ -1,28 +1,25 @@
-"""`Pool`, and the pure functions that make one and write to it."""
+"""`Pool`: a ring for each member of a source, drawn from as one."""
 
+import gc
 import math
-from collections.abc import Callable
+import weakref
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
-from stitcher._src.base.arrays import Array, PyTree
-from stitcher._src.base.checks import check_shape
-from stitcher._src.base.dtypes import move
-from stitcher._src.device.placement import Placement
-from stitcher._src.packing.masking import masked
-from stitcher._src.packing.packed import unpack_tree
-from stitcher._src.read import programs
-from stitcher._src.read.assemble import AnyBatch, assemble, to_trees
-from stitcher._src.read.pool.drawing import draw_rows
-from stitcher._src.read.pool.layout import PoolLayout, Stretches
-from stitcher._src.read.request import Size, check_gamma
-from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.base.arrays import Array
+from stitcher._src.base.caller import is_compiling
+from stitcher._src.base.checks import check_share
+from stitcher._src.read import mixing, programs
+from stitcher._src.read.pool.ring import Ring, draw
+from stitcher._src.read.request import Request, Size, check_gamma
+
+# For each pool that `jit` has closed over: an array that lives as long as such a program does.
+_closed_over: "weakref.WeakKeyDictionary[Pool, list[weakref.ref[jax.Array]]]"
+_closed_over = weakref.WeakKeyDictionary()
 
 
 @jax.tree_util.register_dataclass
@@ -31,26 +28,21 @@ class Pool:
     """Rows of a buffer on the device, still packed, with their goals. It is a pytree of arrays.
 
     Get one from a buffer's `pool`, pass it to your jitted functions as an argument, and renew its
-    rows with `refill`. Its structure never changes. Its fields are the library's own.
+    rows with `refill`. Its fields are the library's own.
 
     Attributes:
-        stretches: The rows, in a ring for each shard.
-        held: `[shards]`: the stretches that each ring holds.
-        head: `[shards]`: where its next one goes.
-        fresh: `[shards]`: the rows that the last refill put there.
-        layout: All that is static.
+        rings: That of each member of its source.
+        shares: Those of a mixture.
     """
 
-    stretches: Stretches
-    held: jax.Array
-    head: jax.Array
-    fresh: jax.Array
-    layout: PoolLayout = field(metadata={"static": True})
+    rings: dict[int, Ring]
+    shares: tuple[float, ...] = field(metadata={"static": True})
 
     @property
+    @jax.transfer_guard("allow")
     def ready(self) -> jax.Array:
-        """Whether the pool holds any row, as a boolean array. If not, a batch is zeros."""
-        return jnp.all(self.held > 0, axis=-1)
+        """Whether it holds a row of every source, as a boolean array. If not, a batch is zeros."""
+        return jnp.stack([(ring.held > 0).all(axis=-1) for ring in self.rings.values()]).all(axis=0)
 
     @property
     def added(self) -> jax.Array:
@@ -58,10 +50,16 @@ class Pool:
 
         It is 0 if there was nothing to draw, or if `in_jit.refill` would have had to wait.
         """
-        return self.fresh.sum(axis=-1)
+        return jnp.stack([ring.added.sum(axis=-1) for ring in self.rings.values()]).sum(axis=0)
 
     def sample(
-        self, key: jax.Array, size: Size, gamma: float | Array | None = None, unpack: bool = True
+        self,
+        key: jax.Array,
+        size: Size,
+        gamma: float | Array | None = None,
+        unpack: bool = True,
+        *,
+        beta: float | Array = 1.0,
     ) -> Any:
         """Draws a `Batch` or a `WindowBatch`, with replacement, as the buffer's `sample` would.
 
@@ -74,142 +72,130 @@ class Pool:
             gamma: The discount of one step, from 0 to 1. A pool with `n_step` needs it. It may be
                 traced, and then one outside that range gives discounts of NaN.
             unpack: With `False`, packed leaves stay packed, for the buffer's `unpack`.
+            beta: As in the buffer's `sample`, for the chance that each row had at its refill. It
+                may be traced, as `gamma` may.
         """
-        check_usable(self, "pool.sample")
-        if not isinstance(gamma, jax.core.Tracer):
-            known = check_gamma(gamma, self.layout.spec.n_step)
-            gamma = np.asarray(known, jax.dtypes.canonicalize_dtype(float))
-        elif gamma.ndim:
-            raise ValueError(f"gamma must be one number from 0 to 1, not of shape {gamma.shape}.")
-        check_key(key)
-        arrays = _without_relabeler(self), key, gamma
-        static = self.layout.relabel, check_shape("size", size), bool(unpack)
-        if any(isinstance(x, jax.core.Tracer) for x in (self.held, key, gamma)):
-            return _sample(arrays, *static)
-        return programs.run(_sample, arrays, *static)
+        return self._draw(key, size, gamma, unpack, beta, once=False)[1]
+
+    def take(
+        self,
+        key: jax.Array,
+        size: Size,
+        gamma: float | Array | None = None,
+        unpack: bool = True,
+        *,
+        beta: float | Array = 1.0,
+    ) -> tuple["Pool", Any, jax.Array]:
+        """Gives each row out once: the pool without its newest rows, their batch, and `ready`.
+
+        Take as many as you refill, and the batches are those of the buffer's `sample`. With too few
+        rows, `ready` is false, the batch is zeros and the pool stays as it is. It is pure.
+
+        Args:
+            key: A PRNG key. It only rounds the shares of a mixture.
+            size: A size, or a shape.
+            gamma: As in `sample`.
+            unpack: As in `sample`.
+            beta: As in `sample`.
+        """
+        return self._draw(key, size, gamma, unpack, beta, once=True)
 
     def __repr__(self) -> str:
-        layout = self.layout
-        nbytes = layout.stretch_bytes * layout.capacity * layout.shards
-        return f"<Pool with room for {layout.rows:,} rows in {nbytes:,} bytes>"
+        rows = sum(ring.layout.rows for ring in self.rings.values())
+        nbytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
+        return f"<Pool with room for {rows:,} rows in {nbytes:,} bytes>"
 
+    @jax.transfer_guard("allow")
+    def _draw(
+        self, key: jax.Array, size: Size, gamma: Any, unpack: bool, beta: Any, *, once: bool
+    ) -> tuple["Pool", Any, jax.Array]:
+        if not isinstance(key, jax.Array | np.ndarray):
+            raise TypeError(f"A pool takes a PRNG key first, and then a size. Got {key!r}.")
+        check_usable(self, "pool.take" if once else "pool.sample")
+        rings, layout = self._watched(), next(iter(self.rings.values())).layout
+        sharding = None if jax.sharding.get_abstract_mesh().manual_axes else layout.sharding
+        request = Request.of(size, unpack=unpack, sharding=sharding)
+        gamma = gamma if _is_traced(gamma) else check_gamma(gamma, layout.plan.spec.n_step)
+        numbers = _share("gamma", gamma), _share("beta", beta)
+        how = mixing.Split.of(self.shares or (1.0,), request, {i: x.layout.plan for i, x in rings.items()})
+        taken = {i: _per_shard(rings[i], x) if once else 1 for i, x in how.shapes.items()}
+        ready = jnp.stack([ring.held >= taken.get(i, 1) for i, ring in rings.items()]).all(axis=0)
 
-def check_key(key: object) -> None:
-    if not isinstance(key, jax.Array | np.ndarray):
-        raise TypeError(f"pool.sample takes a PRNG key first, and then a size. Got {key!r}.")
+        keys: Any = jax.random.split(key, len(self.shares) + 1) if self.shares else [key]
+        batches = {}
+        for i, shape in how.shapes.items():
+            arrays = rings[i].bare, None if once else keys[i], *numbers, ready
+            static = rings[i].layout.plan.relabel, shape, request.placement and request.placement.sharding
+            unpacked = request.unpack and not self.shares
+            is_traced = any(map(_is_traced, (ready, key, *numbers)))
+            batches[i] = (draw if is_traced else lambda *xs: programs.run(draw, *xs))(arrays, *static, unpacked)
+        if self.shares:
+            shifts = (jax.random.bits(keys[-1], (2,), np.uint32) % mixing.SHIFTS).astype(np.int32)
+            batches[0] = mixing.mix(replace(how, axes=layout.axes), batches, shifts, ready[:, None])
+        for i, count in taken.items() if once else ():
+            ring, gone = rings[i], jnp.where(ready, count, 0).astype(np.int32)
+            head = (ring.head - gone) % ring.layout.capacity
+            rings[i] = replace(ring, head=head, held=ring.held - gone)
+        return Pool(rings, self.shares), batches[0], ready.all()
+
+    def _watched(self) -> dict[int, Ring]:
+        """The rings. If `jit` is compiling them into a program, `check_refill` will know."""
+        rings = dict(self.rings)
+        i, ring = next(iter(rings.items()))
+        if not _is_traced(ring.held) and is_compiling():
+            with jax.ensure_compile_time_eval():
+                rings[i] = replace(ring, held=jnp.copy(ring.held))
+            _closed_over.setdefault(self, []).append(weakref.ref(rings[i].held))
+        return rings
 
 
 def check_usable(pool: Pool, call: str) -> None:
     """Raises a `ValueError` for a pool that was donated, or that stands for several."""
-    held = pool.held
-    if held.ndim != 1:
+    for ring in pool.rings.values():
+        if ring.held.ndim != 1:
+            raise ValueError(
+                f"{call} got {ring.held.shape[:-1]} pools in one, as from vmap. Call it under vmap "
+                "too, or take one with jax.tree.map(lambda x: x[i], pool)."
+            )
+        x = ring.rows.origin.index
+        if isinstance(x, jax.Array) and not _is_traced(x) and x.is_deleted():
+            raise ValueError(
+                f"{call} got a pool that was donated, as by refill. Go on with the one that came "
+                "back: pool = buffer.refill(pool, rows)."
+            )
+
+
+def check_not_closed_over(pool: Pool) -> None:
+    """Raises a `ValueError` if a jitted function that still exists has this pool's rows in it."""
+    if pool in _closed_over:
+        gc.collect()
+        if any(program() is not None for program in _closed_over[pool]):
+            raise ValueError(
+                "A jitted function closes over this pool, so it has the pool's rows compiled in, and "
+                "would never see a refill. Pass the pool as an argument: learn(pool, key)."
+            )
+
+
+def _per_shard(ring: Ring, shape: tuple[int, ...]) -> int:
+    """The rows that a batch takes from each shard."""
+    count = -(-math.prod(shape) // len(ring.held))
+    if count > ring.layout.capacity:
         raise ValueError(
-            f"{call} got {held.shape[:-1]} pools in one, as from vmap. Call it under vmap too, or "
-            "take one with jax.tree.map(lambda x: x[i], pool)."
+            f"pool.take needs {math.prod(shape):,} rows of a pool that has room for "
+            f"{ring.layout.rows:,}. Make a larger pool, or take fewer at a time."
         )
-    if isinstance(held, jax.Array) and not isinstance(held, jax.core.Tracer) and held.is_deleted():
-        raise ValueError(
-            f"{call} got a pool that was donated, as by refill. Go on with the one that came back: "
-            "pool = buffer.refill(pool, rows)."
-        )
+    return count
 
 
-def empty_pool(layout: PoolLayout) -> Pool:
-    """A pool of zeros, made where it belongs."""
-    placement = layout.placement(1)
-    zeros = partial(jnp.zeros, device=placement.sharding if placement else None)
-    shapes = layout.shapes(layout.capacity * layout.shards)
-    stretches = jax.tree.map(lambda x: zeros(x.shape, x.dtype), shapes)
-    held, head, fresh = (zeros(layout.shards, np.int32) for _ in range(3))
-    return Pool(stretches, held, head, fresh, layout)
+def _is_traced(x: object) -> bool:
+    return isinstance(x, jax.core.Tracer)
 
 
-def recounted(pool: Pool) -> Pool:
-    """The pool as a refill begins: nothing is `added` yet."""
-    return replace(pool, fresh=_zeros_like(pool.fresh))
-
-
-_zeros_like = jax.jit(lambda x: x - x)  # Unlike a constant, it lies where `x` does.
-
-
-def insert(pool: Pool, new: Stretches, count: Array) -> Pool:
-    """Writes the first `count` of each shard's new stretches over its oldest, in place."""
-    written: Pool = _insert(_without_relabeler(pool), new, count)
-    return replace(written, layout=pool.layout)
-
-
-def _without_relabeler(pool: Pool) -> Pool:
-    """The pool as an argument of our own programs, which must not keep a relabeler alive."""
-    return replace(pool, layout=pool.layout.without_relabeler)
-
-
-@partial(jax.jit, donate_argnums=0)
-def _insert(pool: Pool, new: Stretches, count: Array) -> Pool:
-    capacity = pool.layout.capacity
-
-    def in_shard(pool: Pool, new: Stretches, count: Array) -> Pool:
-        number = jnp.arange(len(new.size), dtype=np.int32)
-        places = jnp.where(number < count, (pool.head + number) % capacity, capacity + number)
-        stretches = jax.tree.map(lambda *xs: move(_put, xs, places), pool.stretches, new)
-        held, head = jnp.minimum(pool.held + count, capacity), (pool.head + count) % capacity
-        fresh = pool.fresh + jnp.where(number < count, new.size, 0).sum(dtype=np.int32)
-        return Pool(stretches, held, head, fresh, pool.layout)
-
-    split = PartitionSpec(pool.layout.axes or None)
-    written: Pool = _on_each_shard(in_shard, pool.layout, (split, split, PartitionSpec()), split)(
-        pool, new, count
-    )
-    return written
-
-
-def _put(old: Array, new: Array, places: Array) -> Array:
-    return jnp.asarray(old).at[places].set(new, mode="drop", unique_indices=True)
-
-
-def _sample(
-    arrays: tuple[Pool, jax.Array, Array],
-    relabel: Relabeler | None,
-    shape: tuple[int, ...],
-    unpack: bool,
-) -> PyTree:
-    pool, key, gamma = arrays
-    layout, gamma = replace(pool.layout, relabel=relabel), jnp.asarray(gamma, float)
-    gamma = jnp.where((gamma >= 0) & (gamma <= 1), gamma, jnp.nan)
-    pool = replace(pool, layout=layout)
-    if layout.sharding is None or jax.sharding.get_abstract_mesh().manual_axes:
-        return _sample_here(pool, key, gamma, shape, unpack)
-    Placement.of(layout.sharding, shape)  # Refuses a shape that the devices cannot share.
-    local_shape = layout.sharding.shard_shape(shape)
-
-    def in_shard(pool: Pool, key: jax.Array, gamma: Array) -> PyTree:
-        if layout.axes:
-            key = jax.random.fold_in(key, jax.lax.axis_index(layout.axes))
-        return _sample_here(pool, key, gamma, local_shape, unpack)
-
-    specs = PartitionSpec(layout.axes or None), PartitionSpec(), PartitionSpec()
-    return _on_each_shard(in_shard, layout, specs, layout.sharding.spec)(pool, key, gamma)
-
-
-def _sample_here(
-    pool: Pool, key: jax.Array, gamma: Array, shape: tuple[int, ...], unpack: bool
-) -> PyTree:
-    layout = pool.layout
-    stored = draw_rows(pool.stretches, pool.held, key, math.prod(shape), layout)
-    stored = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), stored)
-    drawn = to_trees(stored, layout.schema, layout.relabel)
-    batch: AnyBatch = assemble(drawn, gamma, layout.relabel, layout.spec)
-    if batch.weight is not None:  # A host that holds more rows stands for more of them.
-        batch = replace(batch, weight=batch.weight / jax.lax.pmax(batch.weight.max(), layout.axes))
-    return jax.tree.map(partial(masked, pool.ready), unpack_tree(batch) if unpack else batch)
-
-
-def _on_each_shard(
-    function: Callable[..., PyTree], layout: PoolLayout, in_specs: Any, out_specs: Any
-) -> Callable[..., PyTree]:
-    if layout.sharding is None:
-        return function
-    mesh = layout.sharding.mesh
-    mapped: Callable[..., PyTree] = jax.shard_map(
-        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-    )
-    return mapped
+def _share(name: str, x: Any) -> Array:
+    """A number from 0 to 1, as an array. A traced one cannot be refused, so it becomes NaN."""
+    if not _is_traced(x):
+        return np.asarray(check_share(name, x), jax.dtypes.canonicalize_dtype(float))
+    if x.ndim:
+        raise ValueError(f"{name} must be one number from 0 to 1, not of shape {x.shape}.")
+    x = jnp.asarray(x, float)
+    return jnp.where((x >= 0) & (x <= 1), x, jnp.nan)

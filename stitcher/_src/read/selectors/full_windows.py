@@ -48,12 +48,6 @@ class Full(NamedTuple):
         limit = self.valid_stop(index, episodes) - self.length + 1
         return np.where(episodes.running, episodes.start, limit) if self.ended else limit
 
-    def limit(self, snapshot: Snapshot, episodes: EpisodeRanges, *, unfinished: bool) -> Ints:
-        """For each episode, the time before which a window must start."""
-        if self.across:
-            return lane_ends(snapshot, self, unfinished=unfinished).limit[episodes.lane]
-        return self.limit_within(snapshot.finished, episodes)
-
     def longest(self, snapshot: Snapshot, first_time: int, *, unfinished: bool) -> int:
         """The length of the longest such window that starts at any row from `first_time` on."""
         index, episodes = snapshot.finished, snapshot.episodes(unfinished=unfinished)

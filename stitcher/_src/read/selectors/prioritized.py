@@ -114,7 +114,6 @@ class _RowWeights:
 
     changed: Mask | None = None  # The cells that were set since they were saved, if they were.
     _with_running = False  # Whether it had running episodes when it last caught up.
-    _full: Full | None = None  # Not every pickle has it.
 
     def __init__(self, lanes: int, kind: _Kind, oldest_step: int) -> None:
         self.tree, self._lanes = SumTree(1), lanes

@@ -44,7 +44,7 @@ class Selector(ABC):
         weighted: Whether rows differ in their chances, so that batches need importance weights.
     """
 
-    weighted = by_default = False
+    weighted = False
 
     def __init__(self, *, unfinished: bool, by_default: bool = False) -> None:
         self.unfinished, self.by_default = unfinished, by_default
@@ -54,6 +54,11 @@ class Selector(ABC):
         if self.unfinished or not self.by_default:
             return self.unfinished
         return any(x.snapshot.oldest_step and x.snapshot.evicted_unfinished for x in stores)
+
+    def drawable(self, stores: Sequence[StoreSnapshot]) -> int:
+        """The transitions that can be drawn."""
+        unfinished = self.wants_unfinished(stores)
+        return sum(x.snapshot.drawable(unfinished=unfinished) for x in stores)
 
     @abstractmethod
     def distributions(

@@ -1,0 +1,232 @@
+"""`Plan`: what one form of batch consists of, and how its rows become a batch on the device."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.device.bundle import Bundle
+from stitcher._src.device.narrowing import narrow
+from stitcher._src.index.schema import Field, Leaf, Schema
+from stitcher._src.packing.packed import unpack_tree
+from stitcher._src.read import programs
+from stitcher._src.read.assemble import AnyBatch, assemble, to_trees
+from stitcher._src.read.footprint import bytes_a_row
+from stitcher._src.read.request import BatchSpec, Request
+from stitcher._src.read.rows import Rows
+from stitcher._src.read.sequences import SequenceInfo, StepFlags, frame_count
+from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.relabel.transitions import Origin, RowFlags
+
+# Cutting a leaf out of a joined array is a kernel of its own, which takes 25 ms to compile. Leaves
+# that come apart pass through or share their kernels: 200 compile in 0.4 s, not in 11.
+_MOST_JOINED = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """All that is fixed for batches of one form, whatever their size. Equal plans share programs.
+
+    Attributes:
+        schema: The form in which rows travel, from `widths`.
+        spec: Its window has a length, even if it is for whole episodes.
+        weighted: Whether rows have importance weights.
+    """
+
+    schema: Schema
+    relabel: Relabeler | None
+    spec: BatchSpec
+    weighted: bool
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Plan, (self.schema, self.relabel, self.spec, self.weighted)
+
+    @cached_property
+    def bare(self) -> "Plan":
+        """Without its relabeler, which the static arguments of a program would keep alive."""
+        return replace(self, relabel=None)
+
+    @cached_property
+    def length(self) -> int:
+        """The steps that a row spans."""
+        assert self.spec.length is not None
+        return self.spec.length
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """Those of `Rows` that hold the user's leaves."""
+        fields = dict(self.schema.fields)
+        if self.spec.is_plain:
+            fields["next_obs"] = self.schema.obs
+        if self.relabel and (goal_field := self.relabel.goal_field(self.schema)):
+            fields["goal_state"] = goal_field
+        if self.spec.start == "segment":
+            fields["state"] = self.schema.state
+        return fields
+
+    @cached_property
+    def uses(self) -> list[tuple[Leaf, list[tuple[str, int]]]]:
+        """Each leaf of the schema, with the fields that hold it, and its position in each."""
+        uses: dict[str, list[tuple[str, int]]] = {leaf.name: [] for leaf in self.schema.leaves}
+        for name, field in self.fields.items():
+            for position, leaf in enumerate(field.leaves if name != "state" else ()):
+                uses[leaf.name].append((name, position))
+        return [(leaf, uses[leaf.name]) for leaf in self.schema.leaves]
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """Those of one row, still packed."""
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes(1)))
+
+    @cached_property
+    def footprint(self) -> dict[bool, int]:
+        """The host memory that each row of a batch takes at its peak, by `unpack`."""
+        options = self.schema, self.fields.get("goal_state"), self.spec
+        return {unpack: bytes_a_row(*options, unpack=unpack) for unpack in (False, True)}
+
+    def shapes(self, *shape: int) -> Any:
+        """`Rows` of `jax.ShapeDtypeStruct`: those of a batch of this shape, once `narrowed`."""
+
+        def array(dtype: Any, *row: int) -> Any:
+            return jax.ShapeDtypeStruct((*shape, *row), jax.dtypes.canonicalize_dtype(dtype))
+
+        mask, index, length = array(bool), array(np.int32, 3), self.length
+        info: RowFlags | SequenceInfo = RowFlags(mask, mask, mask)
+        time: dict[str, tuple[int]] = {}
+        if not self.spec.is_plain:
+            flags = StepFlags._make(array(bool, length) for _ in StepFlags._fields)
+            stacks = array(np.int32, length + 1, self.spec.stack)
+            info = SequenceInfo(flags, array(bool, length + 1), stacks)
+            time = dict.fromkeys(self.schema.fields, (length,))
+            time["obs"] = (frame_count(length, self.spec.stack),)
+        leaves: dict[str, Any] = {
+            name: [array(x.stored_dtype, *time.get(name, ()), *x.stored_shape) for x in field.leaves]
+            for name, field in self.fields.items()
+        }
+        return Rows(
+            Origin(mask, index, index, array(np.float32) if self.weighted else None),
+            info,
+            has_frame=array(bool, *time["obs"]) if time else None,
+            goal_ids=array(np.int32) if self.relabel and "goal_state" not in leaves else None,
+            **leaves,
+        )
+
+    def narrowed(self, rows: Rows) -> Rows:
+        """The rows in the dtypes that JAX would give them. An error names the user's leaf."""
+        for name, labels in self._wide.items():
+            rows = rows._replace(**{name: list(map(narrow, getattr(rows, name), labels))})  # type: ignore[arg-type]
+        return rows
+
+    def trees(self, rows: Rows) -> Rows:
+        return to_trees(rows, self.fields, self.relabel)
+
+    def finish(self, rows: Rows, gamma: Array) -> AnyBatch:
+        """The batch, with packed leaves still packed. It is pure."""
+        return self.score(self.trees(rows), gamma)
+
+    def score(self, trees: Rows, gamma: Array) -> AnyBatch:
+        return assemble(trees, gamma, self.relabel, self.spec, stale=self.schema.stale_rewards)
+
+    def deliver(self, rows: Rows, request: Request) -> AnyBatch:
+        """Sends rows to the device, and has it finish them. It does not wait for the batch."""
+        gamma = np.asarray(request.gamma, jax.dtypes.canonicalize_dtype(np.float64))
+        relabel, unpack, placement = self.relabel, request.unpack, request.placement
+        if relabel and not relabel.jit:
+            batch = narrow(self.finish(rows, gamma))
+            if not placement:
+                return unpack_on_device(jax.device_put(batch)) if unpack else jax.device_put(batch)  # type: ignore[no-any-return]
+            sent, relabel = placement.put(batch), None
+        elif placement:
+            sent = placement.put(self.narrowed(rows))
+        else:
+            bundle = Bundle.of((self.narrowed(rows), gamma), join=self._is_joined).to_device()
+            # In one program, XLA would unpack again inside `reward_fn`, at ten times the cost.
+            if first := unpack and self._has_packed_goals:
+                bundle = programs.run(_unpack_first, bundle, relabel, self.bare, self._is_joined)
+            return programs.run(_finish, bundle, relabel, self.bare, unpack, first)  # type: ignore[no-any-return]
+        static = self.bare, placement.sharding, unpack
+        return programs.run(_finish_shards, (sent, gamma), relabel, *static)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _key(self) -> Hashable:
+        """A schema's lanes play no part."""
+        fields = (*self.schema.fields.values(), self.schema.state)
+        leaves = tuple((x.leaves, x.derived, x.structure) for x in fields)
+        return leaves, self.schema.stale_rewards, self.relabel, self.spec, self.weighted
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    @cached_property
+    def _wide(self) -> dict[str, list[str]]:
+        """The labels of the fields that have a leaf of 64 bits."""
+        return {
+            name: [leaf.label for leaf in field.leaves]
+            for name, field in self.fields.items()
+            if any(leaf.stored_dtype.itemsize >= 8 for leaf in field.leaves)
+        }
+
+    @cached_property
+    def _is_joined(self) -> bool:
+        """Whether the small leaves travel together."""
+        return len(jax.tree.leaves(self.shapes(1))) <= _MOST_JOINED
+
+    @cached_property
+    def _has_packed_goals(self) -> bool:
+        field = self.fields.get("goal_state")
+        return field is not None and any(leaf.packing for leaf in field.leaves)
+
+
+def unpack_on_device(tree: PyTree) -> PyTree:
+    return programs.run(_unpack, tree, None)
+
+
+def _unpack(tree: PyTree, _: None) -> PyTree:
+    return unpack_tree(tree)
+
+
+def _unpack_first(bundle: Bundle, relabel: Relabeler, plan: Plan, join: bool) -> Bundle:
+    rows, gamma = bundle.open()
+    return Bundle.of((unpack_tree(replace(plan, relabel=relabel).trees(rows)), gamma), join=join)
+
+
+def _finish(
+    bundle: Bundle, relabel: Relabeler | None, plan: Plan, unpack: bool, has_trees: bool
+) -> PyTree:
+    plan = replace(plan, relabel=relabel)
+    batch = (plan.score if has_trees else plan.finish)(*bundle.open())
+    return unpack_tree(batch) if unpack else batch
+
+
+def _finish_shards(
+    inputs: tuple[Rows | AnyBatch, Array],
+    relabel: Relabeler | None,
+    plan: Plan,
+    sharding: NamedSharding,
+    unpack: bool,
+) -> PyTree:
+    """Each device finishes its own rows. All that passes between them is the largest weight."""
+
+    def finish(rows: Rows | AnyBatch, gamma: Array) -> PyTree:
+        batch = replace(plan, relabel=relabel).finish(rows, gamma) if type(rows) is Rows else rows
+        assert not isinstance(batch, Rows)
+        if not sharding.is_fully_addressable:
+            assert batch.weight is not None
+            largest = jax.lax.pmax(batch.weight.max(), sharding.mesh.axis_names)
+            batch = replace(batch, weight=batch.weight / largest)
+        return unpack_tree(batch) if unpack else batch
+
+    specs: Any = {"in_specs": (sharding.spec, PartitionSpec()), "out_specs": sharding.spec}
+    return jax.shard_map(finish, mesh=sharding.mesh, check_vma=False, **specs)(*inputs)

@@ -1,0 +1,192 @@
+"""`Ring`: one member's rows on the device, and the pure functions that write and read them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.base.dtypes import move
+from stitcher._src.packing.masking import masked
+from stitcher._src.packing.packed import unpack_tree
+from stitcher._src.read.pool.layout import Layout
+from stitcher._src.read.rows import Rows
+from stitcher._src.relabel.relabeler import Relabeler
+
+NO_LINK = np.int32(2**31 - 1)  # It lies outside any table, so it reads zeros and writes nothing.
+
+
+class Overflow(NamedTuple):
+    """The further bytes of the few rows that have more exceptions than a ring has slots.
+
+    Attributes:
+        link: `[rows]`: each row's place in its shard's part of `tails`, or `NO_LINK`.
+        tails: `[spare, ..., bytes]` for some arrays of `Rows`, by their flat position.
+    """
+
+    link: Array
+    tails: dict[int, Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """Each array is split into one part for each shard, which is a ring of its own.
+
+    Attributes:
+        rows: Their `weight`, if they have one, is the logarithm of that for `beta=1`.
+        head: `[shards]`: where the next row goes.
+        held: `[shards]`: how many rows before that can be drawn.
+        added: `[shards]`: how many the last refill put there.
+        surplus: `[shards]`: by how many the first fill outnumbered the rows of its source. They go
+            when others come, or a pool that was made early would stay early.
+    """
+
+    rows: Rows
+    overflow: Overflow | None
+    head: jax.Array
+    held: jax.Array
+    added: jax.Array
+    surplus: jax.Array
+    layout: Layout = field(metadata={"static": True})
+
+    @property
+    def bare(self) -> "Ring":
+        """As an argument of our own programs, which must not keep a relabeler alive."""
+        return replace(self, layout=self.layout.bare)
+
+
+def zeros(layout: Layout, shapes: PyTree) -> PyTree:
+    """Arrays of zeros, made where a ring belongs."""
+    placement = layout.placement(1)
+    device = placement.sharding if placement else None
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=device), shapes)
+
+
+def empty_ring(layout: Layout) -> Ring:
+    counts = zeros(layout, [jax.ShapeDtypeStruct((layout.shards,), np.int32)] * 4)
+    return Ring(zeros(layout, layout.plan.shapes(layout.capacity * layout.shards)), None, *counts, layout)
+
+
+def recounted(ring: Ring) -> Ring:
+    """The ring as a refill begins: nothing is `added` yet."""
+    return replace(ring, added=_less(ring.added, ring.added))
+
+
+def with_surplus(ring: Ring, source_rows: Array) -> Ring:
+    """The ring after its first fill, from a source that had so many rows for each shard."""
+    return replace(ring, surplus=_less(ring.held, source_rows))
+
+
+_less = jax.jit(lambda x, y: jnp.maximum(x - y, 0))  # Unlike a constant, it lies where `x` does.
+
+
+def insert(ring: Ring, new: Rows, count: Array, link: Array | None = None) -> Ring:
+    """Writes the first `count` of each shard's new rows over its oldest, in place.
+
+    Args:
+        link: If the rows are of the `wide` form, their places in the overflow.
+    """
+    written: Ring = _insert(ring.bare, new, count, link)
+    return replace(written, layout=ring.layout)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _insert(ring: Ring, new: Rows, count: Array, link: Array | None) -> Ring:
+    capacity = ring.layout.capacity
+
+    def in_shard(ring: Ring, new: Rows, count: Array, link: Array | None) -> Ring:
+        number = jnp.arange(len(new.origin.relabeled), dtype=np.int32)
+        places = jnp.where(number < count, (ring.head + number) % capacity, capacity + number)
+        (old, structure), arrays = jax.tree.flatten(ring.rows), jax.tree.leaves(new)
+        if overflow := ring.overflow:
+            tails = dict(overflow.tails)
+            for i in tails if link is not None else ():
+                arrays[i], tail = jnp.split(arrays[i], [old[i].shape[-1]], axis=-1)
+                tails[i] = jnp.asarray(tails[i]).at[link].set(tail, mode="drop")
+            link = jnp.full_like(number, NO_LINK) if link is None else link
+            overflow = Overflow(_put(overflow.link, link, places), tails)
+        rows = structure.unflatten(move(_put, pair, places) for pair in zip(old, arrays, strict=True))
+        gone = jnp.where(count > 0, ring.surplus, 0)
+        held = jnp.minimum(jnp.maximum(ring.held - gone, 0) + count, capacity)
+        head = (ring.head + count) % capacity
+        return Ring(rows, overflow, head, held, ring.added + count, ring.surplus - gone, ring.layout)
+
+    split = PartitionSpec(ring.layout.axes or None)
+    specs = split, split, PartitionSpec(), split
+    written: Ring = _on_each_shard(in_shard, ring.layout.sharding, specs, split)(ring, new, count, link)
+    return written
+
+
+def _put(old: Array, new: Array, places: Array) -> Array:
+    return jnp.asarray(old).at[places].set(new, mode="drop", unique_indices=True)
+
+
+def draw(
+    arrays: tuple[Ring, Array | None, Array, Array, Array],
+    relabel: Relabeler | None,
+    shape: tuple[int, ...],
+    sharding: NamedSharding | None,
+    unpack: bool,
+) -> PyTree:
+    """A batch, of which each device draws its part from its own shard.
+
+    Args:
+        arrays: The bare ring; a key, or `None` for the newest rows in their order; gamma; beta;
+            and `[shards]` flags, without which the batch is zeros.
+    """
+    layout = arrays[0].layout
+    plan, local = replace(layout.wide, relabel=relabel), sharding.shard_shape(shape) if sharding else shape
+
+    def in_shard(ring: Ring, key: Array | None, gamma: Array, beta: Array, ready: Array) -> PyTree:
+        if sharding and layout.axes and key is not None:
+            key = jax.random.fold_in(key, jax.lax.axis_index(layout.axes))
+        rows = _pick(ring, key, math.prod(local))
+        rows = jax.tree.map(lambda x: x.reshape(*local, *x.shape[1:]), rows)
+        if (weight := rows.origin.weight) is not None:
+            axes = [x for x in layout.axes if x in jax.sharding.get_abstract_mesh().manual_axes]
+            weight -= jax.lax.pmax(weight.max(), tuple(axes))
+            rows = rows.with_weight(jnp.exp(weight * beta.astype(weight.dtype)))
+        batch = plan.finish(rows, gamma)
+        return jax.tree.map(partial(masked, ready.all()), unpack_tree(batch) if unpack else batch)
+
+    split, whole = PartitionSpec(layout.axes or None), PartitionSpec()
+    specs = split, whole, whole, whole, split
+    return _on_each_shard(in_shard, sharding, specs, sharding and sharding.spec)(*arrays)
+
+
+def _pick(ring: Ring, key: Array | None, size: int) -> Rows:
+    """Flat rows of the `wide` form. Here is one shard, unless a user's `shard_map` gives several."""
+    capacity, shards = ring.layout.capacity, len(ring.held)
+    age, shard = jnp.divmod(jnp.arange(size, dtype=np.int32), shards)
+    if key is not None:  # On a CPU, `randint` takes 35 us a batch, and this 10.
+        bits = jax.random.bits(key, (2, size), np.uint32)
+        shard = (bits[0] % shards).astype(np.int32) if shards > 1 else shard
+        age = (bits[1] % jnp.maximum(ring.held[shard], 1).astype(np.uint32)).astype(np.int32)
+    at = shard * capacity + (ring.head[shard] - 1 - age) % capacity
+    arrays, structure = jax.tree.flatten(ring.rows)
+    arrays = [move(lambda x: jnp.asarray(x).at[at].get(mode="clip"), (x,)) for x in arrays]
+    for i, tails in ring.overflow.tails.items() if ring.overflow else ():
+        assert ring.overflow
+        by_shard = jnp.reshape(tails, (shards, -1, *tails.shape[1:]))
+        tail = by_shard.at[shard, ring.overflow.link[at]].get(mode="fill", fill_value=0)
+        arrays[i] = jnp.concatenate([arrays[i], tail], axis=-1)
+    rows: Rows = structure.unflatten(arrays)
+    return rows
+
+
+def _on_each_shard(
+    function: Callable[..., PyTree], sharding: NamedSharding | None, in_specs: Any, out_specs: Any
+) -> Callable[..., PyTree]:
+    if sharding is None:
+        return function
+    mapped: Callable[..., PyTree] = jax.shard_map(
+        function, mesh=sharding.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+    return mapped

@@ -1,0 +1,131 @@
+"""`ReaderState`: what a checkpoint saves of any reader."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from stitcher._src.base.random_stream import Purpose, RandomStream, check_seed
+from stitcher._src.read.request import Request
+
+_MOST_LEFT = 64  # Of the bookmarks whose iterators are gone, a checkpoint keeps the newest.
+
+
+class Position(NamedTuple):
+    """An iterator's request, and its stream's seed and count after the last batch handed out."""
+
+    request: str
+    seed: int
+    draws: int
+
+
+class ReaderState:
+    """A reader's random stream, and a cursor for each of its iterators. It is thread-safe.
+
+    A checkpoint leaves a *bookmark* at each cursor, until that moves. A new iterator with the same
+    request takes a bookmark over. So a program that goes on and one that resumes draw the same,
+    whether they keep an iterator or make a new one.
+
+    Attributes:
+        pools: For each member, those shapes of its last pool that depend on the data. They go into
+            the template for a saved pool.
+        had_old_pool: Whether it was resumed from a token whose pool had another format.
+    """
+
+    def __init__(self, random: RandomStream) -> None:
+        self.random, self.pools, self.had_old_pool = random, dict[str, Any](), False
+        self._lock, self._numbers = threading.Lock(), itertools.count()
+        self._open: weakref.WeakValueDictionary[int, Cursor] = weakref.WeakValueDictionary()
+        self._bookmarks: dict[int, Position] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[RandomStream]]:
+        return ReaderState, (self.random,)
+
+    @classmethod
+    def start(cls, seed: int | None, purpose: Purpose, token: Mapping[str, Any] | None) -> Self:
+        """That of a new reader, or of one that goes on from a `token`."""
+        seed = check_seed(seed)
+        if token is None:
+            return cls(RandomStream(seed, purpose))
+        if not isinstance(token, Mapping) or token.get("reader") != purpose.name:
+            raise ValueError(
+                "resume takes the token that checkpoint() gave for the same kind of reader. A "
+                "buffer's token goes to EpisodeBuffer(resume=...)."
+            )
+        same_seed = seed in (None, token["seed"])
+        start = (token["seed"], purpose, token["draws"]) if same_seed else (seed, purpose, 0)
+        state = cls(RandomStream(*start))
+        state.restore(token, same_seed=same_seed)
+        return state
+
+    def token(self) -> dict[str, Any]:
+        """All of it, for `start`. A buffer's token has the random stream elsewhere."""
+        random = self.random
+        return {"reader": random.purpose.name, "seed": random.seed, "draws": random.count} | self.save()
+
+    def save(self) -> dict[str, Any]:
+        """Leaves a bookmark at each cursor, and has it start over from there. It gives JSON."""
+        with self._lock:
+            in_use = {n: cursor for n, cursor in self._open.items() if cursor.is_in_use}
+            for number in sorted(self._bookmarks.keys() - in_use.keys())[:-_MOST_LEFT]:
+                del self._bookmarks[number]
+            for number, cursor in in_use.items():
+                self._bookmarks[number], cursor.must_start_over = cursor.position, True
+            bookmarks = [position._asdict() for _, position in sorted(self._bookmarks.items())]
+        return {"batches": bookmarks} | ({"pools": dict(self.pools)} if self.pools else {})
+
+    def restore(self, saved: Mapping[str, Any], *, same_seed: bool) -> None:
+        """With a seed of its own, a run must not go on with what the token's run was drawing."""
+        self.pools, self.had_old_pool = dict(saved.get("pools", {})), bool(saved.get("ahead"))
+        positions = saved.get("batches", ()) if same_seed else ()
+        self._bookmarks = {next(self._numbers): Position(**position) for position in positions}
+
+    def open(self, request: Request) -> "Cursor":
+        """A cursor at the oldest bookmark for this request, or else on a new stream."""
+        description = request.describe()
+        with self._lock:
+            position = self._take_bookmark(description) or self._split(description)
+            cursor = Cursor(next(self._numbers), position)
+            self._open[cursor.number] = cursor
+            return cursor
+
+    def new_stream(self, cursor: "Cursor") -> RandomStream | None:
+        """The stream with which an iterator must start over, dropping what it drew ahead."""
+        with self._lock:
+            if not cursor.must_start_over:
+                return None
+            if cursor.is_taken_over:
+                cursor.position = self._split(cursor.position.request)
+            cursor.must_start_over = cursor.is_taken_over = False
+            return RandomStream(cursor.position.seed, Purpose.ITERATOR, cursor.position.draws)
+
+    def move(self, cursor: "Cursor", draws: int) -> None:
+        """Notes that a batch was handed out."""
+        with self._lock:
+            cursor.position = cursor.position._replace(draws=draws)
+            self._bookmarks.pop(cursor.number, None)
+
+    def _take_bookmark(self, request: str) -> Position | None:
+        for number, position in sorted(self._bookmarks.items()):
+            if position.request == request:
+                if cursor := self._open.get(number):
+                    cursor.must_start_over = cursor.is_taken_over = True
+                return self._bookmarks.pop(number)
+        return None
+
+    def _split(self, request: str) -> Position:
+        return Position(request, self.random.split().seed, 0)
+
+
+class Cursor:
+    """One iterator's position. The iterator sets `is_closed`, and `ReaderState` sets the rest."""
+
+    def __init__(self, number: int, position: Position) -> None:
+        self.number, self.position = number, position
+        self.must_start_over = True
+        self.is_taken_over = self.is_closed = False
+
+    @property
+    def is_in_use(self) -> bool:
+        return not (self.is_taken_over or self.is_closed)
