@@ -241,7 +241,7 @@ class Saves:
         return agent, [Result(*result) for result in notes["results"]]
 
 
-def train_timed(config: Config) -> Iterator[Result]:
+def train(config: Config) -> Iterator[Result]:
     """Yields each test's result. The first is that of a random policy."""
     saves = Saves(config) if config.folder else None
     if saves and saves.step:
@@ -265,11 +265,6 @@ def train_timed(config: Config) -> Iterator[Result]:
                 start = time.perf_counter()
 
 
-def train(config: Config) -> Iterator[tuple[int, dict[str, float]]]:
-    """Yields the steps so far, and each goal's success."""
-    return ((result.steps, result.success) for result in train_timed(config))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for field in dataclasses.fields(Config):
@@ -277,7 +272,7 @@ def main() -> None:
         how = {"action": argparse.BooleanOptionalAction} if switch else {"type": field.type}
         flag = "--" + field.name.replace("_", "-")
         parser.add_argument(flag, default=field.default, help="default: %(default)s", **how)
-    for steps, rates in train(Config(**vars(parser.parse_args()))):
+    for steps, _, rates in train(Config(**vars(parser.parse_args()))):
         reached = ", ".join(f"{name} {rate:.0%}" for name, rate in rates.items() if rate)
         mean = sum(rates.values()) / len(rates)
         print(f"steps {steps:9,}  success {mean:5.1%}  {reached}", flush=True)

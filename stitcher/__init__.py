@@ -8,8 +8,6 @@ from pkgutil import iter_modules as _iter_modules
 
 import lazy_loader as _lazy_loader
 
-from stitcher import _released
-
 __getattr__, _, _names = _lazy_loader.attach_stub(__name__, __file__)
 
 # `import *` and `help` touch every name, and some modules need a package that is optional.
@@ -19,6 +17,3 @@ __all__ = [name for name in _names if name not in _unlisted]
 
 def __dir__() -> list[str]:
     return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
-
-
-_released.register_moved_modules()

@@ -1,6 +1,3 @@
-"""What goes into a buffer, and what comes out."""
+"""SB3's buffers that release 63d269e saved in mid-episode name `stitcher.segment.Segment`."""
 
-from stitcher._src.base.arrays import PyTree
-from stitcher._src.base.segment import Batch, Segment
-
-__all__ = ["Batch", "PyTree", "Segment"]
+from stitcher._src.base.segment import Segment as Segment

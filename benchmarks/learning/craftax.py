@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.learning import runs
-from examples.craftax_dqn import Config, Result, train_timed
+from examples.craftax_dqn import Config, Result, train
 
 ARMS = {
     "none": {"relabel": False},
@@ -26,7 +26,7 @@ TUNING = {"seed": 100, "steps": 409_600, "tests": 4}
 
 def run(name: str, **settings: Any) -> Iterator[Result]:
     folder = runs.FOLDER / name
-    for result in train_timed(Config(folder=str(folder), **settings)):
+    for result in train(Config(folder=str(folder), **settings)):
         print(f"{name}: {result.steps:,} steps, {mean_success([result])[0]:.1f}%", flush=True)
         yield result
     shutil.rmtree(folder)

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stitcher._src.base.arrays import HostArray, Mask
+    from stitcher._src.inspect.collection import Collection
     from stitcher._src.inspect.columns import Table
     from stitcher._src.inspect.episode import Episode
+    from stitcher._src.inspect.episodes import Episodes
     from stitcher._src.packing.derived import Derive
-    from stitcher.episodes import Collection, Episodes
 
 FILTERED = ("id", "lane", "start", "length", "terminated", "truncated", "return")
 

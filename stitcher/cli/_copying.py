@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from stitcher import _own_settings
 from stitcher._src.device.deriving import check_all_given
 from stitcher._src.index.chunking import Chunking
 from stitcher._src.index.record import Record
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect import collection
+from stitcher._src.inspect.arguments import nested, own_chunking
 from stitcher._src.inspect.columns import Table
 from stitcher._src.inspect.episode import Episode, total_reward
 from stitcher._src.inspect.episodes import Episodes
@@ -127,7 +127,7 @@ def settings_of(
     records = [Record.current(x._directory).settings() for x in stores if x._directory]  # noqa: SLF001
     for snapshot in snapshots:
         check_all_given(snapshot.schema)
-    own = _own_settings.chunking(snapshots[0]) if args.pack == "own" else Chunking()
+    own = own_chunking(snapshots[0]) if args.pack == "own" else Chunking()
     settings = {"autoreset": records[0]["autoreset"], "pack": None}
     settings |= {"chunk_steps": args.chunk_steps or own.steps, "codec": args.codec or own.codec}
     if args.pack == "own":
@@ -157,4 +157,4 @@ def _own_pack(snapshots: list[Snapshot], records: list[dict[str, Any]]) -> Any:
                         f"The lossy packing of {obs.label} would change {goal.label} in a copy. "
                         "Pass --pack auto or --pack none."
                     )
-    return _own_settings.nested(choices)
+    return nested(choices)

@@ -12,10 +12,9 @@ from tqdm.auto import tqdm
 
 from stitcher._src.api.buffer import EpisodeBuffer
 from stitcher._src.base.segment import Segment
+from stitcher._src.inspect.arguments import pack_source
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.inspect.summary import read_summary
-from stitcher._src.packing.parts import Packing
-from stitcher._src.packing.source import source
 from stitcher._src.write.stitching import MAX_TIME
 from stitcher.cli._printing import printable
 from stitcher.export._exporting import staged
@@ -62,7 +61,7 @@ class NewStore:
         """As Python, those with which an `EpisodeBuffer` takes all of the store."""
         autoreset, pack, derive = (self._settings.get(x) for x in ("autoreset", "pack", "derive"))
         text = f"capacity={self._buffer.stats().steps}, autoreset={autoreset!r}"
-        text += f", pack={_source(pack)}" * bool(pack)
+        text += f", pack={pack_source(pack)}" * bool(pack)
         functions = ", ".join(f"{key!r}: ..." for key in derive or ())
         return text + f", derive={{{functions}}}" * bool(derive)
 
@@ -117,9 +116,3 @@ def _published(target: Path) -> Iterator[Path]:
             with contextlib.suppress(OSError):
                 parent.rmdir()
         raise
-
-
-def _source(pack: Any) -> str:
-    if isinstance(pack, dict):
-        return "{" + ", ".join(f"{key!r}: {_source(x)}" for key, x in pack.items()) + "}"
-    return source(pack) if isinstance(pack, Packing) else repr(pack)

@@ -66,9 +66,9 @@ def show(args: argparse.Namespace) -> None:
 
 
 def verify(args: argparse.Namespace) -> int:
-    from stitcher import verification
+    import stitcher
 
-    report = verification.verify(args.path, progress=not args.quiet)
+    report = stitcher.verify(args.path, progress=not args.quiet)
     files = {str(path): loss for path, loss in report.damaged_files.items()}
     damaged = report.damaged_episodes
     if args.json:

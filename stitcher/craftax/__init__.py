@@ -16,7 +16,6 @@ from stitcher._src.packing.craftax import packing, plain_name
 from stitcher.craftax._classic import Classic
 from stitcher.craftax._full import Full
 from stitcher.craftax._game import Game, import_craftax
-from stitcher.packing import Bits, Concat, OneHot, Packing, Raw, Repeat  # noqa: F401  # Released.
 
 __all__ = ["Env", "packing", "render", "render_classic"]
 

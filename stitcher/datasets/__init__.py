@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from stitcher._src.base.segment import Segment
 from stitcher.datasets import _formats, _minari
 from stitcher.datasets._source import Names, Source, checked_options
-from stitcher.segment import Segment
 from stitcher_storage import local_path
 
 __all__ = ["FORMATS", "read"]

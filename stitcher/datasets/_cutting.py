@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from stitcher._src.base.arrays import HostArray, Mask, PyTree
+from stitcher._src.base.segment import Segment
 from stitcher.datasets._columns import Column, Rows, in_blocks
 from stitcher.datasets._source import Ending, Fields
-from stitcher.segment import Segment
 
 
 class End(NamedTuple):

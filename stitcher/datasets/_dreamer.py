@@ -8,11 +8,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from stitcher._src.base.segment import Segment
 from stitcher.datasets import _endings
 from stitcher.datasets._columns import Rows, in_blocks
 from stitcher.datasets._cutting import cut_trajectory, rows_of
 from stitcher.datasets._source import Source, option, with_discrete_action
-from stitcher.segment import Segment
 
 MARKS = ("is_first", "is_last", "is_terminal", "discount", "step_type")
 _NOT_OBSERVED = (*MARKS, "reset", "logprob")

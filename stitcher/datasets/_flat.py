@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from stitcher._src.base.arrays import PyTree
+from stitcher._src.base.segment import Segment
 from stitcher.datasets import _endings
 from stitcher.datasets._columns import Column, Rows, whole
 from stitcher.datasets._cutting import End, cut, cut_trajectory, final_states, jumps, marked, row_of
 from stitcher.datasets._endings import Endings, RowSet
 from stitcher.datasets._source import Fields, Source, option, with_discrete_action
-from stitcher.segment import Segment
 
 _NEXT = ("next_observations", "next_obs", "next_observation")
 _MOSTLY = 0.75

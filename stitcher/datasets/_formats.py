@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from stitcher._src.base.segment import Segment
 from stitcher.datasets import _dreamer, _files, _flat, _minari, _unread, _vault, _zarr
 from stitcher.datasets._columns import parsing
 from stitcher.datasets._names import meaning
 from stitcher.datasets._source import Columns, Source, option
-from stitcher.segment import Segment
 
 _FIELDS = ("obs", "action", "reward", "goal", "extras")
 _FLAGS = ("terminated", "truncated")

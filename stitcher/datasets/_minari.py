@@ -11,10 +11,10 @@ import numpy as np
 
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import PyTree
+from stitcher._src.base.segment import Segment
 from stitcher.datasets._columns import parsing, sliced, whole
 from stitcher.datasets._cutting import as_flags, cut_trajectory
 from stitcher.datasets._source import Source, name_of
-from stitcher.segment import Segment
 
 
 def installed(dataset_id: Path) -> Path:

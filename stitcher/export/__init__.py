@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stitcher.episodes import Episode
+from stitcher._src.inspect.episode import Episode
 from stitcher.export._exporting import count_steps, progress_bar, staged, with_running
 from stitcher_storage import local_path
 

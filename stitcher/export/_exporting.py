@@ -14,12 +14,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import DType
+from stitcher._src.base.arrays import DType, PyTree
 from stitcher._src.index.schema import FIELDS
-from stitcher._src.inspect.episode import state_count
+from stitcher._src.inspect.episode import Episode, state_count
+from stitcher._src.inspect.lazy import LazyArray
 from stitcher._src.inspect.sequence import EpisodeSequence
-from stitcher.episodes import Episode, LazyArray
-from stitcher.segment import PyTree
 from stitcher_storage.syncing import sync_path
 
 Advance: TypeAlias = Callable[[int], object]

@@ -18,8 +18,9 @@ from minari.namespace import NAMESPACE_METADATA_FILENAME
 from minari.storage.datasets_root_dir import get_dataset_path
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import HostArray
-from stitcher.episodes import Episode, LazyArray
+from stitcher._src.base.arrays import HostArray, PyTree
+from stitcher._src.inspect.episode import Episode
+from stitcher._src.inspect.lazy import LazyArray
 from stitcher.export._exporting import (
     Advance,
     final_obs_of,
@@ -28,7 +29,6 @@ from stitcher.export._exporting import (
     rows_per_piece,
     transitions_in,
 )
-from stitcher.segment import PyTree
 
 Space = spaces.Space[Any]
 

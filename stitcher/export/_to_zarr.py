@@ -15,7 +15,8 @@ from stitcher._src.base import trees
 from stitcher._src.base.arrays import HostArray
 from stitcher._src.index.names import new_leaf_name
 from stitcher._src.index.schema import FIELDS
-from stitcher.episodes import Episode, LazyArray
+from stitcher._src.inspect.episode import Episode
+from stitcher._src.inspect.lazy import LazyArray
 from stitcher.export._exporting import (
     PIECE_ROWS,
     Advance,

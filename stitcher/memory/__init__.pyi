@@ -1,3 +1,3 @@
 from ._measuring import measure as measure
 from ._report import Report as Report
-from ._report import Row as Row
+from ._row import Row as Row

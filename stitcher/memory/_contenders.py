@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 
-from stitcher import _own_settings
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import Key
 from stitcher._src.index.schema import Field, Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.advice import Advice
+from stitcher._src.inspect.arguments import nested, own_chunking
 from stitcher.memory._ours import Setup
 from stitcher.memory._peers import PEERS
-from stitcher.memory._report import Row
+from stitcher.memory._row import OURS, Row
 
-OURS = "episode-stitcher"
 PACKINGS = ("none", "own", "auto", "advised")
 NAMES = (*PACKINGS, *PEERS)
 
@@ -54,7 +53,7 @@ def _own(store: Snapshot, plain: Setup) -> tuple[Setup, str]:
     packings = {keys: leaf.packing for (keys, _), leaf in pairs if leaf.packing}
     text = "the store's packing" if packings else "no packing, as in the store"
     text += ", which is lossy" * (not all(x.lossless for x in packings.values()))
-    pack, (codec, steps) = _own_settings.nested(packings), _own_settings.chunking(store)
+    pack, (codec, steps) = nested(packings), own_chunking(store)
     text += f", codec={codec!r}" * (codec != "auto")
     return replace(plain, pack=pack, chunk_steps=steps, codec=codec), text
 

@@ -28,9 +28,10 @@ from stitcher._src.inspect.episode import Episode
 from stitcher._src.inspect.frame_files import is_file_of_frames, is_picture, read_frames
 from stitcher._src.relabel.relabeler import MAX_K
 from stitcher.memory import _worker
-from stitcher.memory._contenders import NAMES, OURS, contenders
+from stitcher.memory._contenders import NAMES, contenders
 from stitcher.memory._ours import Setup
-from stitcher.memory._report import RAW, Report, Row
+from stitcher.memory._report import RAW, Report
+from stitcher.memory._row import OURS, Row
 from stitcher.memory._sources import OfEpisodes, OfFrames, Source, default_steps, take
 from stitcher.memory._steps import REMAPS, Steps
 

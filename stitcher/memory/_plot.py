@@ -6,15 +6,15 @@ from itertools import pairwise
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from stitcher.memory._report import Report, number
+from stitcher.memory._row import Row, number
 from stitcher.plots._style import Figure, new_figure, tidy
 
 _STORED, _RESIDENT = "#0072b2", "#f0b24a"  # They differ in lightness too, so grey print works.
 _WIDTH, _POINTS, _BAR = 3.3, 7, 0.4
 
 
-def draw(report: Report) -> Figure:
-    rows = [row for row in report.rows.values() if row.stored]
+def draw(rows: list[Row], steps: int) -> Figure:
+    """The rows all have a stored size, which was measured on so many steps."""
     figure = new_figure(_WIDTH, 0.75 + 0.25 * len(rows))
     figure.set_dpi(200)
     axes = figure.subplots()
@@ -47,7 +47,7 @@ def draw(report: Report) -> Figure:
     axes.set_xlim(low, max(ends) * (max(ends) / low) ** 0.25)
     axes.set_ylim(places[-1] + 0.6, -0.6)
     axes.set_yticks(places, [row.label for row in rows])
-    axes.set_xlabel(f"Bytes a step ({report.steps:,} steps)", fontsize=_POINTS)
+    axes.set_xlabel(f"Bytes a step ({steps:,} steps)", fontsize=_POINTS)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlim(min(low, 10 ** (math.floor(math.log10(max(ends))) - 1)))  # Two ticks at least.

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stitcher.memory._row import Row, number
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -24,35 +26,6 @@ METHOD = {
     "others, and no less than 512 KiB over the steps between the two buffers, or than what "
     "resident falls short of stored. It leaves out the error of taking a sample.",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    """One way to keep the steps. Sizes are bytes a step, or `None` if they were not measured.
-
-    Attributes:
-        name: `"raw"`; a packing of ours: `"none"`, `"own"`, `"auto"` or `"advised"`; or a peer.
-        library: The package, or `None` for raw.
-        settings: How it was set up.
-        stored: What its chunks or arrays take.
-        resident: What each further step adds to a process's memory.
-        noise: How far `resident` may be off.
-        resident_steps: The sizes of the two buffers that `resident` is the slope between.
-        missing: Why a size was not measured.
-    """
-
-    name: str
-    library: str | None
-    settings: str
-    stored: float | None = None
-    resident: float | None = None
-    noise: float | None = None
-    resident_steps: tuple[int, int] | None = None
-    missing: str | None = None
-
-    @property
-    def label(self) -> str:
-        return f"stitcher, {self.name}" if self.library == "episode-stitcher" else self.name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +57,7 @@ class Report:
         """A Matplotlib figure, one column of a paper wide. It leaves out rows with no size."""
         from stitcher.memory._plot import draw
 
-        return draw(self)
+        return draw([row for row in self.rows.values() if row.stored], self.steps)
 
     def save_plot(self, file: str | os.PathLike[str]) -> None:
         """Writes `plot` with TrueType fonts, since publishers refuse Matplotlib's usual Type 3.
@@ -117,7 +90,3 @@ class Report:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
-
-
-def number(size: float | None) -> str:
-    return "" if size is None else f"{size:,.{int(abs(size) < 99.95)}f}"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stitcher.episodes import Episode
+from stitcher._src.inspect.episode import Episode
 from stitcher.plots._episode import goal_titles, headline
 from stitcher.plots._frames import Frames, Key, Render
 from stitcher.plots._notes import Names

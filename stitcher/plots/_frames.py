@@ -13,14 +13,13 @@ from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Floats, HostArray
+from stitcher._src.base.arrays import Floats, HostArray, PyTree
 from stitcher._src.base.checks import check_int
 from stitcher._src.inspect.episode import Episode, ending, state_count
 from stitcher._src.inspect.lazy import LazyArray
 from stitcher.plots import _scene
 from stitcher.plots._craftax import craftax_map
 from stitcher.plots._style import Pixels, font
-from stitcher.segment import PyTree
 
 Key: TypeAlias = str | int | None
 Render: TypeAlias = Callable[[PyTree], ArrayLike] | None

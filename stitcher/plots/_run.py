@@ -38,7 +38,7 @@ def returns(episodes: Sequence[Episode]) -> Figure:
     Args:
         episodes: `buffer.episodes`, `stitcher.open(path)`, or any list of episodes.
     """
-    if isinstance(episodes, Episodes) and not isinstance(episodes, Collection):
+    if isinstance(episodes, Episodes):
         width, table = np.array(_snapshot_of(episodes).schema.lanes), episodes.table()
     else:
         table = (chosen := _selection(episodes)).table()
@@ -81,6 +81,8 @@ def lanes(
         lanes: Those to show. By default, the first 32.
         steps: The times to show. By default, the newest 512 steps, or 16 episodes if longer.
     """
+    if isinstance(episodes, Collection):
+        raise needs_one_store(episodes, "This plot")
     if is_whole := isinstance(episodes, Episodes):
         snapshot = _snapshot_of(episodes)
         finished, oldest = snapshot.finished.episodes, snapshot.oldest_step
@@ -128,8 +130,6 @@ def lanes(
 
 
 def _snapshot_of(episodes: Episodes) -> Snapshot:
-    if isinstance(episodes, Collection):
-        raise needs_one_store(episodes, "This plot")
     snapshot = whole_snapshot(episodes)
     if snapshot is None or not snapshot.steps:
         raise ValueError("There is nothing to draw: no step is stored yet. Call buffer.flush().")

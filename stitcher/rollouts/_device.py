@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from stitcher._src.api.buffer import engine_of
+from stitcher._src.api.buffer import EpisodeBuffer, engine_of
+from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.caller import refuse_tracing
 from stitcher._src.base.checks import check_int, check_timeout
+from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.narrowing import narrow
 from stitcher._src.write.pack import pack_segment
-from stitcher.buffer import EpisodeBuffer
 from stitcher.rollouts._endings import step_lane
 from stitcher.rollouts._lanes import hand_out, in_lanes, new_episodes, own_copy
 from stitcher.rollouts._lease import BufferLease
 from stitcher.rollouts._rows import Agent, Policy, StepFunction, by_lane
 from stitcher.rollouts._vector import OptimisticResetVecEnvWrapper
-from stitcher.segment import PyTree, Segment
 
 
 class Environment(Protocol):

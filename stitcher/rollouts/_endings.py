@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from stitcher._src.base.arrays import PyTree
 from stitcher.rollouts._lanes import describe_result
 from stitcher.rollouts._wrapped import (
     FINAL_KEYS,
@@ -15,7 +16,6 @@ from stitcher.rollouts._wrapped import (
     refuse_resetting_class,
     refuse_resetting_info,
 )
-from stitcher.segment import PyTree
 
 _FLAGS = ("truncated", "truncation", "TimeLimit.truncated")  # In `info`.
 _LIMITS = ("max_timesteps", "max_steps_in_episode")  # In the parameters: Craftax's and gymnax's.

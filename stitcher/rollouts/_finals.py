@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from stitcher._src.base.arrays import Mask
-from stitcher.segment import PyTree
+from stitcher._src.base.arrays import Mask, PyTree
 
 
 def with_finals(obs: PyTree, info: Mapping[str, Any], lanes: Mask) -> PyTree:

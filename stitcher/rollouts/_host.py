@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from stitcher._src.base.arrays import Mask
+from stitcher._src.api.buffer import EpisodeBuffer
+from stitcher._src.base.arrays import Mask, PyTree
 from stitcher._src.base.caller import refuse_tracing
 from stitcher._src.base.checks import check_int, check_timeout
+from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
-from stitcher.buffer import EpisodeBuffer
 from stitcher.rollouts._finals import AtariGames, copying_finals, with_finals
 from stitcher.rollouts._lease import BufferLease
 from stitcher.rollouts._rows import Agent, Policy, StepFunction, by_lane
-from stitcher.segment import PyTree, Segment
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]  # By the path of each leaf.
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from stitcher._src.base.arrays import PyTree
 from stitcher._src.device.narrowing import narrow
 from stitcher.rollouts._rows import by_lane
-from stitcher.segment import PyTree
 
 
 def in_lanes(

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stitcher._src.base.arrays import Array
+from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.base.segment import Segment
 from stitcher._src.device.narrowing import narrow
-from stitcher.segment import PyTree, Segment
 
 
 @jax.tree_util.register_dataclass

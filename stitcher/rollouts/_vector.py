@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.checks import check_int
 from stitcher.rollouts._endings import step_lane
 from stitcher.rollouts._lanes import hand_out, in_lanes, new_episodes, own_copy
 from stitcher.rollouts._rows import check_lanes
 from stitcher.rollouts._wrapped import refuse_resetting_class, refuse_resetting_info
-from stitcher.segment import PyTree
 
 
 class OptimisticResetVecEnvWrapper:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from stitcher.segment import PyTree
+from stitcher._src.base.arrays import PyTree
 
 FINAL_KEYS = ("final_observation", "final_obs", "terminal_observation")
 _FIX = (

@@ -14,10 +14,10 @@ from stitcher._src.api import pickling
 from stitcher._src.api.buffer import EpisodeBuffer, engine_of
 from stitcher._src.base.arrays import HostArray, PyTree
 from stitcher._src.base.checks import check_choice, check_int, check_share
-from stitcher.errors import NotReady
-from stitcher.hindsight import Hindsight
+from stitcher._src.base.errors import NotReady
+from stitcher._src.base.segment import Segment
+from stitcher._src.relabel.hindsight import Hindsight
 from stitcher.sb3._host import Rewards, jumps, on_the_host
-from stitcher.segment import Segment
 
 try:
     import torch

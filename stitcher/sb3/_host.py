@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from stitcher._src.base.arrays import HostArray, PyTree
-from stitcher.segment import Segment
+from stitcher._src.base.segment import Segment
 
 
 class Rewards:

@@ -23,8 +23,8 @@ def test_type_checkers_and_python_see_the_same_names():
 
 
 def test_submodules_are_attributes():
-    code = "import stitcher; print(stitcher.errors.__name__, stitcher.craftax.__name__)"
-    assert run_python(code) == "stitcher.errors stitcher.craftax\n"
+    code = "import stitcher; print(stitcher.advice.__name__, stitcher.craftax.__name__)"
+    assert run_python(code) == "stitcher.advice stitcher.craftax\n"
     modules = {module.name for module in pkgutil.iter_modules(stitcher.__path__)}
     stub = (ROOT / "stitcher/__init__.pyi").read_text()
     assert {name for name in modules if name[0] != "_"} == set(re.findall(r"\. import (\w+)", stub))

@@ -82,16 +82,16 @@ SMALL = {"lanes": 16, "hidden": 16, "batch": 32, "test_episodes": 1, "test_steps
 def test_a_craftax_run_that_is_stopped_goes_on_to_the_same_weights(tmp_path):
     import orbax.checkpoint as ocp
 
-    from examples.craftax_dqn import Config, train_timed
+    from examples.craftax_dqn import Config, train
 
     config = Config(steps=128 * 80, tests=2, pool=2048, folder=str(tmp_path / "whole"), **SMALL)
     again = dataclasses.replace(config, folder=str(tmp_path / "stopped"))
     results = []
-    for result in train_timed(config):
+    for result in train(config):
         results.append(result)
         if result.steps == 128 * 40:  # What a kill would leave.
             shutil.copytree(config.folder, again.folder)
-    resumed = list(train_timed(again))
+    resumed = list(train(again))
     assert resumed[:2] == results[:2]
     assert resumed[2].seconds > resumed[1].seconds
 
@@ -104,7 +104,7 @@ def test_a_craftax_run_that_is_stopped_goes_on_to_the_same_weights(tmp_path):
     assert not jax.tree.all(jax.tree.map(np.array_equal, *saved(again.folder)[:2]))
     assert [path.name for path in tmp_path.glob("stopped/buffer-*")] == [f"buffer-{128 * 80}"]
     with pytest.raises(SystemExit, match=r"holds a run with {'seed': 0}"):
-        next(train_timed(dataclasses.replace(again, seed=1)))
+        next(train(dataclasses.replace(again, seed=1)))
 
 
 @pytest.mark.slow

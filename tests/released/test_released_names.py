@@ -1,7 +1,7 @@
-"""Every name and argument of a release is still there.
+"""Every name and argument that the docs of the last release, f6f5991, show is still there.
 
-`released_names.txt` has a line for each, with its arguments if it is a function or a class. An
-argument that ends in `=` is keyword-only.
+`released_names.txt` has a line for each, with the arguments of what users call. An argument that
+ends in `=` is keyword-only.
 """
 
 import inspect
@@ -22,8 +22,11 @@ MODULES = {module: list(lines) for module, lines in groupby(LINES, lambda x: x.s
 def test_a_released_module_keeps_its_names_and_their_arguments(module):
     for line in MODULES[module]:
         name, _, arguments = line.removesuffix(")").partition(" (")
-        value = pkgutil.resolve_name(name)
-        if arguments := [x for x in arguments.split() if not x.startswith("*")]:
+        owner, _, member = name.partition(":")[2].partition(".")
+        value = pkgutil.resolve_name(f"{module}:{owner}")
+        if member and member not in getattr(value, "__dataclass_fields__", ()):
+            value = getattr(value, member)
+        if arguments := arguments.split():
             now = [x for x in inspect.signature(value).parameters if x != "self" and x[0] != "_"]
             positional = [x for x in arguments if not x.endswith("=")]
             assert now[: len(positional)] == positional, name

@@ -301,7 +301,7 @@ def test_a_full_buffer_is_loaded_with_all_its_steps(tmp_path, limit):
 def test_saving_and_loading_need_no_fcntl(tmp_path):
     code = """
 import stable_baselines3, like_windows
-from fixtures.released_pickles import sb3_model
+from fixtures.released_sb3 import sb3_model
 sb3_model(learning_starts=10**9).learn(52).save_replay_buffer("buffer")
 model = sb3_model()
 model.load_replay_buffer("buffer", truncate_last_traj=False)

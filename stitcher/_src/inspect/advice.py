@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from stitcher._src.base.arrays import HostArray, Key, PyTree
+from stitcher._src.base.arrays import HostArray, PyTree
 from stitcher._src.base.segment import Segment
 from stitcher._src.index.names import REMAPS
 from stitcher._src.inspect import advice_costs as costs
 from stitcher._src.inspect.advice_samples import LeafSample, StoreSample, take_sample
+from stitcher._src.inspect.arguments import nested, pack_source
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.packing import craftax, planning
 from stitcher._src.packing.parts import Bits, Packing, Uint8
@@ -42,7 +43,7 @@ class Trial:
     chunk_steps: int
     bytes_a_step: float
     read_seconds: float
-    leaf: str = ""
+    leaf: str
 
 
 @dataclass(frozen=True)
@@ -86,12 +87,12 @@ class Advice:
     raw_bytes: int
     best: Trial
     trials: tuple[Trial, ...]
-    lanes: int | None = None
-    leaves: tuple[Trial, ...] = ()
-    store: Estimate | None = None
-    stores: tuple[Estimate, ...] = ()
-    source: str = ""
-    assumed: tuple[str, ...] = ()
+    lanes: int | None
+    leaves: tuple[Trial, ...]
+    store: Estimate
+    stores: tuple[Estimate, ...]
+    source: str
+    assumed: tuple[str, ...]
 
     def to_json(self) -> dict[str, Any]:
         def entry(trial: Trial) -> dict[str, Any]:
@@ -109,7 +110,7 @@ class Advice:
             "chunk_steps": self.chunk_steps,
             "source": self.source,
             "leaves": list(map(entry, self.leaves)),
-            "store": self.store and estimate(self.store),
+            "store": estimate(self.store),
             "stores": list(map(estimate, self.stores)),
             "assumed": list(self.assumed),
         }
@@ -125,9 +126,6 @@ class Advice:
                 f"{1e3 * t.read_seconds:16.2f}{'  <- advised' * (t is self.best)}"
                 for t in trials
             ]
-        if self.store is None:  # It was pickled by an earlier release.
-            use = f"Use {self.best.source} for {self.leaf}, and chunk_steps={self.chunk_steps}."
-            return "\n".join([*lines, "", use])
         lines += ["", "The whole store", "  chunk_steps  bytes a step    on disk  ms to read 256"]
         lines += [
             f"{x.chunk_steps:13}{x.bytes_a_step:14,.1f}{x.disk_bytes_a_step:11,.1f}"
@@ -197,7 +195,7 @@ def advise(
     store = next(x for x in stores if x.bytes_a_step <= _CLOSE * least)
 
     advised = picks[store.chunk_steps]
-    pack = _tree({leaf.keys: p for leaf in obs if (p := advised[leaf.label].packing)})
+    pack = nested({leaf.keys: p for leaf in obs if (p := advised[leaf.label].packing)})
     return Advice(
         pack=pack,
         chunk_steps=store.chunk_steps,
@@ -209,7 +207,7 @@ def advise(
         leaves=tuple(advised[leaf.label] for leaf in obs),
         store=store,
         stores=tuple(stores),
-        source=_tree_source(pack),
+        source=pack_source(pack),
         assumed=assumed,
     )
 
@@ -289,19 +287,3 @@ def _bookkeeping(
     elif not relabel and sample.lanes is not None:
         assumed += ("No stored goals are counted. For those, pass relabel=.",)
     return arrays, sample.endings * index, assumed
-
-
-def _tree(packings: dict[tuple[Key, ...], Packing]) -> PyTree:
-    """Nested dicts with the packings at their keys, as `pack=` takes them."""
-    if not packings or () in packings:
-        return packings.get(())
-    return {
-        key: _tree({keys[1:]: x for keys, x in packings.items() if keys[0] == key})
-        for key in dict.fromkeys(keys[0] for keys in packings)
-    }
-
-
-def _tree_source(pack: PyTree) -> str:
-    if isinstance(pack, dict):
-        return "{" + ", ".join(f"{key!r}: {_tree_source(x)}" for key, x in pack.items()) + "}"
-    return source(pack) if pack else "None"

@@ -18,7 +18,6 @@ from stitcher._src.packing.derived import Derive, check_derive
 from stitcher_storage import Folder, Location, locate
 
 
-@Episodes.register  # Programs check what `open` gave them with `isinstance(x, Episodes)`.
 class Collection(EpisodeSequence):
     """The episodes of all the stores under a `root`: one store's after another's, by their names.
 
@@ -28,8 +27,6 @@ class Collection(EpisodeSequence):
     Attributes:
         stores: Each store's own `Episodes`, by the name of its folder.
     """
-
-    _derive: Derive | None = None  # Not every pickle has it.
 
     def __init__(self, root: Folder, derive: Derive | None = None) -> None:
         self._root, self._derive = root, derive

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -42,10 +42,6 @@ class Episodes(EpisodeSequence):
     def __init__(self, load: Callable[[], Snapshot | None], directory: Folder | None) -> None:
         self._load, self._directory = load, directory
         self.refresh()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Earlier releases pickled the snapshot as `_view`."""
-        vars(self).update({"_snapshot" if k == "_view" else k: v for k, v in state.items()})
 
     def refresh(self) -> Self:
         """Moves this sequence to the present, and returns it."""

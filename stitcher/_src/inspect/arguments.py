@@ -1,4 +1,4 @@
-"""The packings and the chunks that a store was written with, for tools that write it again."""
+"""The `pack=`, `codec=` and `chunk_steps=` to give a buffer, for tools that advise or copy."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,8 @@ from stitcher._src.base.arrays import Key, PyTree
 from stitcher._src.index.chunking import Chunking
 from stitcher._src.index.names import steps_array
 from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.packing.parts import Packing
+from stitcher._src.packing.source import source
 from stitcher_storage import Layout
 
 
@@ -18,7 +20,14 @@ def nested(choices: Mapping[tuple[Key, ...], Any]) -> PyTree:
     return {top: nested({k[1:]: x for k, x in choices.items() if k[0] == top}) for top in tops}
 
 
-def chunking(snapshot: Snapshot) -> Chunking:
+def pack_source(pack: PyTree) -> str:
+    """A `pack=` as Python."""
+    if isinstance(pack, dict):
+        return "{" + ", ".join(f"{key!r}: {pack_source(x)}" for key, x in pack.items()) + "}"
+    return source(pack) if isinstance(pack, Packing) else repr(pack)
+
+
+def own_chunking(snapshot: Snapshot) -> Chunking:
     """A store from before format 3 does not say. It gets the first length that gives its chunks."""
     if snapshot.chunking:
         return snapshot.chunking
