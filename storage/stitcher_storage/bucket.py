@@ -5,20 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from stitcher_storage import patience
 from stitcher_storage.commit import Commit
 from stitcher_storage.errors import StoreLocked
 from stitcher_storage.failures import as_os_errors
 from stitcher_storage.folder import COPY, METADATA, Folder, Url, is_litter
+from stitcher_storage.lazy_tensorstore import ts
 from stitcher_storage.patience import Deadline
 from stitcher_storage.shard import file_size, index_bytes
-
-if TYPE_CHECKING:
-    import tensorstore as ts
-else:
-    from stitcher_storage import lazy_tensorstore as ts
 
 _AT_ONCE = 256  # Requests that are made together, and share a deadline.
 

@@ -7,20 +7,16 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from stitcher_storage import page_cache
 from stitcher_storage.commit import Commit
 from stitcher_storage.folder import COPY_FOLDER, METADATA, Folder, is_litter
 from stitcher_storage.forking import check_fork
+from stitcher_storage.lazy_tensorstore import ts
 from stitcher_storage.parallel import run_waiting
 from stitcher_storage.syncing import sync_path, write_file
 from stitcher_storage.writer_lock import WriterLock, is_gone
-
-if TYPE_CHECKING:
-    import tensorstore as ts
-else:
-    from stitcher_storage import lazy_tensorstore as ts
 
 _MAX_METADATA_BYTES = 2**27
 
@@ -34,7 +30,6 @@ class Directory(Folder):
     """
 
     _has_page_cache: bool | None = None
-    _options: Mapping[str, Any] = {}
 
     def __init__(
         self, path: str | os.PathLike[str], options: Mapping[str, Any] | None = None

@@ -5,6 +5,7 @@ chunks. With zstd they also share one context, which takes as long to make as a 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -17,6 +18,8 @@ from stitcher_storage import kernel, parallel, pieces
 from stitcher_storage.layout import Layout
 from stitcher_storage.pieces import Pieces
 from stitcher_storage.shard import Shard
+
+FRAME_BYTES = {"lz4": kernel.FRAME_BYTES, "zstd": 13}  # What a chunk takes besides its content.
 
 _SMALL_PIECE_BYTES = 2**21  # Copying one twice is cheaper than the risk of a wait for the GIL.
 
@@ -47,6 +50,16 @@ def encode(layout: Layout, start: int, rows: Pieces) -> list[Shard]:
             box = [row[left : left + across] for row in block]
             shards.append(Shard.of(box, max(-top, 0), (tall, across)))
     return shards
+
+
+def content_bytes(layout: Layout, chunks: NDArray[Any]) -> int:
+    """What `[chunk, rows, ...]` of one lane takes in the codec of a layout, without the frames."""
+    count, length, row_shape = len(chunks), chunks.shape[1], chunks.shape[2:]
+    sizes: dict[str, Any] = {"row_shape": row_shape, "chunk_rows": length}
+    sizes |= {"shard_rows": count * length, "lanes": 1, "chunk_lanes": 1, "shard_lanes": 1}
+    trial = replace(layout, dtype=chunks.dtype.name, **sizes)
+    (shard,) = encode(trial, 0, [chunks.reshape(-1, 1, *row_shape).copy()])
+    return shard.size - count * FRAME_BYTES[layout.codec]
 
 
 def _encode_box(layout: Layout, rows: Pieces, band: slice, columns: slice) -> Sequence[Any]:

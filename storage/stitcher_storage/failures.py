@@ -1,19 +1,13 @@
 """Turns what TensorStore raises into our own errors. A failed request is never damage."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from stitcher_storage.errors import DamagedStore
-
-if TYPE_CHECKING:
-    import tensorstore as ts
 
 _ERRORS = (ValueError, NotImplementedError)  # TensorStore raises every status as one of these.
 
@@ -55,12 +49,6 @@ _KINDS: list[tuple[str, type[OSError], str, str]] = [
 
 class ShortFile(DamagedStore):
     """A file ends before the bytes that were asked of it, or is shorter than such a suffix."""
-
-
-def finish(future: ts.Future[Any], path: Path | str) -> Any:
-    """The result of an operation on a file. If it fails, the error is an `OSError`."""
-    with as_os_errors(path, ranged=True):
-        return future.result()
 
 
 @contextlib.contextmanager

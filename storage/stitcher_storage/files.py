@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitcher_storage import decoding, kernel, parallel, range_reads
-from stitcher_storage.commit import UNSTAMPED_ONLY, Commit, Mark
+from stitcher_storage.commit import Commit, Mark
 from stitcher_storage.errors import DamagedStore, Evicted
 from stitcher_storage.folder import Folder, Url
 from stitcher_storage.forking import check_fork
@@ -44,7 +44,6 @@ class ShardFiles:
     """
 
     _known = KnownFiles()
-    _trusted = UNSTAMPED_ONLY  # For a pickle from before there were stamps.
 
     def __init__(
         self, folder: Folder, name: str, layout: Layout, mark: Mark, trusted: Mapping[str, int]

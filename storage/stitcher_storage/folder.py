@@ -10,18 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from stitcher_storage.commit import Commit, InvalidCommit, NewerFormat
 from stitcher_storage.errors import DamagedStore
-from stitcher_storage.failures import finish
+from stitcher_storage.failures import as_os_errors
 from stitcher_storage.forking import check_fork
+from stitcher_storage.lazy_tensorstore import ts
 from stitcher_storage.stamp import NOBODY
-
-if TYPE_CHECKING:
-    import tensorstore as ts
-else:
-    from stitcher_storage import lazy_tensorstore as ts
 
 METADATA = "zarr.json"
 COPY_FOLDER = "commit.copy"
@@ -155,7 +151,8 @@ class Folder(ABC):
         Args:
             nbytes: About how many it asks for, or `None` for a whole file of unknown size.
         """
-        return finish(request, self.path / key)
+        with as_os_errors(self.path / key, ranged=True):
+            return request.result()
 
     def take_over(self) -> None:
         """Stops any earlier writer of a claimed folder, at the latest with the first commit."""

@@ -1,10 +1,17 @@
-"""Stands in for `tensorstore`, whose import takes most of a second. Reading a commit needs none."""
+"""`tensorstore`, imported on first use: that takes most of a second, and a commit needs none."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["ts"]
 
 
-def __getattr__(name: str) -> Any:
-    if name.startswith("__"):  # The import system asks for these.
-        raise AttributeError(name)
-    return getattr(importlib.import_module("tensorstore"), name)
+class _Lazy:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("tensorstore"), name)
+
+
+if TYPE_CHECKING:
+    import tensorstore as ts
+else:
+    ts = _Lazy()

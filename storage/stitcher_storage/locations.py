@@ -4,16 +4,12 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from stitcher_storage.bucket import Bucket
 from stitcher_storage.directory import Directory
 from stitcher_storage.folder import Folder
-
-if TYPE_CHECKING:
-    import tensorstore as ts
-else:
-    from stitcher_storage import lazy_tensorstore as ts
+from stitcher_storage.lazy_tensorstore import ts
 
 Location: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 

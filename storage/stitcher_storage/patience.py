@@ -8,10 +8,9 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import tensorstore as ts
+from stitcher_storage.lazy_tensorstore import ts
 
 SECONDS = 60.0  # For an answer, under our own retries.
 SLOW_LINK = 2**18  # Bytes a second. What is sent or fetched adds its time at this rate.

@@ -9,16 +9,12 @@ from __future__ import annotations
 import errno
 import struct
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from stitcher_storage.failures import ShortFile
 from stitcher_storage.folder import Folder
+from stitcher_storage.lazy_tensorstore import ts
 from stitcher_storage.shard import ENTRY_BYTES, Part, footer_bytes, split_footer
-
-if TYPE_CHECKING:
-    import tensorstore as ts
-else:
-    from stitcher_storage import lazy_tensorstore as ts
 
 _CACHE_BYTES = 2**26  # Of a store's footers.
 _GAP_BYTES = 2**12  # Chunks that lie this close share a request.

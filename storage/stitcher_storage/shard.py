@@ -1,5 +1,6 @@
 """One Zarr shard in memory: compressed chunks, and the index that finds them."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -32,17 +33,12 @@ def footer_bytes(chunks: int) -> int:
 def split_footer(file: bytes, chunks: int) -> tuple[bytes, bytes]:
     """The stamp's place and the index of a file that ends so. An index with damage is empty."""
     index = file[-index_bytes(chunks) :]
-    intact = len(index) == index_bytes(chunks) and is_intact(index)
-    return file[-footer_bytes(chunks) : -index_bytes(chunks)], index if intact else b""
-
-
-def is_intact(index: bytes) -> bool:
-    """Whether an index passes its checksum."""
-    try:
-        _CRC.decode(index)
-    except (RuntimeError, ValueError):
-        return False
-    return True
+    stamp = file[-footer_bytes(chunks) : -index_bytes(chunks)]
+    if len(index) == index_bytes(chunks):
+        with contextlib.suppress(RuntimeError, ValueError):
+            _CRC.decode(index)
+            return stamp, index
+    return stamp, b""
 
 
 class Part(NamedTuple):

@@ -77,13 +77,6 @@ class Store:
         return store
 
     @classmethod
-    def on_disk(cls, folder: Folder, commit: Commit) -> Self:
-        """`opened`, and `start_writing`."""
-        store = cls.opened(folder, commit)
-        store.start_writing()
-        return store
-
-    @classmethod
     def in_ram(cls, folder: Folder, commit: Commit) -> Self:
         """A store in RAM that goes on from a commit. The folder is only read."""
         store = cls()
@@ -147,7 +140,7 @@ class Store:
         Args:
             keep: Makes it a checkpoint, and keeps the rows of so many of the newest.
         """
-        self.start_writing()
+        assert self.is_writing, "only a store that has started writing may commit"
         jobs = [array.settled for array in self.arrays.values()]
         size = sum(array.tail.nbytes for array in self.arrays.values())
         self.arrays = dict(zip(self.arrays, run_all(jobs, nbytes=size), strict=True))
@@ -169,7 +162,7 @@ class Store:
 
     def save(self, folder: Folder) -> None:
         """Copies a store in RAM, just committed, to a claimed and empty folder."""
-        Store.on_disk(folder, Commit())  # Cut short, the copy is an empty store.
+        Store.opened(folder, Commit()).start_writing()  # Cut short, the copy is an empty store.
         self._write_arrays(folder, self.arrays, groups=True)
         _write(folder, self.evicted.files())
         folder.publish(self._last)

@@ -1,6 +1,7 @@
 """Every row that carries a derived leaf is checked, and right rows pass on any device."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +30,9 @@ def doubled(steps=STEPS, lanes=LANES, width=3):
     )
 
 
+@partial(jax.jit, static_argnums=0)
 def in_jit(buffer, segment):
-    jax.jit(buffer.in_jit.add)(segment)
+    buffer.in_jit.add(segment)
 
 
 WAYS = {

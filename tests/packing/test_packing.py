@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from rows import pack, pack_on_device
 
 import stitcher
 from helpers import assert_same_bits, check_counting, counting, draw, filled
-from stitcher._src.packing.packed import pack, pack_on_device
 from stitcher.packing import Bits, Concat, OneHot, Raw, Repeat, Uint8, from_json
 
 PACKING = Concat(Repeat(3, Concat(OneHot(4), Bits(9))), Raw(2))
@@ -32,20 +32,21 @@ def same_frame(achieved, goal, extras):
     return (achieved == goal).all(-1)
 
 
-@pytest.mark.parametrize("run", [pack, pack_on_device])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16, np.int32, np.uint8, bool])
 @pytest.mark.optimized
-def test_round_trip(run, dtype):
+def test_round_trip(dtype):
     x = frames(6, 2, dtype=dtype)
     if jnp.issubdtype(dtype, jnp.floating):
         x[:4, 0, -1] = [np.nan, -0.0, np.inf, jnp.finfo(dtype).smallest_subnormal]
         x.view(f"u{x.itemsize}")[0, 0, -1] |= 3  # A payload in the NaN.
-    packed = run(x, PACKING, 2)
+    packed = pack_on_device(x, PACKING, 2)
     assert packed.data.shape == (6, 2, 9 + 2 * x.itemsize)
     assert not np.any(packed.misfit_column)
     assert_same_bits(packed.unpack(), x)
     assert_same_bits(jax.jit(lambda p: p.unpack())(packed), x)
-    assert_same_bits(packed.data, pack(x, PACKING, 2).data)
+    on_host = pack(x, PACKING, 2)
+    assert not np.any(on_host.misfit_column)
+    assert_same_bits([on_host.data, on_host.unpack()], [packed.data, x])
 
 
 def test_the_bytes_are_those_of_the_format():
@@ -61,13 +62,13 @@ def test_wide_one_hot(width):
     assert_same_bits(pack_on_device(x, OneHot(), 1).unpack(), x)
 
 
-@pytest.mark.parametrize("run", [pack, pack_on_device])
 @pytest.mark.parametrize("value", [0.5, 2, -1, -0.0, np.nan, 1e-45, 1 + 2**-23])
 @pytest.mark.optimized
-def test_every_column_refuses_what_it_would_lose(run, value):
+def test_every_column_refuses_what_it_would_lose(value):
     x = np.where(np.eye(39, WIDTH, dtype=bool), np.float32(value), np.float32(0))
-    packed = run(x, PACKING, 1)
-    assert np.array_equal(packed.misfit_column, np.arange(39) + 1)
+    packed = pack_on_device(x, PACKING, 1)
+    for column in (packed.misfit_column, pack(x, PACKING, 1).misfit_column):
+        assert np.array_equal(column, np.arange(39) + 1)
     assert_same_bits(packed.misfit_value, np.full(39, value, np.float32))
 
 

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from rows import pack, pack_on_device
 
 import stitcher
-from helpers import assert_same_bits, run_python
-from stitcher._src.index.schema import Leaf
-from stitcher._src.packing.packed import pack, pack_on_device
+from helpers import assert_same_bits, draw, filled, run_python
 from stitcher._src.packing.source import source
 from stitcher.packing import (
     Bits,
@@ -135,18 +134,27 @@ def test_any_bytes_decode_alike_on_the_host_and_the_device():
     assert_same_bits(on_device, packing.decode(data, 305, dtype))
 
 
+def one_episode(obs):
+    """It terminates with no final observation. NumPy packs its rows, since they are float64."""
+    last = np.arange(len(obs))[:, None] == len(obs) - 1
+    return stitcher.Segment(np.float64(obs[:, None]), last, last, last)
+
+
 @pytest.mark.parametrize(
-    ("packing", "expected"),
+    ("packing", "value"),
     [
-        (Integers(low=-128), True),
-        (Grid(low=-8, bits=4), True),
-        (Patched(Sparse(ones=3), 2), True),
-        (Integers(low=1), False),
-        (Patched(Reorder([3], Grid(8, low=1)), 2), False),
+        (Integers(low=-128), -3),
+        (Grid(low=-8, bits=4), 1 / 255),
+        (Patched(Sparse(ones=8), 2), 1),
+        (Integers(low=1), 1),
+        (Patched(Reorder([3], Grid(8, low=1)), 2), 1),
     ],
 )
-def test_a_leaf_knows_whether_zero_bytes_are_zeros(packing, expected):
-    assert Leaf("obs", "obs", (8,), "float32", packing).zero_bytes_are_zeros is expected
+def test_a_missing_state_is_zeros_whatever_zero_bytes_unpack_to(packing, value):
+    batch = draw(filled(one_episode(np.full((2, 8), value)), pack=packing), 16)
+    assert set(batch.has_next) == {False, True}
+    assert np.array_equal(batch.next_obs, batch.obs * batch.has_next[:, None])
+    assert batch.obs.all()
 
 
 def test_a_packing_comes_back_from_json_pickle_and_source():
@@ -157,12 +165,11 @@ def test_a_packing_comes_back_from_json_pickle_and_source():
     assert {*copies, pickle.loads(pickle.dumps(packing))} == {packing}
 
 
-def test_a_schema_can_read_every_part_without_jax():
-    code = (
-        "import json, sys; from stitcher._src.index import leaf;"
-        "leaf.parts.from_json(json.loads(sys.argv[1])); assert 'jax' not in sys.modules"
-    )
-    run_python(code, json.dumps(Patched(every_part(np.float32), 3).to_json()))
+def test_info_reads_every_part_without_jax(tmp_path):
+    packing = Patched(every_part(np.float64), 8)
+    filled(one_episode(np.zeros((2, packing.width))), pack=packing, path=tmp_path).close()
+    code = "import sys, stitcher.cli as x; x.main(sys.argv[1:]); assert 'jax' not in sys.modules"
+    assert "obs" in run_python(code, "info", tmp_path)
 
 
 @pytest.mark.parametrize(

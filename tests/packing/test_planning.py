@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import zarr
+from rows import pack, pack_on_device
 
 from helpers import assert_same_bits, counting, filled
-from stitcher._src.packing.packed import pack, pack_on_device
-from stitcher._src.packing.patched import count_exceptions
 from stitcher._src.packing.planning import plan
 from stitcher.packing import (
     Bits,
@@ -31,6 +30,11 @@ from stitcher.packing import (
 DTYPES = [bool, "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8"]
 DTYPES += [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2]
 LEAD = 8, 32
+
+
+def fits(x, plan):
+    """Whether rows `[T, B, ...]` need no exception."""
+    return not pack(x, plan.packing, 2).misfit_column.any()
 
 
 def one_hot(rng, shape, width, seen=None):
@@ -120,7 +124,7 @@ def test_tiles_are_found_and_what_early_rows_hide_still_fits(lead, counts_first)
     assert packing.packing.parts[not counts_first] == Raw(15)
     later = np.roll(world(rng, LEAD, late=True), shift, axis=-1)
     data = pack(later, packing, 2).data
-    assert not count_exceptions(packing, data, later.shape[-1], later.dtype).any()
+    assert fits(later, packing)
     assert data.nbytes < later.nbytes / 12
     if lead == LEAD:
         tiles = packing.packing.parts[counts_first]
@@ -164,7 +168,7 @@ def test_real_columns_are_found_among_binary_ones(columns):
     x[..., columns] = rng.normal(size=(*LEAD, 40))
     packing = plan(x)
     assert packing.packing.nbytes(1000, x.dtype) == 40 * 4 + 960 // 8
-    assert not count_exceptions(packing, pack(x, packing, 2).data, 1000, x.dtype).any()
+    assert fits(x, packing)
     assert len(json.dumps(packing.to_json())) < 600
 
 
@@ -173,7 +177,7 @@ def test_a_dark_background_is_not_taken_for_binary():
     for time in range(64):
         x[time, :, time // 3 : time // 3 + 10, 4:20] = rng.integers(0, 256, (4, 10, 16)) / 255
     packing = plan(x[:8])
-    assert not count_exceptions(packing, pack(x, packing, 2).data, 1024, x.dtype).any()
+    assert fits(x, packing)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import tensorstore as ts
 import stitcher
 from helpers import check_counting, counting, filled, run_python
 from stitcher_storage import locate, patience
-from stitcher_storage.failures import ShortFile, as_os_errors, finish
+from stitcher_storage.failures import ShortFile, as_os_errors
 from stitcher_storage.folder import COPY
 
 ANSWERS = [
@@ -125,7 +125,7 @@ def test_a_range_past_the_end_is_a_short_file(s3, tmp_path):
 def test_a_local_failure_keeps_its_number(tmp_path):
     (tmp_path / "file").touch()
     write = ts.KvStore.open(f"file://{tmp_path}/").result().write("file/a", b"")
-    fails(NotADirectoryError, finish, write, tmp_path)
+    fails(NotADirectoryError, locate(tmp_path).finish, write, "")
     with pytest.raises(OSError, match="not implemented") as raised, as_os_errors(tmp_path):
         raise NotImplementedError(f"Failed to lock [os_error_code='{errno.ENOSYS}']")
     assert raised.value.errno == errno.ENOSYS

@@ -13,6 +13,7 @@ import zarr
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stores import writing
 
 from helpers import FUTURE, assert_same_bits, counting, draw, filled, run_python
 from stitcher_storage import (
@@ -100,7 +101,7 @@ def test_arrays_of_any_geometry_agree_with_numpy(
     shard = chunk[0] * chunks_per_shard[0], chunk[1] * chunks_per_shard[1]
     layout = Layout(("time", "lane"), "int16", (2, 3), lanes, *chunk, *shard, planes, codec=codec)
     directory = Directory(tmp_path_factory.mktemp("array"))
-    store = Store.on_disk(directory, Commit()) if on_disk else Store()
+    store = writing(directory, Commit()) if on_disk else Store()
     store.create({"a": layout}, {})
     data = np.arange(66 * lanes * 6, dtype=np.int16).reshape(66, lanes, 2, 3)
     start = stop = 0
@@ -111,7 +112,7 @@ def test_arrays_of_any_geometry_agree_with_numpy(
         store.evict({"a": start})
         if commit:
             store.commit({})
-            store = Store.on_disk(directory, directory.commit()) if on_disk else store
+            store = writing(directory, directory.commit()) if on_disk else store
         rows, columns = np.random.default_rng(stop).integers((start, 0), (stop, lanes), (30, 2)).T
         read = store.arrays["a"].read(rows, columns, where=rows % 3 > 0)
         assert_same_bits(read, data[rows, columns] * (rows % 3 > 0)[:, None, None])

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numcodecs import LZ4, Blosc
 from numcodecs.checksum32 import CRC32C
+from stores import writing
 
 from stitcher_storage import (
     Array,
@@ -129,7 +130,7 @@ def threads(request, monkeypatch):
 def test_one_call_reads_several_arrays_from_files_memory_and_the_tail(tmp_path, threads, on_disk):
     rng, store = (
         np.random.default_rng(0),
-        Store.on_disk(Directory(tmp_path), Commit()) if on_disk else Store(),
+        writing(Directory(tmp_path), Commit()) if on_disk else Store(),
     )
     data = {
         "wide": scene(0, 75 * 11, 90).reshape(75, 11, 90),

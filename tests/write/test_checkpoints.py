@@ -6,9 +6,8 @@ import pytest
 
 import stitcher
 from helpers import FUTURE, assert_same_bits, check_counting, contents, counting, draw, filled
-from stitcher._src.inspect.summary import read_summary
 from stitcher.cli import main
-from stitcher_storage import Store, locate
+from stitcher_storage import Store
 
 OPTIONS = {"capacity": 200, "relabel": FUTURE}
 
@@ -85,7 +84,7 @@ def test_kept_bytes_are_shown_and_then_freed(path, capsys):
         assert shard_bytes(path) == pytest.approx(stats.stored_bytes, rel=0.02)
 
 
-def test_resuming_with_fewer_checkpoints_frees_the_others(tmp_path):
+def test_resuming_with_fewer_checkpoints_frees_the_others(tmp_path, capsys):
     with filled(counting(0, 150), path=tmp_path, **OPTIONS) as buffer:
         buffer.checkpoint()
         buffer.add(counting(150, 500))
@@ -94,7 +93,8 @@ def test_resuming_with_fewer_checkpoints_frees_the_others(tmp_path):
             again.add(counting(500, 501))
         kept = again.stats().checkpoint_bytes
         assert kept == buffer.stats().checkpoint_bytes * has_kept
-        assert shard_bytes(tmp_path) == read_summary(locate(tmp_path)).stats.stored_bytes + kept
+        main(["info", "--json", str(tmp_path)])
+        assert shard_bytes(tmp_path) == json.loads(capsys.readouterr().out)["stored_bytes"] + kept
 
 
 @pytest.mark.parametrize(("later", "held"), [(50, 20), (200, 0)])

@@ -4,13 +4,13 @@
 class NotReady(RuntimeError):
     """There is nothing to draw yet. The message counts the steps that wait in running episodes."""
 
-    __module__ = "stitcher.errors"  # For tracebacks.
+    __module__ = "stitcher"  # For tracebacks.
 
 
 class SampleTimeout(NotReady, TimeoutError):
     """`next(batches)` waited for transitions in vain. It is a `NotReady` and a `TimeoutError`."""
 
-    __module__ = "stitcher.errors"
+    __module__ = "stitcher"
 
 
 class PackingError(ValueError):
@@ -28,7 +28,7 @@ class PackingError(ValueError):
             takes the next with no `truncate()`.
     """
 
-    __module__ = "stitcher.errors"
+    __module__ = "stitcher"
 
     in_episode = False
 
@@ -86,7 +86,7 @@ class DeriveError(PackingError):
         in_episode: As for `PackingError`.
     """
 
-    __module__ = "stitcher.errors"
+    __module__ = "stitcher"
 
     def _cause_and_fix(self) -> tuple[str, str]:
         return "its function in `derive` does not give", (

@@ -27,7 +27,6 @@ _SMALL_ROW_STEPS = 128  # With `codec="zstd"`, which also searches harder in row
 _HARD_LEVEL, _HARD_ROW_BYTES = 7, 2**12
 _TRIAL_ROWS, _TRIAL_BYTES = 512, 2**22
 _SLOW_SCENE = {"lz4": 16, "zstd": 24}  # How many further rows take as much as a chunk's first.
-_FRAME_BYTES = {"lz4": 28, "zstd": 13}
 
 
 class Chunking(NamedTuple):
@@ -105,7 +104,7 @@ def _layouts(leaf: FirstRows, codec: Codec, chunking: Chunking, max_rows: int) -
 def _estimate(rows: HostArray, layouts: list[Layout], held_rows: int) -> list[_Option]:
     """The bytes to expect of each, but for chunks so long that filling them takes much room."""
     first, further = _trial(rows, layouts[-1])
-    overhead, options = _FRAME_BYTES[layouts[0].codec] + ENTRY_BYTES, list[_Option]()
+    overhead, options = encoding.FRAME_BYTES[layouts[0].codec] + ENTRY_BYTES, list[_Option]()
     for x in layouts:
         size = (overhead / x.chunk_lanes + first + (x.chunk_rows - 1) * further) / x.chunk_rows
         waiting = x.chunk_rows / 2 * x.row_bytes  # Rows stay raw until they fill a chunk.
@@ -129,11 +128,8 @@ def _trial(rows: HostArray, layout: Layout) -> tuple[float, float]:
     runs = runs[: len(runs) - len(runs) % together]
 
     def size(runs: HostArray, together: int) -> float:
-        length, chunks = together * runs.shape[1], len(runs) // together
-        sizes = {"chunk_rows": length, "shard_rows": length * chunks}
-        trial = replace(layout, lanes=1, chunk_lanes=1, shard_lanes=1, **sizes)
-        (shard,) = encoding.encode(trial, 0, [runs.reshape(-1, 1, *layout.row_shape).copy()])
-        return (shard.size - chunks * _FRAME_BYTES[layout.codec]) / len(runs)
+        chunks = runs.reshape(len(runs) // together, -1, *layout.row_shape)
+        return encoding.content_bytes(layout, chunks) / len(runs)
 
     first = size(runs[:, :1], together if layout.planes else 1)
     if steps > 1:

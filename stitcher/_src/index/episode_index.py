@@ -1,7 +1,7 @@
 """The list of episodes, with running totals that let a row be found by binary search."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -77,9 +77,6 @@ class EpisodeIndex:
     count: int = 0
     memory: Ints = field(default_factory=lambda: np.zeros((COLUMNS + 2, 0), np.int64))
     memo: Memo = field(default_factory=Memo, compare=False, repr=False)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, memo=Memo())  # Not every pickle has one.
 
     @property
     def episodes(self) -> EpisodeRanges:

@@ -1,4 +1,4 @@
-"""The exceptions of a `Patched` leaf that found no slot in their rows: the store's list of them.
+"""How a store keeps the exceptions of a `Patched` leaf: in its rows' slots, and then in a list.
 
 The list is made of *pages*: a time step, then 16 slots. A row that overflows has a *link* to its
 pages in its first bytes. Reading puts them back behind the row's own slots, which makes it wider.
@@ -6,20 +6,24 @@ pages in its first bytes. Reading puts them back behind the row's own slots, whi
 
 import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from stitcher._src.base.arrays import HostArray, Ints
+from stitcher._src.base.bits import to_words
 from stitcher._src.base.ranges import expand
+from stitcher._src.index.names import patches_array
 from stitcher._src.index.schema import Leaf
-from stitcher._src.packing.patched import LINK_BYTES
+from stitcher._src.packing.patched import LINK_BYTES, count_exceptions, encode_whole
 from stitcher_storage import Array, DamagedStore
 
 _PAGE_SLOTS = 16
 _TIME = np.dtype("<u4")  # The last step of the segment that a page came with.
 _LINK = np.dtype([("first", "<u8"), ("pages", "<u4")])
+_BLOCK_BYTES = 2**20  # It bounds NumPy's scratch memory, and the rows that one odd row widens.
+_POOR_SHARE = 0.25  # Of a segment's rows.
 
 
 class Tally(NamedTuple):
@@ -50,9 +54,13 @@ class Tally(NamedTuple):
             needed = {n: needed[n] for n in needed if n not in alike} | {max([most, *alike]): time}
         return Tally(self.total + int(counts.sum()), needed)
 
-    def slots(self, oldest_step: int) -> int:
-        """Enough for every row from that step on, or 0 if none overflows."""
-        return max((n for n, time in self.last_needed.items() if time >= oldest_step), default=0)
+    def slots(self, oldest_step: int, least: int) -> int:
+        """Enough for every row from that step on.
+
+        Past `least` it is a power of two, since each width compiles anew.
+        """
+        most = max((n for n, time in self.last_needed.items() if time >= oldest_step), default=0)
+        return least if most <= least else 1 << (most - 1).bit_length()
 
 
 class Exceptions(NamedTuple):
@@ -63,26 +71,103 @@ class Exceptions(NamedTuple):
         overflow: `uint8[M, bytes]`: the further slots of the M rows that have too many.
     """
 
+    leaf: Leaf
     counts: Ints
     overflow: HostArray
+
+    def complaint(self) -> str | None:
+        """A warning if many rows overflow, or have exceptions of half the bytes of a raw row."""
+        leaf, counts = self.leaf, self.counts
+        poor = counts > min(leaf.slots, max(leaf.raw_bytes // 2 // leaf.slot_bytes, 1))
+        if np.count_nonzero(poor) <= _POOR_SHARE * len(counts):
+            return None
+        return (
+            f"The {'plan' if leaf.auto else 'packing'} of {leaf.label} has stopped paying: "
+            f"{poor.mean():.0%} of a segment's rows had {counts[poor].mean():,.0f} exceptions on "
+            f"average, and a row has {leaf.slots:,} slots. Nothing is lost, but it costs bytes and "
+            "time. For the next run, take a packing from stitcher.advise(buffer.episodes)."
+        )
 
 
 def page_bytes(leaf: Leaf) -> int:
     return _TIME.itemsize + _PAGE_SLOTS * leaf.slot_bytes
 
 
-def to_pages(
-    leaf: Leaf, rows: HostArray, exceptions: Exceptions, first_page: int, time: int
+def pack_rows(leaf: Leaf, raw: HostArray) -> tuple[HostArray, Exceptions]:
+    """`split` for raw rows `[N, ...]`, which it packs on the host."""
+    assert leaf.patched
+    words = np.asarray(to_words(raw)).reshape(len(raw), math.prod(leaf.shape))
+    size = max(_BLOCK_BYTES // leaf.raw_bytes, 1)
+    blocks = (words[start : start + size] for start in range(0, len(words), size))
+    return split(leaf, [encode_whole(leaf.patched, block, leaf.host_dtype) for block in blocks])
+
+
+def split(leaf: Leaf, blocks: Sequence[HostArray]) -> tuple[HostArray, Exceptions]:
+    """Rows `[N, bytes]` of any widths as the store keeps them, and their exceptions."""
+    assert leaf.patched
+    (nbytes,), width = leaf.stored_shape, math.prod(leaf.shape)
+    blocks = blocks or [leaf.stored_zeros(0)]
+    counts = [count_exceptions(leaf.patched, x, width, leaf.host_dtype) for x in blocks]
+    most = max(x.shape[1] for x in blocks) - nbytes
+    overflow = [
+        with_width(x[n > leaf.slots, nbytes:], max(most, 0))
+        for x, n in zip(blocks, counts, strict=True)
+    ]
+    rows = [with_width(x, nbytes) for x in blocks]
+    exceptions = Exceptions(leaf, np.concatenate(counts), np.concatenate(overflow))
+    return np.concatenate(rows) if rows[1:] else rows[0], exceptions
+
+
+def mended(
+    rows: HostArray, found: Exceptions, at: Ints, raw: HostArray
+) -> tuple[HostArray, Exceptions]:
+    """What `split` gave, with the rows `at`, whose slots ran out, packed again from `raw`."""
+    again, exceptions = pack_rows(found.leaf, raw)
+    rows, counts = rows.copy(), found.counts.copy()
+    rows[at], counts[at] = again, exceptions.counts
+    return rows, exceptions._replace(counts=counts)
+
+
+def take_in(
+    segments: Iterable[tuple[int, Mapping[str, Exceptions]]],
+    tallies: Mapping[str, Tally],
+    rows: dict[str, list[HostArray]],
+    arrays: Mapping[str, Array],
+) -> dict[str, Tally]:
+    """The tallies with the exceptions of some new segments.
+
+    Args:
+        segments: The last time step of each, and its exceptions by the name of their array.
+        rows: What is about to be appended to the `arrays`, with a piece for each segment. It gains
+            the pages of exceptions that overflow, and its rows their links.
+    """
+    tallies = dict(tallies)
+    for i, (time, exceptions) in enumerate(segments):
+        for name, found in exceptions.items():
+            leaf = found.leaf
+            if found.counts.any():
+                tallies[leaf.name] = tallies.get(leaf.name, Tally()).after(leaf, found.counts, time)
+            if len(found.overflow):
+                pages = rows.setdefault(patches_array(leaf), [])
+                first = arrays[patches_array(leaf)].stop + sum(map(len, pages))
+                rows[name][i], new = _to_pages(rows[name][i], found, first, time)
+                pages.append(new)
+    return tallies
+
+
+def _to_pages(
+    rows: HostArray, found: Exceptions, first_page: int, time: int
 ) -> tuple[HostArray, HostArray]:
     """A copy of the rows with their links, and the pages to append at `first_page`."""
-    at, size = np.flatnonzero(exceptions.counts > leaf.slots), _PAGE_SLOTS * leaf.slot_bytes
-    counts = -((leaf.slots - exceptions.counts[at]) // _PAGE_SLOTS)
+    leaf = found.leaf
+    at, size = np.flatnonzero(found.counts > leaf.slots), _PAGE_SLOTS * leaf.slot_bytes
+    counts = -((leaf.slots - found.counts[at]) // _PAGE_SLOTS)
     links = np.empty(len(at), _LINK)
     links["first"], links["pages"] = first_page + np.cumsum(counts) - counts, counts
     rows = rows.copy()
     rows.reshape(-1, rows.shape[-1])[at, :LINK_BYTES] = links[:, None].view(np.uint8)
 
-    slots = with_width(exceptions.overflow, int(counts.max()) * size).reshape(len(at), -1, size)
+    slots = with_width(found.overflow, int(counts.max()) * size).reshape(len(at), -1, size)
     slots = slots[expand(np.zeros_like(counts), counts)]
     times = np.full((len(slots), 1), time, _TIME).view(np.uint8)
     return rows, np.concatenate([times, slots], axis=1)

@@ -62,10 +62,6 @@ class Snapshot:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_cache"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Not every pickle has these.
-        vars(self).update({"tallies": {}, "probes": {}, "lost_heads": {}} | state, memo=Memo())
-
     @property
     def time(self) -> int:
         """The steps that each lane has had, held or evicted."""
@@ -104,13 +100,8 @@ class Snapshot:
         return self.evicted_early + int(np.maximum(self.oldest_step - self.lanes.start, 0).sum())
 
     def slots(self, leaf: Leaf, least: int = 0) -> int:
-        """The slots with which a row has room for the exceptions of any that is held.
-
-        Past the leaf's own and `least` it is a power of two, since each width compiles anew.
-        """
-        tally, least = self.tallies.get(leaf.name), max(leaf.slots, least)
-        most = tally.slots(self.oldest_step) if tally else 0
-        return least if most <= least else 1 << (most - 1).bit_length()
+        """The slots, `least` or more, with which a row has room for any held row's exceptions."""
+        return self.tallies.get(leaf.name, Tally()).slots(self.oldest_step, max(leaf.slots, least))
 
     def held_probes(self, leaf: Leaf) -> list[list[int]]:
         return [x for x in self.probes.get(leaf.name, ()) if self.oldest_step <= x[0] < self.time]

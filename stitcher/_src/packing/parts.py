@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -96,13 +96,10 @@ class Packing(ABC):
         """This packing as a store describes it."""
         return {"kind": type(self).__name__, **vars(self)}
 
-    @classmethod
-    def _from_json(cls, **fields: Any) -> Self:
-        return cls(**fields)
-
     @property
-    def _parts(self) -> tuple["Packing", ...]:
-        return ()
+    def _parts(self) -> list["Packing"]:
+        groups = (x if isinstance(x, tuple) else [x] for x in vars(self).values())
+        return [x for group in groups for x in group if isinstance(x, Packing)]
 
     @abstractmethod
     def _cells(self, data: Array, width: int, dtype: DType) -> Array:
@@ -111,6 +108,15 @@ class Packing(ABC):
     def _plan(self, width: int) -> _Lookup:
         """By default, each column is a cell."""
         return _Lookup.of(np.arange(width))
+
+
+class _Nested(Packing):
+    """A part that is made of others. A subclass that only chooses those is described as it is."""
+
+    def to_json(self) -> dict[str, Any]:
+        kind: Any = next(x for x in type(self).__mro__ if x in _KINDS.values())
+        described = {x.name: _describe(getattr(self, x.name)) for x in fields(kind)}
+        return {"kind": kind.__name__, **described}
 
 
 @dataclass(frozen=True)
@@ -253,7 +259,7 @@ class Uint8(_Simple):
 
 @register
 @dataclass(frozen=True, init=False)
-class Concat(Packing):
+class Concat(_Nested):
     """Several packings, side by side.
 
     Args:
@@ -281,17 +287,6 @@ class Concat(Packing):
         pieces = [p.misfits(words[..., at], restored[..., at], dtype) for p, at in self._columns()]
         return namespace(words).concatenate(pieces, axis=-1)
 
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": "Concat", "parts": [part.to_json() for part in self.parts]}
-
-    @classmethod
-    def _from_json(cls, **fields: Any) -> Self:
-        return cls(*map(from_json, fields["parts"]))
-
-    @property
-    def _parts(self) -> tuple[Packing, ...]:
-        return self.parts
-
     def _cells(self, data: Array, width: int, dtype: DType) -> Array:
         pieces, start = [], 0
         for part in self.parts:
@@ -316,7 +311,7 @@ class Concat(Packing):
 
 @register
 @dataclass(frozen=True)
-class Repeat(Packing):
+class Repeat(_Nested):
     """One packing several times over, as for the tiles of a map.
 
     The bytes are stored as planes: the first byte of every tile, then the second, and so on.
@@ -343,17 +338,6 @@ class Repeat(Packing):
     def misfits(self, words: Array, restored: Array, dtype: DType) -> Array:
         return _merge(self.part.misfits(self._tiles(words), self._tiles(restored), dtype))
 
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": "Repeat", "count": self.count, "part": self.part.to_json()}
-
-    @classmethod
-    def _from_json(cls, **fields: Any) -> Self:
-        return cls(fields["count"], from_json(fields["part"]))
-
-    @property
-    def _parts(self) -> tuple[Packing, ...]:
-        return (self.part,)
-
     def _cells(self, data: Array, width: int, dtype: DType) -> Array:
         planes = data.reshape(*data.shape[:-1], data.shape[-1] // self.count, self.count)
         cells = self.part._cells(planes.swapaxes(-1, -2), width // self.count, dtype)
@@ -374,8 +358,9 @@ def from_json(description: dict[str, Any]) -> Packing:
     Args:
         description: What `Packing.to_json` gave.
     """
-    fields = dict(description)
-    return _KINDS[fields.pop("kind")]._from_json(**fields)
+    values = {name: _restore(x) for name, x in description.items()}
+    kind = _KINDS[values.pop("kind")]
+    return Concat(*values["parts"]) if kind is Concat else kind(**values)
 
 
 def check_built_in(packing: Packing) -> None:
@@ -406,6 +391,22 @@ def check_packing(packing: Packing, label: str, row_shape: tuple[int, ...], dtyp
         packing.nbytes(width, dtype)
     except ValueError as error:
         raise ValueError(f"{label}: {error}") from None
+
+
+def _describe(value: object) -> object:
+    """A field of a part as JSON."""
+    if isinstance(value, tuple):
+        return list(map(_describe, value))
+    if isinstance(value, range):
+        return [value.start, value.stop, value.step]
+    return value.to_json() if isinstance(value, Packing) else value
+
+
+def _restore(value: object) -> Any:
+    """The inverse of `_describe`."""
+    if isinstance(value, list):
+        return [range(*x) if isinstance(x, list) else _restore(x) for x in value]
+    return from_json(value) if isinstance(value, dict) else value
 
 
 def _widen(cells: Array, dtype: DType) -> Array:

@@ -1,7 +1,7 @@
 """`Patched`: a packing, and beside it the values that do not fit."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import NoReturn
 
 import numpy as np
 
@@ -9,14 +9,14 @@ from stitcher._src.base.arrays import Array, DType, HostArray, Ints, namespace
 from stitcher._src.base.bits import from_bytes, from_words, to_bytes, to_words, word_dtype
 from stitcher._src.base.checks import check_int
 from stitcher._src.packing import positions
-from stitcher._src.packing.parts import Packing, from_json, register
+from stitcher._src.packing.parts import Packing, _Nested, register
 
 LINK_BYTES = 12  # They begin a row, and are zeros outside a store. See `index/patches.py`.
 
 
 @register
 @dataclass(frozen=True)
-class Patched(Packing):
+class Patched(_Nested):
     """A packing that refuses nothing. What does not fit is kept exactly, as an *exception*.
 
     An exception is a column and its value. A row has room for some, and the store keeps any
@@ -57,17 +57,6 @@ class Patched(Packing):
         # Put among words, they would make XLA copy each row into floats: 1.5 times the time.
         floats = from_words(words, dtype), at[..., 0], from_words(values[..., 0], dtype)
         return to_words(positions.put(*floats))
-
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": "Patched", "packing": self.packing.to_json(), "slots": self.slots}
-
-    @classmethod
-    def _from_json(cls, **fields: Any) -> Self:
-        return cls(from_json(fields["packing"]), fields["slots"])
-
-    @property
-    def _parts(self) -> tuple[Packing, ...]:
-        return (self.packing,)
 
     def _cells(self, data: Array, width: int, dtype: DType) -> NoReturn:
         raise TypeError("Patched must be the outermost part.")

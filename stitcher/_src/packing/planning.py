@@ -8,19 +8,19 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-import zstandard
 
 from stitcher._src.base.arrays import DType, HostArray
 from stitcher._src.base.bits import to_words
 from stitcher._src.packing.candidates import Sample, candidates, whole_row
 from stitcher._src.packing.parts import Bits, Packing, Raw
 from stitcher._src.packing.patched import Patched, slot_bytes
-from stitcher_storage import Layout
+from stitcher_storage import Layout, encoding
+from stitcher_storage.shard import ENTRY_BYTES
 
 MIN_ROW_BYTES = 64  # Smaller rows share their chunks with other lanes, which serves them better.
 _MAX_CELLS, _MAX_ROWS = 2**21, 2**12  # Of the sample.
 _MAX_WIDTH, _STRIPS = 2**19, 64  # A wider row is judged by some strips of it.
-_CHUNK_OVERHEAD = 29  # The frame and the index entry.
+_CHUNK_OVERHEAD = encoding.FRAME_BYTES["zstd"] + ENTRY_BYTES
 _WIDTH_COST = 1 / 128  # A byte of a row, as stored bytes: every draw decodes and sends it.
 _FIRST_GAIN, _FURTHER_GAIN = 0.9, 0.97  # To beat no packing, and a packing that assumes less.
 
@@ -109,8 +109,8 @@ def _cost(rows: HostArray, scale: float, chunk_steps: int | None, *, padded: boo
     layout = Layout.for_lanes(
         "uint8", (min(width, 2**24),), 1, max_rows=2**12, chunk_rows=chunk_steps, padded=padded
     )
-    zstd, length = zstandard.ZstdCompressor(layout.zstd_level), layout.chunk_rows
-    chunks = [rows[first : first + length] for first in range(0, len(rows), length)]
-    empty = len(zstd.compress(b""))
-    content = sum(len(zstd.compress(chunk.tobytes())) - empty for chunk in chunks)
+    length = layout.chunk_rows
+    whole, rest = np.split(rows, [len(rows) - len(rows) % length])
+    chunks = whole.reshape(-1, length, rows.shape[1]), rest[None]
+    content = sum(encoding.content_bytes(layout, x) for x in chunks if x.size)
     return _Cost(scale * content / len(rows) + _CHUNK_OVERHEAD / length, width)

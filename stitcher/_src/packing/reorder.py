@@ -2,21 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
 
 import numpy as np
 
 from stitcher._src.base.arrays import Array, DType, Ints
 from stitcher._src.base.checks import check_int
 from stitcher._src.packing.columns import take_columns
-from stitcher._src.packing.parts import Packing, _Lookup, _stated_width, from_json, register
+from stitcher._src.packing.parts import Packing, _Lookup, _Nested, _stated_width, register
 
 _MAX_MOVED = 2**24  # A description also comes from files, and checking it takes memory.
 
 
 @register
 @dataclass(frozen=True, init=False)
-class Reorder(Packing):
+class Reorder(_Nested):
     """Moves some columns to the front of the row, and then packs it.
 
     `Reorder([3, range(10, 20)], Concat(Raw(11), Bits(89)))` keeps those 11 columns raw.
@@ -53,19 +52,6 @@ class Reorder(Packing):
             take_columns(words, order), take_columns(restored, order), dtype
         )
         return take_columns(misfits, np.argsort(order))
-
-    def to_json(self) -> dict[str, Any]:
-        first = [[x.start, x.stop, x.step] if isinstance(x, range) else x for x in self.first]
-        return {"kind": "Reorder", "first": first, "part": self.part.to_json()}
-
-    @classmethod
-    def _from_json(cls, **fields: Any) -> Self:
-        first = [range(*x) if isinstance(x, list) else x for x in fields["first"]]
-        return cls(first, from_json(fields["part"]))
-
-    @property
-    def _parts(self) -> tuple[Packing, ...]:
-        return (self.part,)
 
     def _cells(self, data: Array, width: int, dtype: DType) -> Array:
         return self.part._cells(data, width, dtype)

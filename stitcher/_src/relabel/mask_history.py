@@ -11,7 +11,7 @@ from stitcher._src.device.values import read_any_leaf
 from stitcher._src.index.locations import in_steps
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
-from stitcher._src.relabel.mask_runs import states_at_once
+from stitcher._src.relabel.mask_runs import runs_of, states_at_once
 
 _SHORT = 8  # The steps of a gap that is never remembered, since one read finds its end.
 _SPARE_GAPS = 2**17  # So many are remembered, besides one for each lane and goal.
@@ -114,22 +114,16 @@ def rows_by_run(
     snapshot: Snapshot, mask: Leaf, history: MaskHistory, lane: Ints, time: Ints
 ) -> tuple[Ints, Mask, Mask]:
     """Each state's run of neighbours that are alike, and `true` and `ahead` as in `MaskRuns`."""
-    run, true = _runs(mask, _read(snapshot, mask, lane, time), lane)
-    ahead = ~true[run] & (history.last_true[lane] > time.astype(np.int32)[:, None])
-    begins = np.diff(run, prepend=-1) != 0
-    begins[1:] |= (ahead[1:] != ahead[:-1]).any(axis=1)
-    return np.cumsum(begins) - 1, true[run[begins]], ahead[begins]
+    stored = _read(snapshot, mask, lane, time)
+    alike, first = runs_of(stored, lane)
+    true = mask.to_numpy(stored[first]).astype(bool)
+    ahead = ~true[alike] & (history.last_true[lane] > time.astype(np.int32)[:, None])
+    run, first = runs_of(ahead, alike)
+    return run, true[alike[first]], ahead[first]
 
 
 def _read(snapshot: Snapshot, mask: Leaf, lane: Ints, time: Ints) -> HostArray:
     return read_any_leaf(snapshot, mask, in_steps(time, lane))
-
-
-def _runs(mask: Leaf, stored: HostArray, group: Ints) -> tuple[Ints, Mask]:
-    """Each stored mask's run of equal ones in a group, and each run's goals `[run, G]`."""
-    begins = np.diff(group, prepend=-1) != 0
-    begins[1:] |= (stored[1:] != stored[:-1]).any(axis=1)
-    return np.cumsum(begins) - 1, mask.to_numpy(stored[begins]).astype(bool)
 
 
 def _true_spans(
@@ -137,9 +131,10 @@ def _true_spans(
 ) -> tuple[Ints, Ints, Ints]:
     """Each `lane * G + goal`, and a range of times at which it holds. A goal's come in order."""
     which, time = expand(start, stop)
-    run, true = _runs(mask, _read(snapshot, mask, lanes[which], time), which)
-    first = np.flatnonzero(np.diff(run, prepend=-1))
-    last, lane = np.append(first[1:], len(run)) - 1, lanes[which[first]]
+    stored = _read(snapshot, mask, lanes[which], time)
+    _, first = runs_of(stored, which)
+    true = mask.to_numpy(stored[first]).astype(bool)
+    last, lane = np.append(first[1:], len(time)) - 1, lanes[which[first]]
     goes_on = true[1:] & true[:-1] & (lane[1:] == lane[:-1])[:, None]
     rises, falls = true.copy(), true
     rises[1:] &= ~goes_on

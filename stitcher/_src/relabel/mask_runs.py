@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stitcher._src.base.arrays import Ints, Mask
+from stitcher._src.base.arrays import HostArray, Ints, Mask
 from stitcher._src.base.ranges import expand, slices
 from stitcher._src.device.values import read_any_leaf
 from stitcher._src.index.episode_index import EpisodeRanges
@@ -33,15 +33,11 @@ class MaskRuns:
         # The states of all the episodes are laid end to end.
         episode, time = expand(first, episodes.last_state + 1)
         stored = read_any_leaf(snapshot, mask, locate(snapshot, episodes.take(episode), time))
-        begins = np.diff(episode, prepend=-1) != 0
-        changes = begins.copy()
-        changes[1:] |= (stored[1:] != stored[:-1]).any(axis=1)
-        self._time_to_state = np.flatnonzero(begins) - first
-        self._run_of_state, self._first_states = np.cumsum(changes) - 1, np.flatnonzero(changes)
-
-        self.episode: Ints = episode[changes]
-        self.true: Mask = mask.to_numpy(stored[changes]).astype(bool)
-        first_runs = np.flatnonzero(begins[changes])
+        self._run_of_state, self._first_states = runs_of(stored, episode)
+        self.episode: Ints = episode[self._first_states]
+        self.true: Mask = mask.to_numpy(stored[self._first_states]).astype(bool)
+        first_runs = np.flatnonzero(np.diff(self.episode, prepend=-1))
+        self._time_to_state = self._first_states[first_runs] - first
         number = np.arange(1, len(self.true) + 1, dtype=np.int32)[:, None]
         last_true = np.maximum.reduceat(self.true * number, first_runs)
         self.ahead: Mask = ~self.true & (last_true[self.episode] > number)
@@ -59,6 +55,13 @@ class MaskRuns:
         after = np.searchsorted(true_runs[:-1], goal * runs + self.run_at(episode, time))
         reached: Ints = self._first_states[true_runs[after] % runs] - self._time_to_state[episode]
         return reached - time
+
+
+def runs_of(rows: HostArray, group: Ints) -> tuple[Ints, Ints]:
+    """Each row's run of equal rows within a group, and each run's first row."""
+    begins = np.diff(group, prepend=-1) != 0
+    begins[1:] |= (rows[1:] != rows[:-1]).any(axis=1)
+    return np.cumsum(begins) - 1, np.flatnonzero(begins)
 
 
 def states_at_once(mask: Leaf) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from stitcher._src.base.checks import check_choice, check_share
 from stitcher._src.base.dtypes import move
-from stitcher._src.base.segment import Autoreset, Batch, Segment
+from stitcher._src.base.segment import Autoreset, Batch, Segment, check_segment
 from stitcher._src.device.narrowing import narrow
 from stitcher._src.packing.masking import masked, select
 from stitcher._src.packing.packed import unpack_tree
@@ -114,8 +114,7 @@ def _checked_gamma(gamma: float | jax.Array) -> jax.Array:
 
 def _flattened(data: Segment, autoreset: Autoreset) -> tuple[tuple[int, ...], Segment]:
     """The leading axes, and the trajectories as `[B, T, ...]` with flags that are bool."""
-    if not isinstance(data, Segment):
-        raise ValueError(f"Expected a stitcher.Segment, not a {type(data).__name__}.")
+    check_segment(data)
     if autoreset == "next_step" and data.final_obs is not None:
         raise ValueError('Leave final_obs out with autoreset="next_step", or use "same_step".')
     if not jax.tree.leaves(data.reward):

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from stitcher._src.base.arrays import Array, HostArray, Ints, Mask
 from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.errors import DeriveError, PackingError
+from stitcher._src.index import patches
 from stitcher._src.index.boundaries import RUNNING
 from stitcher._src.index.names import final_array, steps_array
 from stitcher._src.index.patches import Exceptions
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.packing.packed import Packed, Value, is_packed, pack, pack_on_device
 from stitcher._src.packing.patched import Patched
-from stitcher._src.write import derive_checks, patching
+from stitcher._src.write import derive_checks
 from stitcher._src.write.derive_checks import Checked
 from stitcher._src.write.transfer import PendingSegment, ending_rows, endings_of
 from stitcher._src.write.validate import SegmentArrays
@@ -108,13 +109,12 @@ class _Arrival:
     def _patched(self, leaf: Leaf, x: Value, spare: Value | None, final: bool) -> HostArray:
         lead = x.shape[: 1 if final else 2]
         if not is_packed(x):
-            blocks = patching.pack_on_host(leaf, np.reshape(x, (-1, *leaf.shape)))
-            rows, found = patching.split(leaf, blocks)
+            rows, found = patches.pack_rows(leaf, np.reshape(x, (-1, *leaf.shape)))
         else:
-            rows, found = patching.split(leaf, [np.asarray(x.data).reshape(-1, x.data.shape[-1])])
+            rows, found = patches.split(leaf, [np.asarray(x.data).reshape(-1, x.data.shape[-1])])
             if len(at := np.flatnonzero(np.asarray(x.misfit_column))):
                 step, lane = np.argwhere(self._rows(final))[at].T
-                rows, found = patching.mended(leaf, rows, found, at, np.asarray(spare)[step, lane])
+                rows, found = patches.mended(rows, found, at, np.asarray(spare)[step, lane])
         self.exceptions[final_array(leaf) if final else steps_array(leaf)] = found
         return rows.reshape(*lead, *leaf.stored_shape)
 

@@ -25,7 +25,6 @@ from stitcher._src.index.names import (
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.relabel.relabeler import has_own_goals
-from stitcher._src.write import bookkeeping
 from stitcher._src.write.arrival import HostSegment
 from stitcher._src.write.final_check import FinalCheck
 from stitcher._src.write.layouts import choose_layouts
@@ -34,6 +33,7 @@ from stitcher_storage import Mark, Store, floor_pow2
 from stitcher_storage.pieces import join
 
 MAX_TIME = 2**31 - 2  # Batches and remaps index time with `int32`.
+_PROBES = 32  # The most that are kept of a derived leaf.
 
 
 class Stitcher:
@@ -106,10 +106,9 @@ class Stitcher:
             rows[SEGMENTS] = [starts]
             snapshot = replace(snapshot, segment_starts=join([snapshot.segment_starts, starts]))
         if schema.varying:
-            snapshot = bookkeeping.with_exceptions(snapshot, segments, rows, self.store.arrays)
-            self.complaints = {**bookkeeping.complaints(segments), **self.complaints}
+            snapshot = self._with_exceptions(snapshot, segments, rows)
         if schema.derived:
-            snapshot = bookkeeping.with_probes(snapshot, segments, self.settings.capacity)
+            snapshot = _with_probes(snapshot, segments, self.settings.capacity)
         if evicted:
             lost = {**snapshot.lost_heads, self.store.arrays[EPISODES].stop: evicted}
             snapshot = replace(snapshot, lost_heads=lost)
@@ -180,6 +179,19 @@ class Stitcher:
         layouts = choose_layouts(schema, self.settings, first.steps)
         self.store.create(layouts, self._attributes(snapshot))
         return snapshot
+
+    def _with_exceptions(
+        self, snapshot: Snapshot, segments: Sequence[HostSegment], rows: dict[str, list[HostArray]]
+    ) -> Snapshot:
+        """Notes those of the segments that follow a snapshot, and adds their pages to `rows`."""
+        time, timed = snapshot.time - 1, []
+        for segment in segments:
+            timed.append((time := time + len(segment.endings), segment.exceptions))
+            for name, found in segment.exceptions.items():
+                if name == steps_array(found.leaf) and (text := found.complaint()):
+                    self.complaints = {found.leaf.label: text, **self.complaints}
+        tallies = patches.take_in(timed, snapshot.tallies, rows, self.store.arrays)
+        return replace(snapshot, tallies=tallies)
 
     def _write(
         self,
@@ -268,3 +280,20 @@ class Stitcher:
                 starts[final_array(leaf)] = int(index.episodes.final_stop[gone - 1])
         self.store.evict(starts)
         return index.evict(oldest)
+
+
+def _with_probes(snapshot: Snapshot, segments: Sequence[HostSegment], capacity: int) -> Snapshot:
+    """Takes probes from the segments that follow a snapshot, spread over the steps that are held.
+
+    With `max_bytes` those may be few, so the last probe is always from the newest segment.
+    """
+    probes, start = dict(snapshot.probes), snapshot.time
+    for segment in segments:
+        gap = min(start, capacity // segment.schema.lanes) // 8
+        for leaf, found in zip(segment.schema.derived, segment.probes, strict=True):
+            new = [[start + step, *rest] for step, *rest in found.tolist()]
+            kept = probes.get(leaf.name, [])[:-1]
+            is_due = not kept or start - kept[-1][0] >= gap
+            probes[leaf.name] = (kept + new[-4 if is_due else -1 :])[-_PROBES:]
+        start += len(segment.endings)
+    return replace(snapshot, probes=probes)

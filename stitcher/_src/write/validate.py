@@ -131,8 +131,7 @@ def _infer(segment: Segment, lanes: int, settings: Settings, with_derived: set[s
     leading = dict.fromkeys(FIELDS, 2) | {"state": 1}
     descriptions = {name: _describe(getattr(segment, name), name) for name in leading}
     for name in leading:
-        tree = getattr(segment, name)
-        for (_, path), x in zip(trees.paths(tree), trees.flatten(tree)[0], strict=True):
+        for path, x in trees.by_path(getattr(segment, name)).items():
             _check_array(name + path, x)
             _check_storable(name + path, x, leading[name])
     packings = leaf_packings(segment, 2, settings)

@@ -18,7 +18,7 @@ from stitcher_storage.kernel import library
 from stitcher_storage.layout import MAX_ROWS, Ints, Layout, Mask
 
 FRAME_BYTES, SLACK = 28, 64  # As in kernel.h.
-NOT_AT_HAND, DAMAGED, OUTSIDE = 1, 2, 4  # Why `gather` has left a row.
+OUTSIDE = 4  # Among the reasons for which `gather` leaves a row: the array does not have it.
 
 _LAYOUT, _SHARD, _ROWS, _READ = (struct.Struct(f"{words}q") for words in (7, 7, 7, 8))
 # A row's work, counted in decoded bytes: finding its chunk, and taking that from a file.
