@@ -4,7 +4,6 @@ from . import cli as cli
 from . import craftax as craftax
 from . import datasets as datasets
 from . import episodes as episodes
-from . import errors as errors
 from . import export as export
 from . import memory as memory
 from . import packing as packing

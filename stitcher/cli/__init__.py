@@ -1,6 +1,7 @@
-"""The `stitcher` command. Each subcommand imports what it needs, and `info` needs no JAX."""
+"""The `stitcher` command. It imports the module of one subcommand, so that `info` needs no JAX."""
 
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a subcommand, and gives its exit code."""
     args = parser().parse_args(argv)
     try:
-        code: int = args.run(args) or 0
+        code: int = pkgutil.resolve_name(args.run)(args) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # As in `stitcher episodes PATH | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,13 +1,25 @@
 """The arguments of every command."""
 
 import argparse
-from collections.abc import Callable
 from typing import NoReturn
 
-from stitcher.cli import _making, _reading, _sizing
 from stitcher.cli._printing import printable
 
 _SORT_KEYS = ("id", "lane", "start", "length", "return")
+# The options of `datasets.read` that take any number of names, and those that take one.
+TREES = {
+    "obs": "the observations",
+    "action": "the actions",
+    "reward": "the rewards; with no NAME, zeros",
+    "goal": "the goal that the agent was given",
+    "extras": "other arrays to keep",
+    "next_obs": "the next observation, at every row",
+    "final_obs": "the next observation, at rows with a flag",
+}
+FLAGS = {
+    "terminated": "the flag of a step that reached a terminal state",
+    "truncated": "the flag of a step after which the episode was cut off",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,15 +32,16 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(
-        run: Callable[[argparse.Namespace], int | None],
+        run: str,
         help: str,
         *,
         data: bool = True,
         slow: bool = True,
         path: tuple[str, str] = ("path", "the folder or URL of a store, or of several"),
     ) -> argparse.ArgumentParser:
-        sub = commands.add_parser(run.__name__.strip("_"), help=help, description=help)
-        sub.set_defaults(run=run)
+        """`run` is `module:function`, which is imported only if the command is chosen."""
+        sub = commands.add_parser(run.split(":")[1].strip("_"), help=help, description=help)
+        sub.set_defaults(run=f"stitcher.cli.{run}")
         sub.add_argument("path", metavar=path[0], help=path[1])
         if data:
             sub.add_argument("--json", action="store_true", help="print JSON")
@@ -36,10 +49,10 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument("-q", "--quiet", action="store_true", help="show no progress bar")
         return sub
 
-    command(_reading.info, "Print the counts, and the bytes of each leaf.", slow=False)
-    _add_selection(command(_reading.episodes, "List the finished episodes."))
+    command("_checking:info", "Print the counts, and the bytes of each leaf.", slow=False)
+    _add_selection(command("_reading:episodes", "List the finished episodes."))
 
-    show = command(_reading.show, "Draw an episode, as a filmstrip or an animation.", data=False)
+    show = command("_reading:show", "Draw an episode, as a filmstrip or an animation.", data=False)
     show.add_argument("id", type=int, help="the episode's id")
     show.add_argument("-o", "--output", help="a .png or .gif file (default: episode-ID.png)")
     show.add_argument("--force", action="store_true", help="replace that file if it exists")
@@ -48,17 +61,17 @@ def parser() -> argparse.ArgumentParser:
     show.add_argument("--fps", type=float, default=10, help="frames a second (default: 10)")
     _add_derive(show)
 
-    command(_reading.verify, "Read the whole store, and list what is damaged.")
+    command("_checking:verify", "Read the whole store, and list what is damaged.")
 
     frames = "path", "a store, a folder of stores, or a .npy or .npz file of frames"
     text = "Try packings and chunk lengths on a store, a .npy or a .npz file."
-    _add_frames(command(_sizing.advise, text, path=frames))
+    _add_frames(command("_sizing:advise", text, path=frames))
     text = (
         "Measure the bytes a step of a store or of frames, with each packing and in other buffers."
     )
-    _add_memory(command(_sizing.memory, text, path=frames))
+    _add_memory(command("_sizing:memory", text, path=frames))
 
-    export = command(_reading.export, "Write episodes as plain Zarr, or as a Minari dataset.")
+    export = command("_reading:export", "Write episodes as plain Zarr, or as a Minari dataset.")
     target = export.add_mutually_exclusive_group(required=True)
     target.add_argument("--zarr", metavar="FOLDER", help="a new folder, for xarray")
     target.add_argument("--minari", metavar="DATASET_ID", help="such as craftax/random-v0")
@@ -66,13 +79,14 @@ def parser() -> argparse.ArgumentParser:
     _add_derive(export)
     _add_selection(export)
 
-    copy = command(_making.copy, "Write chosen episodes to a new store. Damaged ones are skipped.")
+    text = "Write chosen episodes to a new store. Damaged ones are skipped."
+    copy = command("_making:copy", text)
     _add_new_store(copy, "new", ("own", "auto", "none"))
     _add_derive(copy)
     _add_selection(copy)
 
     source = "source", "a file, a folder, or the id of a Minari dataset on this machine"
-    import_ = command(_making.import_, "Make a store of another tool's data set.", path=source)
+    import_ = command("_making:import_", "Make a store of another tool's data set.", path=source)
     _add_new_store(import_, "store", ("auto", "none"))
     _add_array_names(import_)
     return top
@@ -89,9 +103,9 @@ def _add_new_store(parser: argparse.ArgumentParser, name: str, packs: tuple[str,
 def _add_array_names(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading the source").add_argument
     add("--format", help="such as d4rl or ogbench (default: by what the source holds)")
-    for name, help in _making.TREES.items():
+    for name, help in TREES.items():
         add(f"--{name.replace('_', '-')}", nargs="*", metavar="NAME", help=help)
-    for name, help in _making.FLAGS.items():
+    for name, help in FLAGS.items():
         add(f"--{name}", metavar="NAME", help=help)
     text = "why episodes end, where the source does not say"
     add("--ending", choices=("terminated", "truncated"), help=text)

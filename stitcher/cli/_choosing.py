@@ -1,71 +1,134 @@
-"""Opens a store, and chooses episodes by the options."""
+"""Chooses a store's episodes by the options."""
 
 import argparse
 import contextlib
 import pkgutil
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-if TYPE_CHECKING:
-    from stitcher._src.base.arrays import HostArray, Mask
-    from stitcher._src.inspect.collection import Collection
-    from stitcher._src.inspect.columns import Table
-    from stitcher._src.inspect.episode import Episode
-    from stitcher._src.inspect.episodes import Episodes
-    from stitcher._src.packing.derived import Derive
+import numpy as np
+from tqdm.auto import tqdm
 
-FILTERED = ("id", "lane", "start", "length", "terminated", "truncated", "return")
+from stitcher._src.base.arrays import HostArray, Mask
+from stitcher._src.inspect import collection
+from stitcher._src.inspect.collection import Collection
+from stitcher._src.inspect.columns import Table
+from stitcher._src.inspect.episode import Episode, total_reward
+from stitcher._src.inspect.episodes import Episodes
+from stitcher._src.packing.derived import Derive
+from stitcher_storage import DamagedStore, Evicted
 
-
-def open_with_table(
-    args: argparse.Namespace,
-) -> "tuple[Episodes | Collection, Table]":
-    """The store and its table."""
-    import stitcher
-
-    episodes = stitcher.open(args.path, derive=functions(getattr(args, "derive", [])))
-    table = newest_table(episodes, args)
-    check_ids(episodes, args)
-    return episodes, table
+_FACTS = ("id", "lane", "start", "length", "terminated", "truncated")
+_ROW = np.dtype(list(zip(("store", *_FACTS, "return"), "Oqqqq??d", strict=True)))
 
 
-def with_running(
-    table: "Table", episodes: "Episodes | Collection", args: argparse.Namespace
-) -> "tuple[Table, list[Episode]]":
-    """The `FILTERED` columns with rows for the running episodes at their end, and those.
+class Chosen:
+    """The episodes that the options choose, running ones too, and those that were lost on the way.
 
-    They have no id, ending or return yet, so an option that names or counts some leaves them out.
+    Args:
+        skips: Whether to go on after an episode that is damaged or evicted.
+
+    Attributes:
+        steps: Those of the chosen episodes.
+        evicted: How many a running writer evicted before they were read.
     """
-    import numpy as np
 
-    running = [] if args.finished or args.ids or args.ending or args.limit else episodes.running
-    more = {x: [getattr(episode, x, np.nan) for episode in running] for x in FILTERED}
-    return {x: np.append(table[x], np.array(more[x], table[x].dtype)) for x in FILTERED}, running
+    def __init__(self, args: argparse.Namespace, derive: Derive, *, skips: bool) -> None:
+        self._args, self._skips, whole = args, skips, collection.open(args.path, derive=derive)
+        self._stores: dict[Any, Episodes]
+        self._stores = whole.stores if isinstance(whole, Collection) else {None: whole}
+        self._damaged: set[tuple[str | None, int]] = set()
+        self.evicted = 0
+        check_ids(whole, args)
+        tables = [self._table(name, store) for name, store in self._stores.items()]
+        # They have no id, ending or return yet, so an option that names or counts some drops them.
+        running = [] if args.finished or args.ids or args.ending or args.limit else whole.running
+        self._running = {(x.store, x.id): x for x in running}
+        table = np.concatenate([*tables, *(_row(x, x.store, np.nan) for x in running)])
+        self._rows, self._held = table[in_order(table, args)], len(table)
+        self.steps = int(self._rows["length"].sum())
+        if not len(self._rows):
+            raise self.nothing_to_write()
+
+    def __iter__(self) -> Iterator[Episode]:
+        for name, id in self._rows[["store", "id"]].tolist():
+            episode = None
+            with self.skipping(name, id):
+                episode = self._running.get((name, id)) or self._stores[name].by_id(id)
+            if episode is not None:
+                yield replace(episode, store=name)
+
+    @contextlib.contextmanager
+    def skipping(self, store: str | None, id: int) -> Iterator[None]:
+        """With `skips`, notes an episode that cannot be read, and goes on."""
+        try:
+            yield
+        except (DamagedStore, Evicted) as error:
+            if not self._skips:
+                raise
+            if isinstance(error, DamagedStore):
+                self._damaged.add((store, id))
+            else:
+                self.evicted += 1
+
+    def stores(self) -> list[Episodes]:
+        """Those that some episode is chosen from."""
+        used = set(self._rows["store"])
+        return [store for name, store in self._stores.items() if name in used]
+
+    def damaged(self) -> list[int | str]:
+        """As `verify` names them. A running episode has the id that `truncate()` would give it."""
+        order = {name: i for i, name in enumerate(self._stores)}
+        pairs = sorted(self._damaged, key=lambda pair: (order[pair[0]], pair[1]))
+        return [id if name is None else f"{name}/{id}" for name, id in pairs]
+
+    def nothing_to_write(self) -> ValueError:
+        lost = {"damaged": len(self._damaged), "evicted meanwhile": self.evicted}
+        why = "".join(f" {count:,} were {how}." for how, count in lost.items() if count)
+        return ValueError(
+            f"None of the {self._held:,} episodes was chosen"
+            f"{' and could be read' * bool(why)}, so nothing was written.{why}"
+        )
+
+    def _table(self, name: str | None, store: Episodes) -> HostArray:
+        """Where damage stops the table, it is made episode by episode, of those that are sound."""
+        with contextlib.suppress(*(DamagedStore, Evicted) * self._skips):
+            table = newest_table(store, self._args)
+            columns = [table[x] for x in (*_FACTS, "return")]
+            return np.rec.fromarrays([np.full(len(store), name, object), *columns], dtype=_ROW)
+        held, rows, args = store._ids, [np.zeros(0, _ROW)], self._args  # noqa: SLF001
+        ids = [id for id in sorted(set(args.ids)) if id in held] if args.ids else held
+        for id in tqdm(ids, "Looking for sound episodes", disable=args.quiet):
+            with self.skipping(name, id):
+                episode = store.by_id(id)
+                # The filters come first, so that one which is not wanted is not missed either.
+                if _matching(_row(episode, name, np.inf), args)[0]:
+                    rows.append(_row(episode, name, total_reward(episode)))
+        return np.concatenate(rows)
 
 
-def newest_table(episodes: "Episodes | Collection", args: argparse.Namespace) -> "Table":
-    from stitcher_storage import Evicted
+def _row(episode: Episode, store: str | None, total: float) -> HostArray:
+    return np.array([(store, *(getattr(episode, x) for x in _FACTS), total)], _ROW)
 
+
+def newest_table(episodes: Episodes | Collection, args: argparse.Namespace) -> Table:
     try:
         return episodes.table(progress=not args.quiet)
     except Evicted:  # A running writer overtook us. It evicts in blocks, so not often.
         return episodes.refresh().table(progress=not args.quiet)
 
 
-def check_ids(episodes: "Episodes | Collection", args: argparse.Namespace) -> None:
+def check_ids(episodes: Episodes | Collection, args: argparse.Namespace) -> None:
     """Raises for an id that the store lacks, and says which it has."""
-    from stitcher_storage import DamagedStore
-
     for id in args.ids or ():
         with contextlib.suppress(DamagedStore):
             episodes.by_id(id)
 
 
-def matching(table: "Table", args: argparse.Namespace) -> "Mask":
+def _matching(table: Table | HostArray, args: argparse.Namespace) -> Mask:
     """Which rows of a table pass the filters."""
-    import numpy as np
-
     keep: Mask = table["length"] >= args.min_length
     if args.ids:
         keep &= np.isin(table["id"], args.ids)
@@ -78,17 +141,15 @@ def matching(table: "Table", args: argparse.Namespace) -> "Mask":
     return keep
 
 
-def in_order(table: "Table", args: argparse.Namespace) -> "HostArray":
+def in_order(table: Table | HostArray, args: argparse.Namespace) -> HostArray:
     """The positions of the rows that pass the filters, sorted and limited. NaN comes last."""
-    import numpy as np
-
-    rows = np.flatnonzero(matching(table, args))
+    rows = np.flatnonzero(_matching(table, args))
     values = rows if args.sort == "id" else table[args.sort][rows]  # Under a root, store by store.
     order: HostArray = rows[np.argsort(-values if args.reverse else values, kind="stable")]
     return order[: args.limit]
 
 
-def functions(options: Sequence[tuple[str, str]]) -> "Derive":
+def functions(options: Sequence[tuple[str, str]]) -> Derive:
     """Imports the functions that `--derive` names, also from the current folder."""
     if options and "" not in sys.path:
         sys.path.append("")

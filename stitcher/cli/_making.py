@@ -2,34 +2,17 @@
 
 import argparse
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from stitcher.cli._choosing import functions
+import stitcher
+from stitcher.cli._arguments import FLAGS, TREES
+from stitcher.cli._choosing import Chosen, functions
+from stitcher.cli._copying import settings_of
+from stitcher.cli._new_store import NewStore, check_target, new_store
 from stitcher.cli._printing import print_json, print_lines
-
-if TYPE_CHECKING:
-    from stitcher.cli._new_store import NewStore
-
-# The options of `datasets.read` that take any number of names, and those that take one.
-TREES = {
-    "obs": "the observations",
-    "action": "the actions",
-    "reward": "the rewards; with no NAME, zeros",
-    "goal": "the goal that the agent was given",
-    "extras": "other arrays to keep",
-    "next_obs": "the next observation, at every row",
-    "final_obs": "the next observation, at rows with a flag",
-}
-FLAGS = {
-    "terminated": "the flag of a step that reached a terminal state",
-    "truncated": "the flag of a step after which the episode was cut off",
-}
 
 
 def import_(args: argparse.Namespace) -> None:
-    from stitcher import datasets
-    from stitcher.cli._new_store import check_target, new_store
-
     target = check_target(args.target, args.path)
     options = {name: getattr(args, name) for name in (*TREES, *FLAGS, "ending")}
     settings = {
@@ -40,7 +23,7 @@ def import_(args: argparse.Namespace) -> None:
         "check_final_obs": not args.continuing,
     }
     with (
-        contextlib.closing(datasets.read(args.path, args.format, **options)) as episodes,
+        contextlib.closing(stitcher.datasets.read(args.path, args.format, **options)) as episodes,
         new_store(target, settings, "Importing", None, progress=not args.quiet) as store,
     ):
         for episode in episodes:
@@ -51,11 +34,8 @@ def import_(args: argparse.Namespace) -> None:
 
 
 def copy(args: argparse.Namespace) -> None:
-    from stitcher.cli._copying import Chosen, settings_of
-    from stitcher.cli._new_store import check_target, new_store
-
     target, derive = check_target(args.target, args.path), functions(args.derive)
-    chosen = Chosen(args, derive)
+    chosen = Chosen(args, derive, skips=True)
     settings, notes = settings_of(chosen.stores(), args)
     settings["derive"] = {key: x for key, x in derive.items() if x is not None} or None
     with new_store(target, settings, "Copying", chosen.steps, progress=not args.quiet) as store:
@@ -63,7 +43,7 @@ def copy(args: argparse.Namespace) -> None:
             with chosen.skipping(episode.store, episode.id):
                 store.add(episode)
         if not store.episodes:
-            raise chosen.nothing_to_copy()
+            raise chosen.nothing_to_write()
     damaged = chosen.damaged()
     if damaged:
         notes.append(f"Skipped {len(damaged):,} damaged episodes: {' '.join(map(str, damaged))}")
@@ -73,7 +53,7 @@ def copy(args: argparse.Namespace) -> None:
 
 
 def _report(
-    args: argparse.Namespace, store: "NewStore", more: dict[str, Any], notes: list[str]
+    args: argparse.Namespace, store: NewStore, more: dict[str, Any], notes: list[str]
 ) -> None:
     nbytes, load = store.stored_bytes, store.arguments()
     if args.json:

@@ -89,7 +89,10 @@ def new_store(
     target: Path, settings: dict[str, Any], title: str, steps: int | None, *, progress: bool
 ) -> Iterator[NewStore]:
     """The store is at `target` if the block ends well, and nowhere if not."""
-    with _published(target) as folder, warnings.catch_warnings(record=True) as caught:
+    with (
+        staged(target, ".writing-", if_empty=True) as folder,
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("default", UserWarning)
         with (
             tqdm(desc=title, total=steps, unit="step", disable=not progress) as bar,
@@ -97,22 +100,8 @@ def new_store(
         ):
             yield store
         store.stored_bytes = read_summary(locate(folder)).stats.stored_bytes
+        for entry in target.iterdir() if target.is_dir() else ():
+            if is_litter(entry.name):  # Only an empty folder can be replaced.
+                entry.rename(folder / entry.name)
     for warning in caught:
         print("stitcher: warning:", printable(str(warning.message)), file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _published(target: Path) -> Iterator[Path]:
-    """`staged`, which here also takes back the folders that it made."""
-    made = [parent for parent in target.parents if not parent.exists()]
-    try:
-        with staged(target, ".writing-", if_empty=True) as folder:
-            yield folder
-            for entry in target.iterdir() if target.is_dir() else ():
-                if is_litter(entry.name):  # Only an empty folder can be replaced.
-                    entry.rename(folder / entry.name)
-    except BaseException:
-        for parent in made:
-            with contextlib.suppress(OSError):
-                parent.rmdir()
-        raise

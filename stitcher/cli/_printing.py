@@ -1,7 +1,10 @@
-"""What the commands print."""
+"""What the commands print, and the files that they draw."""
 
 import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from stitcher_storage import local_path
 
 
 def print_json(value: object) -> None:
@@ -29,3 +32,15 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def new_file(name: str, suffixes: Sequence[str], *, force: bool) -> Path:
+    """Checks now what would otherwise fail once the work is done."""
+    file = local_path(name)
+    if file.suffix.lower() not in suffixes:
+        raise ValueError(f"{file} must end in {' or '.join(suffixes)}.")
+    if not file.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {file.parent} for {file.name}. Make it first.")
+    if file.exists() and not force:
+        raise FileExistsError(f"{file} exists. Name another file, or pass --force.")
+    return file

@@ -2,19 +2,15 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from stitcher.cli._printing import print_json, print_lines
-
-if TYPE_CHECKING:
-    from stitcher._src.inspect.frame_files import Frames
+import stitcher
+from stitcher._src.inspect.advice_samples import SAMPLE_BYTES, SAMPLE_STEPS
+from stitcher._src.inspect.frame_files import Frames, is_file_of_frames, read_frames
+from stitcher.cli._printing import new_file, print_json, print_lines
+from stitcher.memory import measure
 
 
 def advise(args: argparse.Namespace) -> None:
-    import stitcher
-    from stitcher._src.inspect.advice_samples import SAMPLE_BYTES, SAMPLE_STEPS
-    from stitcher._src.inspect.frame_files import is_file_of_frames, read_frames
-
     file, reading = Path(args.path).expanduser(), None
     if is_file_of_frames(file):
         frames = read_frames(
@@ -33,9 +29,8 @@ def advise(args: argparse.Namespace) -> None:
 
 
 def memory(args: argparse.Namespace) -> None:
-    from stitcher.memory import measure
-
-    plot = args.plot and _plot_file(args.plot, force=args.force)
+    if plot := args.plot and new_file(args.plot, (".pdf", ".svg", ".png"), force=args.force):
+        from stitcher import plots  # noqa: F401  # It says what to install, before minutes pass.
     options = {x: getattr(args, x) for x in ("steps", "only", "resident", "goals", "key")}
     report = measure(args.path, lane_axis=args.lane_axis, progress=not args.quiet, **options)
     if args.json:
@@ -46,22 +41,7 @@ def memory(args: argparse.Namespace) -> None:
         report.save_plot(plot)
 
 
-def _plot_file(name: str, *, force: bool) -> Path:
-    """Checks now what would otherwise fail after minutes of measuring."""
-    import stitcher.plots  # noqa: F401  # It says what to install.
-    from stitcher_storage import local_path
-
-    file = local_path(name)
-    if file.suffix.lower() not in (".pdf", ".svg", ".png"):
-        raise ValueError(f"{file} must end in .pdf, .svg or .png.")
-    if not file.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {file.parent} for the plot. Make it first.")
-    if file.exists() and not force:
-        raise FileExistsError(f"{file} exists. Name another file, or pass --force.")
-    return file
-
-
-def _reading(frames: "Frames") -> str:
+def _reading(frames: Frames) -> str:
     """How a file's frames were read, and how to change that."""
     steps, *rest = frames.shape
     count = rest.pop(0) if frames.lane_axis else 1

@@ -4,7 +4,7 @@ import copy
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -110,24 +110,31 @@ def progress_bar(steps: int, shown: bool) -> Iterator[Advance]:
 
 @contextmanager
 def staged(target: Path, prefix: str = ".exporting-", *, if_empty: bool = False) -> Iterator[Path]:
-    """A hidden folder that becomes `target` if the block ends well, and is removed if not.
+    """A hidden folder that becomes `target` if the block ends well. If not, nothing is left.
 
     Args:
         if_empty: Whether it may take the place of an empty folder. Renaming fails on any other.
     """
     if not if_empty:
         _refuse_existing(target)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as scratch:
-        folder = Path(scratch, "export")  # Unlike `scratch`, it has the usual permissions.
-        folder.mkdir()
-        yield folder
-        for parent, _, files in os.walk(folder):
-            for name in [*files, "."]:
-                sync_path(Path(parent, name))
-        if not if_empty:
-            _refuse_existing(target)
-        folder.rename(target)
+    made = [parent for parent in target.parents if not parent.exists()]
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as scratch:
+            folder = Path(scratch, "export")  # Unlike `scratch`, it has the usual permissions.
+            folder.mkdir()
+            yield folder
+            for parent, _, files in os.walk(folder):
+                for name in [*files, "."]:
+                    sync_path(Path(parent, name))
+            if not if_empty:
+                _refuse_existing(target)
+            folder.rename(target)
+    except BaseException:
+        for empty in made:
+            with suppress(OSError):
+                empty.rmdir()
+        raise
     sync_path(target.parent)
 
 

@@ -249,11 +249,10 @@ class Peer(NamedTuple):
         package: The same, as pip names it.
     """
 
-    make: Callable[[Rows, int], Library]
+    make: type[Library]
     module: str
     package: str
     settings: str
-    compresses: bool = False
 
 
 _SB3 = "stable_baselines3", "stable-baselines3"
@@ -264,10 +263,6 @@ PEERS = {
     "SB3 HER": Peer(Sb3Her, *_SB3, "HerReplayBuffer, which keeps each frame twice"),
     "TorchRL": Peer(TorchRl, "torchrl", "torchrl", "LazyTensorStorage, no next frame"),
     "TorchRL compressed": Peer(
-        TorchRlCompressed,
-        "torchrl",
-        "torchrl",
-        "CompressedListStorage, zstd 3, one tensor a step",
-        compresses=True,
+        TorchRlCompressed, "torchrl", "torchrl", "CompressedListStorage, zstd 3, one tensor a step"
     ),
 }

@@ -17,6 +17,7 @@ from stitcher._src.index.remaps import read_remaps
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.advice_samples import (
     SAMPLE_STEPS,
+    TYPICAL,
     TYPICAL_ACTIONS,
     TYPICAL_LENGTH,
     TYPICAL_REWARDS,
@@ -167,16 +168,12 @@ class OfFrames(Source):
         self._arrays = {f"obs {i}": x if lane_axis else x[:, None] for i, x in enumerate(arrays)}
         self._length, lanes = shape[0], shape[1] if lane_axis else 1
         self.available = self._length * lanes
-        note = (
-            f"Frames show no more, so this assumes {TYPICAL_ACTIONS} actions, rare rewards, and "
-            f"episodes of {TYPICAL_LENGTH} steps with final observations. A store shows yours."
-        )
         super().__init__(
             {"obs": trees.describe(frames, "frames"), "action": trees.LEAF, "reward": trees.LEAF},
             {"obs": list(self._arrays), "action": ["action"], "reward": ["reward"]},
             sum(x.nbytes for x in arrays) // self.available + 8,
             lanes,
-            [note],
+            [f"{TYPICAL} A store shows yours."],
         )
 
     def blocks(self, steps: int) -> Iterator[Block]:

@@ -81,7 +81,7 @@ def run(job: Job) -> dict[str, Any]:
     contender: Ours | _Theirs
     if isinstance(job.contender, str):
         contender = _Theirs(steps, job.contender)
-        if not PEERS[job.contender].compresses:  # Its bytes do not depend on the values.
+        if not PEERS[job.contender].make.compresses:  # Its bytes do not depend on the values.
             fits = GROWTH_BYTES // (steps.step_bytes * steps.lanes * steps.segment_length)
             length = min(length, max(fits, 2) * steps.segment_length)
     else:

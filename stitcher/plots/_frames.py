@@ -106,17 +106,12 @@ class Frames:
 
     def _states(self, steps: Sequence[int]) -> Iterator[PyTree]:
         """Reads them a few at a time."""
-        length, (leaves, structure) = self.episode.length, trees.flatten(self._rows)
-        at_once = max(_READ_BYTES * length // max(sum(x.nbytes for x in leaves), 1), 1)
+        leaves, structure = trees.flatten(self._part(self.episode.states))
+        at_once = max(_READ_BYTES * len(self) // max(sum(x.nbytes for x in leaves), 1), 1)
         for first in range(0, len(steps), at_once):
-            some = steps[first : first + at_once]
-            rows = np.array([step for step in some if step < length], np.int64)
-            values = [iter(leaf[rows]) for leaf in leaves]
-            for step in some:
-                if step == length:
-                    yield self._part(self.episode.final_obs)
-                else:
-                    yield structure.unflatten([np.asarray(next(x)) for x in values])
+            rows = np.array(steps[first : first + at_once], np.int64)
+            for values in zip(*(leaf[rows] for leaf in leaves), strict=True):
+                yield structure.unflatten(map(np.asarray, values))
 
     def _action(self, action: HostArray) -> str:
         if action.size > _LISTED:

@@ -16,7 +16,8 @@ from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.collection import Collection, needs_one_store
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.inspect.episode_list import EpisodeList, sources_of
-from stitcher._src.inspect.episodes import Episodes, whole_snapshot
+from stitcher._src.inspect.episodes import Episodes
+from stitcher._src.inspect.sequence import with_all_episodes
 from stitcher.plots._style import BLUE, GREY, INK, ORANGE, RED, Figure, new_figure, tidy
 
 _DOTS = 5000
@@ -130,10 +131,10 @@ def lanes(
 
 
 def _snapshot_of(episodes: Episodes) -> Snapshot:
-    snapshot = whole_snapshot(episodes)
+    snapshot = episodes._snapshot  # noqa: SLF001
     if snapshot is None or not snapshot.steps:
         raise ValueError("There is nothing to draw: no step is stored yet. Call buffer.flush().")
-    return snapshot
+    return with_all_episodes(snapshot)
 
 
 def _selection(episodes: Sequence[Episode]) -> EpisodeList:

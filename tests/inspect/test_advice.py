@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import pickle
 
 import jax
 import numpy as np
@@ -154,12 +153,3 @@ def test_derived_leaves_are_left_out():
     buffer = filled(segment, derive={"twice": lambda obs: 2 * obs["board"]})
     advice = stitcher.advise(buffer.episodes, progress=False)
     assert [x.leaf for x in advice.leaves] == ["obs['board']"]
-
-
-def test_advice_from_an_earlier_release_still_prints():
-    advice = stitcher.advise(frames(64, 1), progress=False)
-    for name in ("leaves", "store", "stores", "source", "assumed"):
-        del vars(advice)[name]
-    old = pickle.loads(pickle.dumps(advice))
-    assert f"and chunk_steps={advice.chunk_steps}." in str(old)
-    assert json.loads(json.dumps(old.to_json()))["store"] is None

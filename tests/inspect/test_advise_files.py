@@ -82,10 +82,11 @@ def test_it_says_which_reading_it_took_and_how_to_change_it(tmp_path, advise):
     ids=str,
 )
 def test_the_lane_axis_is_found(tmp_path, frame, dtype, beside, lane_axis):
-    arrays = {"obs": np.zeros((2, *frame), dtype)}
-    arrays |= {} if beside is None else {"done": np.zeros((2, *beside), bool)}
+    arrays = {"obs": np.zeros((64, *frame), dtype)}
+    arrays |= {} if beside is None else {"done": np.zeros((64, *beside), bool)}
     path = save(tmp_path / "run.npz", how=np.savez, **arrays)
-    assert read_frames(path, key=None, lane_axis=None, steps=2, nbytes=0).lane_axis == lane_axis
+    report = stitcher.memory.measure(path, steps=64, only=[], progress=False)
+    assert report.source.endswith(f"{frame[0]} lanes (axis 1)" if lane_axis else "one lane")
 
 
 def test_only_the_start_of_a_large_archive_is_inflated(tmp_path):

@@ -89,9 +89,8 @@ def test_rows_of_an_episode_stay_lazy(decoded):
     assert episode[[5, 2]].action[:].tolist() == [5, 2]
 
 
-def test_loops_end_with_the_episode(monkeypatch):
-    monkeypatch.setattr("stitcher._src.inspect.lazy._ITERATION_BYTES", 2 * 160)
-    episode = filled(counting(0, 5)).episodes[0]
+def test_loops_end_with_the_episode():
+    episode = filled(counting(0, 5, lanes=1, width=2**19)).episodes[0]  # Read two rows at a time.
     assert [row.action for row in episode] == [0, 1, 2, 3, 4]
     assert [obs[0] for obs in episode.obs] == [0, 1000, 2000, 3000, 4000]
 

@@ -10,7 +10,6 @@ import pytest
 
 import stitcher
 from helpers import FUTURE, counting, filled
-from stitcher._src.base.units import format_bytes
 from stitcher.packing import Bits
 
 
@@ -35,9 +34,7 @@ def test_buffers_and_stores_show_counts_and_bytes(path):
         assert rows["obs"][:5] == ["(40,)", "int32", "", "406", "65 kB"]
         assert rows["final_obs"][3:5] == ["80", "12.8 kB"]
         assert rows["remaps"][3] == "400"
-        assert (
-            rows["total"][-3] == format_bytes(406 * 168 + 80 * 160) == format_bytes(stats.raw_bytes)
-        )
+        assert (rows["total"][-3], stats.raw_bytes) == ("81 kB", 406 * 168 + 80 * 160)
         assert float(rows["total"][-1][:-1]) == pytest.approx(stats.ratio, rel=0.05)
     assert shown(buffer)["settings"] == ["autoreset=same_step, strategy=future, k=4"]
 
@@ -87,10 +84,13 @@ def test_text_from_a_store_stays_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("nbytes", "text"), [(0, "0 B"), (999, "999 B"), (999_600, "1 MB"), (33_072, "33.1 kB")]
+    ("nbytes", "text"), [(1, "1 B"), (999, "999 B"), (999_600, "1 MB"), (33_072, "33.1 kB")]
 )
 def test_sizes(nbytes, text):
-    assert format_bytes(nbytes) == text
+    ones = np.ones((1, 1), bool)
+    obs = {"a": np.zeros((1, 1, nbytes), np.uint8)}
+    episode = filled(stitcher.Segment(obs, None, ones, ones, final_obs=obs)).episodes[0]
+    assert shown(episode)["obs['a']"][-1] == text
 
 
 def test_an_episode_shows_each_part_of_its_return():

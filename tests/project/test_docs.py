@@ -11,7 +11,6 @@ import pytest
 import manual
 import stitcher
 from helpers import ROOT, load_textures
-from stitcher._src.relabel.relabeler import Relabeler
 
 pytestmark = pytest.mark.usefixtures("lenient_jax")
 
@@ -103,7 +102,8 @@ def public_callables():
     for module in (importlib.import_module(f"stitcher{name}") for name in modules):
         values += filter(callable, (getattr(module, name) for name in module.__all__))
     values.remove(stitcher.rollouts.Environment)  # Users write those, and we call them.
-    internal = {*dir(Relabeler), *dir(stitcher.packing.Packing)}  # Only the library calls these.
+    # Only the library calls these.
+    internal = {*dir(stitcher.Hindsight.__base__), *dir(stitcher.packing.Packing)}
     for value in values:
         if value not in values[:2]:  # The library makes those.
             yield value

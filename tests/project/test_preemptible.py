@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
+import io
+import json
 import re
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from stitcher._src.inspect.summary import read_summary
-from stitcher_storage import locate
+from stitcher.cli import main
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -111,7 +113,9 @@ def saves(folder):
 
 
 def committed(folder):
-    return read_summary(locate(folder / "buffer")).stats
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(["info", str(folder / "buffer"), "--json"]) == 0
+    return SimpleNamespace(**json.loads(output.getvalue()))
 
 
 def wait_for(condition):

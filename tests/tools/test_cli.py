@@ -217,7 +217,7 @@ def test_export_to_minari(run, store, tmp_path, monkeypatch):
         ("show STORE 79 -o a.mp4", 1, "must end in .png"),
         ("show STORE 79 --key map", 1, "obs has no leaf 'map'"),
         ("show STORE 79 -o a.gif --fps 0", 1, "frames a second"),
-        ("show STORE 79 -o no/a.gif", 1, "No such file"),
+        ("show STORE 79 -o no/a.gif", 1, "There is no folder no"),
         ("export STORE", 2, "--zarr --minari"),
         ("export STORE --zarr out --lane 7", 1, "None of the"),
         ("export STORE --zarr torn", 1, "torn"),

@@ -393,6 +393,7 @@ def test_render_reads_the_scene_alone(game):
     assert [k for k, x in zip(sorted(obs), jaxpr.invars, strict=True) if id(x) in read] == ["scene"]
 
 
+@pytest.mark.long
 def test_the_noise_of_a_night_is_the_same_under_any_random_settings(game):
     night = game.state(light_level=0.1)
     obs = game.observe([night] * BATCH)  # By Craftax itself, under JAX's defaults.

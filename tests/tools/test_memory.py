@@ -16,7 +16,9 @@ import stitcher
 from helpers import counting, filled, reward_if_equal, run_python, with_masks
 from stitcher import packing
 from stitcher.cli import main
-from stitcher.memory import Report, Row, _contenders, measure
+from stitcher.memory import Report, Row, measure
+
+PEERS = {"flashbax": "flashbax", "cpprb": "cpprb", "SB3": "stable_baselines3", "TorchRL": "torchrl"}
 
 
 def quick(source, *only, **options):
@@ -43,7 +45,8 @@ def store(tmp_path_factory):
 
 @pytest.fixture
 def no_peers(monkeypatch):
-    monkeypatch.setattr(_contenders, "find_spec", lambda name: None)
+    for module in PEERS.values():
+        monkeypatch.setitem(sys.modules, module, None)
 
 
 @pytest.mark.usefixtures("no_peers")
@@ -189,7 +192,7 @@ def test_resident_bytes_are_those_of_the_steps_alone():
     report = measure(frames, progress=False)
     assert report.steps == 2048
     for name, row in list(report.rows.items())[1:]:
-        if name in _contenders.PEERS and not find_spec(_contenders.PEERS[name].module):
+        if name.split()[0] in PEERS and not find_spec(PEERS[name.split()[0]]):
             assert "not installed" in row.missing
             continue
         size = 4009 * (1 + (name == "SB3 HER"))

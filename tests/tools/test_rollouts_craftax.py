@@ -46,7 +46,7 @@ def policy(params, obs, state, key):
 @pytest.mark.parametrize(
     "name",
     [
-        "Craftax-Classic-Symbolic-v1",
+        pytest.param("Craftax-Classic-Symbolic-v1", marks=pytest.mark.long),
         pytest.param("Craftax-Symbolic-v1", marks=pytest.mark.slow),
         pytest.param("Craftax-Classic-Pixels-v1", marks=pytest.mark.slow),
         pytest.param("Craftax-Pixels-v1", marks=pytest.mark.slow),
@@ -63,7 +63,9 @@ def test_episodes_equal_a_plain_loop(name, tmp_path):
         for _ in range(12):
             collector.collect()
 
-    craftax, episodes = env._env, stitcher.open(tmp_path)
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    craftax, episodes = make_craftax_env_from_name(name, auto_reset=False), stitcher.open(tmp_path)
     for episode in episodes:
         stored = jax.tree.map(lambda x, last: np.r_[x[:], [last]], episode.obs, episode.final_obs)
         keys = jax.random.wrap_key_data(stored["key"])

@@ -329,9 +329,9 @@ def fire(params, obs, state, key):
     ],
 )
 def test_in_atari_a_lost_life_ends_with_the_frames_that_follow(mode, option):
-    env, buffer = breakout(mode, 5, **{option: True}), new_buffer(mode)
+    env, buffer = breakout(mode, **{option: True}), new_buffer(mode)
     run(buffer, env, fire, steps=16)
-    assert len(buffer.episodes) >= 30  # More than the five lives of a game in each lane.
+    assert len(buffer.episodes) >= 12  # More than the five lives of a game in each lane.
     for episode in buffer.episodes:
         stacks = np.concatenate([episode.obs[:], episode.final_obs[None]])
         assert np.array_equal(stacks[1:, :-1], stacks[:-1, 1:])

@@ -101,14 +101,9 @@ class Advice:
         def estimate(store: Estimate) -> dict[str, Any]:
             return asdict(store) | {"arrays": dict(store.arrays)}
 
-        return {
-            "leaf": self.leaf,
-            "raw_bytes": self.raw_bytes,
-            "lanes": self.lanes,
+        return {name: value for name, value in vars(self).items() if name != "pack"} | {
             "best": entry(self.best),
             "trials": list(map(entry, self.trials)),
-            "chunk_steps": self.chunk_steps,
-            "source": self.source,
             "leaves": list(map(entry, self.leaves)),
             "store": estimate(self.store),
             "stores": list(map(estimate, self.stores)),

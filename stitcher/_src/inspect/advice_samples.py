@@ -23,6 +23,10 @@ SAMPLE_BYTES, SAMPLE_STEPS = 2**28, 64  # The most to try, and the least of a la
 LONGEST_RUN = 256
 _SAMPLE_ROWS, _EPISODES, _FINALS = 2**14, 512, 256
 TYPICAL_LENGTH, TYPICAL_ACTIONS, TYPICAL_REWARDS = 200, 8, 0.02
+TYPICAL = (
+    f"Frames show no more, so this assumes {TYPICAL_ACTIONS} actions, rare rewards, and "
+    f"episodes of {TYPICAL_LENGTH} steps with final observations."
+)
 
 
 @dataclass(frozen=True)
@@ -77,10 +81,7 @@ def take_sample(frames: PyTree, *, lane_axis: bool) -> StoreSample:
     reward = (rng.random(shape) < TYPICAL_REWARDS).astype(np.float32)
     leaves = [replace(leaf, finals=_any_rows(leaf.runs)) for leaf in leaves]
     leaves += [LeafSample(x, (), x, rows) for x, rows in (("action", action), ("reward", reward))]
-    assumed = (
-        f"Frames show no more, so this assumes {TYPICAL_ACTIONS} actions, rare rewards, and "
-        f"episodes of {TYPICAL_LENGTH} steps with final observations. A Segment shows yours."
-    )
+    assumed = f"{TYPICAL} A Segment shows yours."
     lengths = rng.integers(1, 2 * TYPICAL_LENGTH, _EPISODES)
     return StoreSample(tuple(leaves), lanes, lengths, 1 / TYPICAL_LENGTH, {}, (assumed,))
 
@@ -176,10 +177,8 @@ def _of_episodes(episodes: Sequence[Episode]) -> StoreSample:
         if array.array in states or (array.array == REMAPS and array.rows):
             held = array.rows if array.array == REMAPS else snapshot.steps
             known[array.label] = array.stored_bytes / held
-    lengths, endings = (
-        np.array([len(x) for x in chosen]),
-        len(snapshot.episode_ids) / snapshot.steps,
-    )
+    lengths = np.array([len(x) for x in chosen])
+    endings = len(snapshot.episode_ids) / snapshot.steps
     return StoreSample(tuple(leaves), None, lengths, endings, known)
 
 

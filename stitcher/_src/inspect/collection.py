@@ -6,12 +6,10 @@ from functools import partial
 from itertools import accumulate
 from typing import NoReturn, Self
 
-import numpy as np
-
+from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect import html
-from stitcher._src.inspect.columns import Columns, Table, make_table
 from stitcher._src.inspect.episode import Episode
-from stitcher._src.inspect.episodes import Episodes, and_running, as_sources, load_snapshot
+from stitcher._src.inspect.episodes import Episodes, load_snapshot
 from stitcher._src.inspect.sequence import EpisodeSequence
 from stitcher._src.inspect.summary import read_summary
 from stitcher._src.packing.derived import Derive, check_derive
@@ -57,22 +55,16 @@ class Collection(EpisodeSequence):
         return any(value in store for store in self.stores.values())
 
     def __repr__(self) -> str:
-        place = f"{len(self.stores)} stores in {self._root.path}"
-        return f"<{len(self)} episodes in {place}{and_running(self)}>"
+        return self._described(f"{len(self.stores)} stores in {self._root.path}")
 
     def _repr_html_(self) -> str:
         return html.of_summary("Episodes", read_summary(self._root))
 
-    def _table(self, columns: Columns, progress: bool) -> Table:
-        sources = [x for name, store in self.stores.items() for x in as_sources(store, name)]
-        return {"store": np.zeros(0, str)} | make_table(sources, columns, progress=progress)
+    def _snapshots(self) -> dict[str | None, Snapshot]:
+        return {name: x._snapshot for name, x in self.stores.items() if x._snapshot}  # noqa: SLF001
 
     def _optional_columns(self) -> tuple[str, ...]:
-        parts = (name for x in self.stores.values() for name in x._optional_columns())  # noqa: SLF001
-        return ("store", *dict.fromkeys(parts))
-
-    def _running(self) -> list[Episode]:
-        return [replace(x, store=name) for name, own in self.stores.items() for x in own.running]
+        return ("store", *super()._optional_columns())
 
     def _at(self, position: int) -> Episode:
         which = bisect_right(self._starts, position) - 1

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -55,12 +55,18 @@ def check_columns(columns: object) -> Columns:
     return columns or {}
 
 
-def make_table(sources: Sequence[Source], columns: Columns, *, progress: bool) -> Table:
-    """That of the sources' episodes, one source's after another's, in new arrays."""
+def make_table(
+    sources: Sequence[Source], columns: Columns, optional: Sequence[str], *, progress: bool
+) -> Table:
+    """That of the sources' episodes, one source's after another's, in new arrays.
+
+    Args:
+        optional: `store` or parts of the return, which the table has even with no episode.
+    """
     counts = [len(source.ids) for source in sources]
     values = {name: np.empty(sum(counts), object) for name in columns}
     tables, first = [_plain(np.zeros(0, np.int64), EpisodeIndex().episodes, 0, {})], 0
-    tables[0]["return"] = np.zeros(0)
+    tables[0] |= {name: np.zeros(0) for name in ("return", *optional) if name != "store"}
     for source in sources:
         snapshot, ids, ranges, _ = source
         running = ids >= snapshot.episode_ids.stop
@@ -76,21 +82,14 @@ def make_table(sources: Sequence[Source], columns: Columns, *, progress: bool) -
         tables.append(plain | returns)
         first += len(ids)
     table = {}
-    if any(source.store is not None for source in sources):
-        table["store"] = np.repeat([source.store or "" for source in sources], counts)
+    if "store" in optional or any(source.store is not None for source in sources):
+        table["store"] = np.array([source.store or "" for source in sources], str).repeat(counts)
     for name in dict.fromkeys(name for part in tables for name in part):
         # A part of the return that one store's rewards lack is NaN there.
         table[name] = np.concatenate(
             [x[name] if name in x else np.full(len(x["id"]), np.nan) for x in tables]
         )
     return table | {name: _to_column(name, x.tolist()) for name, x in values.items()}
-
-
-def with_empty(table: Table, optional: Iterable[str], columns: Columns) -> Table:
-    """A table of no episodes, with more columns."""
-    more = {name: np.zeros(0, str if name == "store" else float) for name in optional}
-    first = {"store": more["store"]} if "store" in more else {}
-    return first | table | more | {name: _to_column(name, []) for name in columns}
 
 
 def _plain(ids: Ints, episodes: EpisodeRanges, oldest_step: int, lost: Mapping[int, int]) -> Table:
@@ -123,8 +122,8 @@ def _sweep(source: Source, columns: Columns, values: Table, progress: bool) -> T
                 totals[places] = sums.sum(axis=1)
             parts[:, places] = sums.T[: len(names)]
             if columns:
-                episodes = sweep.episodes(start, stop, source.store)
-                for place, episode in zip(places.tolist(), episodes, strict=True):
+                for position, place in enumerate(places.tolist(), start):
+                    episode = sweep.episode(position, source.store)
                     for name, function in columns.items():
                         values[name][place] = _call(name, function, episode)
                     bar.update()

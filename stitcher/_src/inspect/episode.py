@@ -254,9 +254,16 @@ def state_count(episode: Episode) -> int:
     return episode.length + bool(episode._range.has_final)  # noqa: SLF001
 
 
-def make_episode(snapshot: Snapshot, id: int, episodes: EpisodeRanges, position: int) -> Episode:
+def make_episode(
+    snapshot: Snapshot,
+    id: int,
+    episodes: EpisodeRanges,
+    position: int,
+    store: str | None = None,
+    kind: Callable[..., Episode] = Episode,
+) -> Episode:
     """The episode with this id, which is at `position` in `episodes`."""
-    own: Any = EpisodeRanges._make(column[position].item() for column in episodes)
-    start, terminated = max(own.start, snapshot.oldest_step), bool(own.terminated)
+    own: Any = EpisodeRanges._make(column.item(position) for column in episodes)
+    start, ended = max(own.start, snapshot.oldest_step), bool(own.terminated)
     length, evicted = own.stop - start, start - own.start + snapshot.lost_heads.get(id, 0)
-    return Episode(id, own.lane, start, length, evicted, terminated, not terminated, snapshot, own)
+    return kind(id, own.lane, start, length, evicted, ended, not ended, snapshot, own, store)

@@ -10,7 +10,7 @@ import numpy as np
 from stitcher._src.base.arrays import HostArray
 from stitcher._src.index.episode_index import COLUMNS, EpisodeRanges
 from stitcher._src.inspect import html
-from stitcher._src.inspect.columns import Columns, Source, Table, make_table, with_empty
+from stitcher._src.inspect.columns import Columns, Source, Table, make_table
 from stitcher._src.inspect.episode import Episode, ending
 from stitcher._src.inspect.tabular import Tabular
 
@@ -52,10 +52,8 @@ class EpisodeList(list[Episode], Tabular):
         return self[:]
 
     def _table(self, columns: Columns, progress: bool) -> Table:
-        if not self:
-            return with_empty(make_table([], {}, progress=False), self._optional, columns)
         sources, rows = sources_of(self)
-        table = make_table(sources, columns, progress=progress)
+        table = make_table(sources, columns, () if self else self._optional, progress=progress)
         return {name: column[rows] for name, column in table.items()}
 
     def _repr_html_(self) -> str:

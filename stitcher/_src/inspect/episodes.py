@@ -5,17 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-import numpy as np
-
 from stitcher._src.device.deriving import check_unchanged, with_functions
 from stitcher._src.index import loading
-from stitcher._src.index.boundaries import end_all
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
 from stitcher._src.index.record import Record
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect import html
-from stitcher._src.inspect.columns import Columns, Source, Table, make_table
-from stitcher._src.inspect.episode import Episode, make_episode, part_names
+from stitcher._src.inspect.episode import Episode, make_episode
 from stitcher._src.inspect.sequence import EpisodeSequence
 from stitcher._src.inspect.summary import summarize
 from stitcher._src.packing.derived import Derive
@@ -87,8 +83,7 @@ class Episodes(EpisodeSequence):
         )
 
     def __repr__(self) -> str:
-        place = self._directory.path if self._directory else "RAM"
-        return f"<{len(self)} episodes in {place}{and_running(self)}>"
+        return self._described(self._directory.path if self._directory else "RAM")
 
     def _repr_html_(self) -> str:
         folder = self._directory
@@ -97,25 +92,14 @@ class Episodes(EpisodeSequence):
         )
         return html.of_summary("Episodes", summarize(self._snapshot, folder, settings))
 
-    def _table(self, columns: Columns, progress: bool) -> Table:
-        return make_table(as_sources(self), columns, progress=progress)
-
-    def _optional_columns(self) -> tuple[str, ...]:
-        return part_names(self._snapshot.schema) if self._snapshot else ()
+    def _snapshots(self) -> dict[str | None, Snapshot]:
+        return {None: self._snapshot} if self._snapshot else {}
 
     def _at(self, position: int) -> Episode:
         assert self._snapshot
         id = self._ids[position]
         ids, episodes = self._page_with(self._snapshot, id)
         return make_episode(self._snapshot, id, episodes, id - ids.start)
-
-    def _running(self) -> list[Episode]:
-        if not (self._snapshot and self._snapshot.steps):
-            return []
-        ended = end_all(self._snapshot.lanes)[1]
-        ranges = EpisodeRanges(*np.array([*ended, *[0 * ended.lane] * 3]))
-        ids = range(self._ids.stop, self._ids.stop + len(ended.lane))
-        return [make_episode(self._snapshot, id, ranges, i) for i, id in enumerate(ids)]
 
     def _page_with(self, snapshot: Snapshot, id: int) -> tuple[range, EpisodeRanges]:
         """Some consecutive episodes and their ids, among them this one."""
@@ -134,27 +118,6 @@ class Episodes(EpisodeSequence):
     @property
     def _ids(self) -> range:
         return self._snapshot.episode_ids if self._snapshot else range(0)
-
-
-def and_running(episodes: EpisodeSequence) -> str:
-    """What follows a count of finished episodes."""
-    return f", and {count} running" if (count := len(episodes.running)) else ""
-
-
-def whole_snapshot(episodes: Episodes) -> Snapshot | None:
-    """The snapshot behind a sequence, with all its episodes loaded."""
-    snapshot = episodes._snapshot  # noqa: SLF001
-    if snapshot and snapshot.finished.count != len(episodes):
-        return loading.with_episodes(snapshot)
-    return snapshot
-
-
-def as_sources(episodes: Episodes, store: str | None = None) -> list[Source]:
-    """All the episodes of a sequence, for a table. Before the first step, there is no source."""
-    if not (snapshot := whole_snapshot(episodes)):
-        return []
-    ids = snapshot.episode_ids
-    return [Source(snapshot, np.arange(ids.start, ids.stop), snapshot.finished.episodes, store)]
 
 
 def load_snapshot(folder: Folder, derive: Derive | None = None) -> Snapshot | None:

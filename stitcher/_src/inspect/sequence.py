@@ -1,13 +1,18 @@
 """What any sequence of finished episodes can do, whether it comes from one store or several."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self, overload
 
 import numpy as np
 
 from stitcher._src.base.arrays import HostArray
-from stitcher._src.inspect.episode import Episode
+from stitcher._src.index import loading
+from stitcher._src.index.boundaries import end_all
+from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.inspect.columns import Columns, Source, Table, make_table
+from stitcher._src.inspect.episode import Episode, make_episode, part_names
 from stitcher._src.inspect.episode_list import EpisodeList, checked_position, positions, selection
 from stitcher._src.inspect.tabular import Tabular
 
@@ -26,7 +31,8 @@ class EpisodeSequence(Sequence[Episode], Tabular):
         They are not part of the sequence, and their return is NaN. An export of the whole sequence
         includes them.
         """
-        return selection(self._running(), self._optional_columns())
+        episodes = (x for name, own in self._snapshots().items() for x in _running(own, name))
+        return selection(episodes, self._optional_columns())
 
     @overload
     def __getitem__(self, index: int | np.integer[Any]) -> Episode: ...
@@ -43,9 +49,35 @@ class EpisodeSequence(Sequence[Episode], Tabular):
         """The episode at a position from 0 to `len(self)`."""
 
     @abstractmethod
-    def _running(self) -> list[Episode]:
-        """Those of `running`."""
+    def _snapshots(self) -> dict[str | None, Snapshot]:
+        """Of each store that has a step: by its name in a collection, or else under `None`."""
 
-    @abstractmethod
     def _optional_columns(self) -> tuple[str, ...]:
         """The built-in columns of its table that not every table has."""
+        return tuple(name for x in self._snapshots().values() for name in part_names(x.schema))
+
+    def _table(self, columns: Columns, progress: bool) -> Table:
+        sources = []
+        for name, snapshot in self._snapshots().items():
+            whole, ids = with_all_episodes(snapshot), snapshot.episode_ids
+            sources += [
+                Source(whole, np.arange(ids.start, ids.stop), whole.finished.episodes, name)
+            ]
+        return make_table(sources, columns, self._optional_columns(), progress=progress)
+
+    def _described(self, place: object) -> str:
+        running = f", and {count} running" if (count := len(self.running)) else ""
+        return f"<{len(self)} episodes in {place}{running}>"
+
+
+def with_all_episodes(snapshot: Snapshot) -> Snapshot:
+    """A store with very many episodes is opened without their records."""
+    is_whole = snapshot.finished.count == len(snapshot.episode_ids)
+    return snapshot if is_whole else loading.with_episodes(snapshot)
+
+
+def _running(snapshot: Snapshot, store: str | None) -> Iterator[Episode]:
+    ended = end_all(snapshot.lanes)[1]
+    ranges = EpisodeRanges(*np.array([*ended, *[0 * ended.lane] * 3]))
+    for i in range(len(ended.lane) if snapshot.steps else 0):
+        yield make_episode(snapshot, snapshot.episode_ids.stop + i, ranges, i, store)

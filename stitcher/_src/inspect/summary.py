@@ -29,25 +29,11 @@ class Summary:
     arrays: tuple[ArrayStats, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        stats = self.stats
-        return {
-            "path": self.path,
-            "settings": self.settings,
-            "stores": self.stores,
-            "lanes": self.lanes,
-            "steps": stats.steps,
-            "added_steps": stats.added_steps,
-            "episodes": stats.episodes,
-            "running_episodes": self.running_episodes,
-            "pending_steps": stats.pending_steps,
-            "raw_bytes": stats.raw_bytes,
-            "stored_bytes": stats.stored_bytes,
-            "checkpoint_bytes": stats.checkpoint_bytes,
-            "derived_bytes": stats.derived_bytes,
-            "exceptions": stats.exceptions,
-            "ratio": stats.ratio,
-            "arrays": [asdict(array) for array in self.arrays],
-        }
+        """The stats lie beside the other fields, but for those that only a buffer reports."""
+        facts = asdict(self)
+        facts |= facts.pop("stats") | {"ratio": self.stats.ratio}
+        of_buffers = ("transitions", "queued_bytes", "evicted_unfinished_steps")
+        return {name: value for name, value in facts.items() if name not in of_buffers}
 
     def facts(self) -> dict[str, str]:
         """The counts and the settings."""

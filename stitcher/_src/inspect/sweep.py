@@ -1,6 +1,6 @@
 """Visits many episodes of one store in turn, and reads each leaf for many of them at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.locations import locate
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
-from stitcher._src.inspect.episode import Episode
+from stitcher._src.inspect.episode import Episode, make_episode
 from stitcher._src.inspect.lazy import LazyArray
 
 _BLOCK_BYTES = 2**24  # Of one leaf, as it is stored, and as much again once it is unpacked.
@@ -87,21 +87,14 @@ class Sweep:
             if final:
                 first, stop = stop, after
             elif leaf.name in self._in_obs and not self.snapshot.schema.has_final_obs:
-                stop = (
-                    after  # With next-step resets, a final observation is the row after the last.
-                )
+                stop = after  # With next-step resets, the final state is the row after the last.
             self._blocks[key] = LeafBlocks(self, leaf, first, stop)
         return self._blocks[key]
 
-    def episodes(self, start: int, stop: int, store: str | None) -> Iterator[Episode]:
-        """Those at these positions. Their leaves are read from the blocks."""
-        for position in range(start, stop):
-            own: Any = EpisodeRanges._make(column.item(position) for column in self.ranges)
-            first, ended = self._first.item(position), bool(own.terminated)
-            id = self.ids.item(position)
-            evicted = first - own.start + self.snapshot.lost_heads.get(id, 0)
-            facts = own.lane, first, own.stop - first, evicted, ended, not ended
-            yield _SweptEpisode(id, *facts, self.snapshot, own, store, sweep=self, at=position)
+    def episode(self, position: int, store: str | None) -> Episode:
+        """The one at this position. Its leaves are read from the blocks."""
+        swept, id = partial(_SweptEpisode, sweep=self, at=position), self.ids.item(position)
+        return make_episode(self.snapshot, id, self.ranges, position, store, swept)
 
 
 @dataclass(frozen=True, eq=False)
