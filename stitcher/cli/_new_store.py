@@ -12,10 +12,9 @@ from tqdm.auto import tqdm
 
 from stitcher._src.api.buffer import EpisodeBuffer
 from stitcher._src.base.segment import Segment
+from stitcher._src.inspect.arguments import pack_source
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.inspect.summary import read_summary
-from stitcher._src.packing.parts import Packing
-from stitcher._src.packing.source import source
 from stitcher._src.write.stitching import MAX_TIME
 from stitcher.cli._printing import printable
 from stitcher.export._exporting import staged
@@ -62,7 +61,7 @@ class NewStore:
         """As Python, those with which an `EpisodeBuffer` takes all of the store."""
         autoreset, pack, derive = (self._settings.get(x) for x in ("autoreset", "pack", "derive"))
         text = f"capacity={self._buffer.stats().steps}, autoreset={autoreset!r}"
-        text += f", pack={_source(pack)}" * bool(pack)
+        text += f", pack={pack_source(pack)}" * bool(pack)
         functions = ", ".join(f"{key!r}: ..." for key in derive or ())
         return text + f", derive={{{functions}}}" * bool(derive)
 
@@ -90,7 +89,10 @@ def new_store(
     target: Path, settings: dict[str, Any], title: str, steps: int | None, *, progress: bool
 ) -> Iterator[NewStore]:
     """The store is at `target` if the block ends well, and nowhere if not."""
-    with _published(target) as folder, warnings.catch_warnings(record=True) as caught:
+    with (
+        staged(target, ".writing-", if_empty=True) as folder,
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("default", UserWarning)
         with (
             tqdm(desc=title, total=steps, unit="step", disable=not progress) as bar,
@@ -98,28 +100,8 @@ def new_store(
         ):
             yield store
         store.stored_bytes = read_summary(locate(folder)).stats.stored_bytes
+        for entry in target.iterdir() if target.is_dir() else ():
+            if is_litter(entry.name):  # Only an empty folder can be replaced.
+                entry.rename(folder / entry.name)
     for warning in caught:
         print("stitcher: warning:", printable(str(warning.message)), file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _published(target: Path) -> Iterator[Path]:
-    """`staged`, which here also takes back the folders that it made."""
-    made = [parent for parent in target.parents if not parent.exists()]
-    try:
-        with staged(target, ".writing-", if_empty=True) as folder:
-            yield folder
-            for entry in target.iterdir() if target.is_dir() else ():
-                if is_litter(entry.name):  # Only an empty folder can be replaced.
-                    entry.rename(folder / entry.name)
-    except BaseException:
-        for parent in made:
-            with contextlib.suppress(OSError):
-                parent.rmdir()
-        raise
-
-
-def _source(pack: Any) -> str:
-    if isinstance(pack, dict):
-        return "{" + ", ".join(f"{key!r}: {_source(x)}" for key, x in pack.items()) + "}"
-    return source(pack) if isinstance(pack, Packing) else repr(pack)

@@ -16,7 +16,8 @@ from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.collection import Collection, needs_one_store
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.inspect.episode_list import EpisodeList, sources_of
-from stitcher._src.inspect.episodes import Episodes, whole_snapshot
+from stitcher._src.inspect.episodes import Episodes
+from stitcher._src.inspect.sequence import with_all_episodes
 from stitcher.plots._style import BLUE, GREY, INK, ORANGE, RED, Figure, new_figure, tidy
 
 _DOTS = 5000
@@ -38,7 +39,7 @@ def returns(episodes: Sequence[Episode]) -> Figure:
     Args:
         episodes: `buffer.episodes`, `stitcher.open(path)`, or any list of episodes.
     """
-    if isinstance(episodes, Episodes) and not isinstance(episodes, Collection):
+    if isinstance(episodes, Episodes):
         width, table = np.array(_snapshot_of(episodes).schema.lanes), episodes.table()
     else:
         table = (chosen := _selection(episodes)).table()
@@ -81,6 +82,8 @@ def lanes(
         lanes: Those to show. By default, the first 32.
         steps: The times to show. By default, the newest 512 steps, or 16 episodes if longer.
     """
+    if isinstance(episodes, Collection):
+        raise needs_one_store(episodes, "This plot")
     if is_whole := isinstance(episodes, Episodes):
         snapshot = _snapshot_of(episodes)
         finished, oldest = snapshot.finished.episodes, snapshot.oldest_step
@@ -128,12 +131,10 @@ def lanes(
 
 
 def _snapshot_of(episodes: Episodes) -> Snapshot:
-    if isinstance(episodes, Collection):
-        raise needs_one_store(episodes, "This plot")
-    snapshot = whole_snapshot(episodes)
+    snapshot = episodes._snapshot  # noqa: SLF001
     if snapshot is None or not snapshot.steps:
         raise ValueError("There is nothing to draw: no step is stored yet. Call buffer.flush().")
-    return snapshot
+    return with_all_episodes(snapshot)
 
 
 def _selection(episodes: Sequence[Episode]) -> EpisodeList:
