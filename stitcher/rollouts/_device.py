@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from stitcher._src.api.buffer import EpisodeBuffer, engine_of
+from stitcher._src.api.buffer import EpisodeBuffer, store_of
 from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.caller import refuse_tracing
 from stitcher._src.base.checks import check_int, check_timeout
@@ -228,8 +228,8 @@ class Collector:
             after = by_lane(done, self._new_episodes(reset_key, self._lanes), after)
         row = narrow(self._agent.row(obs, act, next_obs, reward, terminated, truncated, info))
         if self._lease.buffer is not None:
-            engine = engine_of(self._lease.buffer)
-            row = pack_segment(row, engine.stitcher.settings, engine.schema, slots=None)
+            store = store_of(self._lease.buffer)
+            row = pack_segment(row, store.stitcher.settings, store.schema, slots=None)
         return ((*after, by_lane(done, self._agent.policy_state, act.state)), used), row
 
 

@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 
-from stitcher._src.api.buffer import EpisodeBuffer, engine_of
+from stitcher._src.api.buffer import EpisodeBuffer, store_of
 from stitcher._src.base.caller import refuse_tracing
 from stitcher._src.base.segment import Autoreset
 
@@ -20,7 +20,7 @@ class BufferLease:
             raise TypeError(f"buffer must be a stitcher.EpisodeBuffer or None, not {buffer!r}.")
         if (
             buffer is not None
-            and (theirs := engine_of(buffer).stitcher.settings.autoreset) != autoreset
+            and (theirs := store_of(buffer).stitcher.settings.autoreset) != autoreset
         ):
             raise ValueError(
                 f'The buffer has autoreset="{theirs}", but {why}, so its episodes would be cut '
@@ -36,14 +36,14 @@ class BufferLease:
     def vouch_for_finals(self) -> None:
         """Tells the buffer that an episode really did end where the next begins."""
         if self.buffer is not None:
-            engine_of(self.buffer).stitcher.settings.check_final_obs = False
+            store_of(self.buffer).stitcher.settings.check_final_obs = False
 
     @contextlib.contextmanager
     def segment(self) -> Iterator[None]:
         """Surrounds the making and the adding of one segment."""
         refuse_tracing("collect")
         if self.buffer is not None:
-            engine_of(self.buffer).owner.refuse_fork("collect")
+            store_of(self.buffer).owner.refuse_fork("collect")
         if self._broken:
             raise RuntimeError(
                 "The last collect() failed, so steps may be missing from the running episodes. "
@@ -66,4 +66,4 @@ class BufferLease:
         self._broken, self._segments = False, self._count()
 
     def _count(self) -> int:
-        return 0 if self.buffer is None else engine_of(self.buffer).segments
+        return 0 if self.buffer is None else store_of(self.buffer).segments

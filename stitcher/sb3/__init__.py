@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stitcher._src.api import pickling
-from stitcher._src.api.buffer import EpisodeBuffer, engine_of
+from stitcher._src.api.buffer import EpisodeBuffer, store_of, swap_relabeler
 from stitcher._src.base.arrays import HostArray, PyTree
 from stitcher._src.base.checks import check_choice, check_int, check_share
 from stitcher._src.base.errors import NotReady
@@ -160,7 +160,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         infos: list[dict[str, Any]],
     ) -> None:
         """Stores one step of every environment."""
-        engine_of(self._buffer).owner.check("add")
+        store_of(self._buffer).owner.check("add")
         if np.size(done) != self.n_envs:
             raise ValueError(
                 f"The buffer was made for n_envs={self.n_envs}, but got a step of {np.size(done)} "
@@ -200,7 +200,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
         """
         self._check_hooks()
         self._follow_settings()
-        stale = self._stale or (self._rows and engine_of(self._buffer).sampler.unfinished)
+        stale = self._stale or (self._rows and store_of(self._buffer).unfinished)
         buffer = self.buffer if stale else self._buffer
         try:
             with on_the_host():
@@ -281,7 +281,7 @@ class HindsightReplayBuffer(HerReplayBuffer):  # type: ignore[misc, unused-ignor
 
     def _follow_settings(self) -> None:
         """No goal is stored, so the buffer inside can take a new ratio or strategy at any time."""
-        engine_of(self._buffer).swap_relabeler(self._hindsight())
+        swap_relabeler(self._buffer, self._hindsight())
 
     def _make_buffer(self, **store: Any) -> EpisodeBuffer:
         return EpisodeBuffer(

@@ -11,7 +11,7 @@ from stitcher._src.api.checkpoints import Checkpoints
 from stitcher._src.api.in_jit import InJit
 from stitcher._src.api.own_store import OwnStore
 from stitcher._src.api.rate_limiter import RateLimit, check_rate_limit
-from stitcher._src.api.reader import Reader, make_selector
+from stitcher._src.api.reader import Reader, make_selector, source_of
 from stitcher._src.api.whole_episodes import WholeEpisode
 from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.checks import check_int, check_timeout
@@ -288,7 +288,11 @@ class EpisodeBuffer(Reader):
             path: A new or empty folder, or the URL or TensorStore spec of one in a bucket.
             timeout: The seconds to wait for the writer, or `None` for no limit.
         """
-        timeout, stitcher, writer = self._check_call("save", timeout), self._store.stitcher, self._store.writer
+        timeout, stitcher, writer = (
+            self._check_call("save", timeout),
+            self._store.stitcher,
+            self._store.writer,
+        )
         if folder := stitcher.store.folder:
             raise ValueError(f"This buffer is already on disk, in {folder.path}. Call flush().")
 
@@ -375,3 +379,8 @@ class EpisodeBuffer(Reader):
 def store_of(buffer: EpisodeBuffer) -> OwnStore:
     """For the library's own tools, which need more of a buffer than its public calls."""
     return buffer._store  # noqa: SLF001
+
+
+def swap_relabeler(buffer: EpisodeBuffer, relabel: Relabeler) -> None:
+    """Draws later goals with another relabeler. Both must store no remaps, and read one key."""
+    store_of(buffer).stitcher.settings.relabel = source_of(buffer).members[0].relabel = relabel

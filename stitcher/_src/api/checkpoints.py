@@ -71,7 +71,9 @@ class Checkpoints:
             self._logged = progress
             return True
 
-    def _restore(self, selector: PrioritizedSelector, *, expected: bool, unfinished: bool) -> str | None:
+    def _restore(
+        self, selector: PrioritizedSelector, *, expected: bool, unfinished: bool
+    ) -> str | None:
         """Gives the selector the saved priorities. If it cannot, this gives the reason.
 
         Args:

@@ -101,7 +101,10 @@ class ReaderInJit:
                 `gamma` and `beta` may be traced.
         """
         fixed, traced = _split_traced(options)
-        request, first = self._request("sample", batch_size, timeout=timeout, **fixed), self._sources[0]
+        request, first = (
+            self._request("sample", batch_size, timeout=timeout, **fixed),
+            self._sources[0],
+        )
         plans = {i: self._plan(i, part) for i, part in first.split(request).items()}
         shapes = {i: plans[i].shapes(*part.shape) for i, part in first.split(request).items()}
         like = shapes, np.zeros(2 * bool(first.shares), np.int32), np.False_
@@ -114,14 +117,20 @@ class ReaderInJit:
                 return _zeros(like)
             with source.turn(request):
                 (drawn,) = source.draw(asked, source.state.random, 1, plans)
-                return {i: plans[i].narrowed(x) for i, x in drawn.rows.items()}, drawn.shifts, np.True_
+                return (
+                    {i: plans[i].narrowed(x) for i, x in drawn.rows.items()},
+                    drawn.shifts,
+                    np.True_,
+                )
 
         numbers = jax.lax.stop_gradient(traced)
         rows, shifts, ready = self._call("sample", draw, numbers, like, shares=True)
         gamma = jnp.asarray(traced.get("gamma", request.gamma), float)
         batches = {i: plan.finish(rows[i], gamma) for i, plan in plans.items()}
         batch = first.join(batches, plans, shifts, request)
-        return jax.tree.map(partial(masked, ready), unpack_tree(batch) if request.unpack else batch), ready
+        return jax.tree.map(
+            partial(masked, ready), unpack_tree(batch) if request.unpack else batch
+        ), ready
 
     def pool(
         self,
@@ -304,7 +313,10 @@ class InJit(ReaderInJit):
                 and keep every bit.
             timeout: The seconds to wait for room, or `None` for no limit.
         """
-        timeout, stores = self._request("add", timeout=timeout).timeout, list(map(_store, self._sources))
+        timeout, stores = (
+            self._request("add", timeout=timeout).timeout,
+            list(map(_store, self._sources)),
+        )
         segment = narrow_if_exact(segment, shared_schema(self._sources, 0))
         # Those with a schema go first, so that a segment that they refuse sets no other's.
         for store in sorted(stores, key=lambda store: store.schema is None):
@@ -353,7 +365,9 @@ def shared_schema(sources: Sequence[Source], i: int) -> Schema | None:
 def _store(source: Source) -> OwnStore:
     store = None if source.shares else source.members[0].provider
     if not isinstance(store, OwnStore):
-        raise TypeError("Samplers and mixtures only draw. To add, make a Runs of their buffers too.")
+        raise TypeError(
+            "Samplers and mixtures only draw. To add, make a Runs of their buffers too."
+        )
     return store
 
 

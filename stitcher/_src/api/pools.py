@@ -49,7 +49,9 @@ def template(source: Source, rows: int, like: Segment | None, form: Form) -> Poo
     for i, layout in layouts_for([source], rows, like, form, can_grow=True, slots=slots).items():
         rings[i] = empty_ring(layout)
         if i in saved and saved[i]["spare"] and layout.with_slots(saved[i]["wide"]) != layout.plan:
-            rings[i] = overflow.resized(rings[i], layout.with_slots(saved[i]["wide"]), saved[i]["spare"])
+            rings[i] = overflow.resized(
+                rings[i], layout.with_slots(saved[i]["wide"]), saved[i]["spare"]
+            )
     return Pool(rings, source.shares)
 
 
@@ -111,7 +113,9 @@ def layouts_for(
     return layouts
 
 
-def _slots(members: Sequence[Population], schema: Schema, is_global: bool, can_grow: bool) -> widths.Slots:
+def _slots(
+    members: Sequence[Population], schema: Schema, is_global: bool, can_grow: bool
+) -> widths.Slots:
     """Those of a ring that serves any of these populations."""
     least = max(member.patch_slots for member in members)
     snapshots = [store.snapshot for member in members for store in member.provider.stores()]

@@ -178,7 +178,9 @@ class Reader:
         """
         self._source.check_caller("passes")
         request = self._source.request(check_int("batch_size", batch_size, 1), **options)
-        return Passes(self._source, request, check_int("newest", newest, 1), check_int("count", count, 1))
+        return Passes(
+            self._source, request, check_int("newest", newest, 1), check_int("count", count, 1)
+        )
 
     def pool(
         self, rows: int, like: Segment | None = None, *, empty: bool = False, **form: Unpack[Form]

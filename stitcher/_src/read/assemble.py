@@ -45,7 +45,9 @@ def to_trees(rows: Rows, fields: Mapping[str, Field], relabel: Relabeler | None)
     present = {"obs": rows.has_frame}
     if isinstance(rows.info, RowFlags):
         present["next_obs"] = rows.info.has_next
-    known = {"goal_state": rows.origin.relabeled} | {x: y for x, y in present.items() if y is not None}
+    known = {"goal_state": rows.origin.relabeled} | {
+        x: y for x, y in present.items() if y is not None
+    }
     trees = {
         name: to_tree(field, getattr(rows, name), present.get(name), known.get(name, _is_row(rows)))
         for name, field in fields.items()
@@ -74,7 +76,9 @@ def assemble(
 
 
 def _is_row(rows: Rows) -> Array:
-    return rows.origin.relabeled | True if isinstance(rows.info, RowFlags) else rows.info.flags.valid
+    return (
+        rows.origin.relabeled | True if isinstance(rows.info, RowFlags) else rows.info.flags.valid
+    )
 
 
 def _discounted_sum(reward: Array, taken: Array, gamma: Array) -> Array:

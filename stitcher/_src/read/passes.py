@@ -52,7 +52,9 @@ class Passes(Iterator[Batch]):
         self._batches.close()
 
 
-def _batches(source: Source, request: Request, steps: int, count: int) -> Generator[Batch, None, None]:
+def _batches(
+    source: Source, request: Request, steps: int, count: int
+) -> Generator[Batch, None, None]:
     population = source.members[0]
     stores = population.provider.stores()
     store, time, lane = _newest(population, stores, request, steps)
@@ -97,7 +99,9 @@ def _newest(population: Population, stores: Stores, request: Request, steps: int
     found = [np.zeros((3, 0), np.int64)]
     for i, (snapshot, _, _) in enumerate(stores):
         newest = 0 if has_gaps else snapshot.time + (-steps // lanes)
-        time, lane = _rows_from(snapshot, max(newest, request.spec.first_time(snapshot.oldest_step)))
+        time, lane = _rows_from(
+            snapshot, max(newest, request.spec.first_time(snapshot.oldest_step))
+        )
         found.append(np.array([np.full_like(time, i), time, lane]))
     rows = np.concatenate(found, axis=1)
     if not rows.size:

@@ -111,7 +111,9 @@ class Plan:
             time = dict.fromkeys(self.schema.fields, (length,))
             time["obs"] = (frame_count(length, self.spec.stack),)
         leaves: dict[str, Any] = {
-            name: [array(x.stored_dtype, *time.get(name, ()), *x.stored_shape) for x in field.leaves]
+            name: [
+                array(x.stored_dtype, *time.get(name, ()), *x.stored_shape) for x in field.leaves
+            ]
             for name, field in self.fields.items()
         }
         return Rows(

@@ -124,7 +124,9 @@ class Population:
             slots = widths.needed(snapshots, self.patch_slots, unpacked=request.is_global)
         if spec.window and spec.window.length is None:
             running = self.selector.unfinished and not self.selector.by_default
-            longest = max(max(x.finished.longest, running * x.running.longest, 1) for x in snapshots)
+            longest = max(
+                max(x.finished.longest, running * x.running.longest, 1) for x in snapshots
+            )
             length = 1 << (longest - 1).bit_length()
             spec = replace(spec, window=replace(spec.window, length=length))
         weighted = self.selector.weighted or request.is_global

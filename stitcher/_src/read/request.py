@@ -7,7 +7,13 @@ from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args
 
 from jax.sharding import Sharding
 
-from stitcher._src.base.checks import check_choice, check_int, check_shape, check_share, check_timeout
+from stitcher._src.base.checks import (
+    check_choice,
+    check_int,
+    check_shape,
+    check_share,
+    check_timeout,
+)
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.base.window import Start, Window
 from stitcher._src.device.placement import Placement

@@ -62,7 +62,11 @@ class ReaderState:
     def token(self) -> dict[str, Any]:
         """All of it, for `start`. A buffer's token has the random stream elsewhere."""
         random = self.random
-        return {"reader": random.purpose.name, "seed": random.seed, "draws": random.count} | self.save()
+        return {
+            "reader": random.purpose.name,
+            "seed": random.seed,
+            "draws": random.count,
+        } | self.save()
 
     def save(self) -> dict[str, Any]:
         """Leaves a bookmark at each cursor, and has it start over from there. It gives JSON."""

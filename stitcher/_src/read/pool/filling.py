@@ -40,7 +40,9 @@ def check_refill(source: Source, pool: object, rows: int, call: str) -> dict[int
         layout = pool.rings[i].layout
         layout.check_source(member.provider.known_schema(), member.relabel)
         if layout.plan.weighted != (member.selector.weighted or layout.is_global):
-            raise ValueError("This pool and this buffer differ in `prioritize`. Make a pool from it.")
+            raise ValueError(
+                "This pool and this buffer differ in `prioritize`. Make a pool from it."
+            )
     shares = source.split_rows(check_int("rows", rows, 0))
     return {i: pool.rings[i].layout.per_shard(share) for i, share in shares.items()}
 
@@ -56,8 +58,12 @@ def fill(source: Source, pool: Pool) -> Pool:
 
 def refill(source: Source, pool: Pool, counts: Mapping[int, int], timeout: float | None) -> Pool:
     counts = _possible(source, pool, counts)
-    with source.turns({i: n * pool.rings[i].layout.local_shards for i, n in counts.items()}, timeout):
-        return _written(source, Pool({i: recounted(x) for i, x in pool.rings.items()}, pool.shares), counts)
+    with source.turns(
+        {i: n * pool.rings[i].layout.local_shards for i, n in counts.items()}, timeout
+    ):
+        return _written(
+            source, Pool({i: recounted(x) for i, x in pool.rings.items()}, pool.shares), counts
+        )
 
 
 def source_rows(source: Source, i: int, layout: Layout) -> HostArray:
@@ -68,7 +74,10 @@ def source_rows(source: Source, i: int, layout: Layout) -> HostArray:
 
 def draw(source: Source, i: int, layout: Layout, count: int, planner: Planner) -> tuple[Plan, Rows]:
     """Flat rows of a member, `count` for each of this host's shards, as a ring holds them."""
-    member, numbers = source.members[i], source.state.random.uniform(count * layout.local_shards, NUMBERS_A_ROW)
+    member, numbers = (
+        source.members[i],
+        source.state.random.uniform(count * layout.local_shards, NUMBERS_A_ROW),
+    )
     plan, rows = member.draw(layout.plan.spec, numbers, planner)
     if (chance := rows.origin.weight) is not None:
         # Against a uniform draw, so that rows of different refills compare. But a host that holds
@@ -129,8 +138,14 @@ def _with_rows(ring: Ring, plan: Plan, rows: Rows) -> Ring:
         count, placement = len(rows.origin.relabeled) // shards, ring.layout.placement(piece)
         for start in range(0, count, piece):
             size = min(piece, count - start)
-            new = jax.tree.map(partial(piece_of, shards, slice(start, start + size), piece, 0), rows)
-            links = None if link is None else piece_of(shards, slice(start, start + size), piece, NO_LINK, link)
+            new = jax.tree.map(
+                partial(piece_of, shards, slice(start, start + size), piece, 0), rows
+            )
+            links = (
+                None
+                if link is None
+                else piece_of(shards, slice(start, start + size), piece, NO_LINK, link)
+            )
             new, links = placement.put((new, links)) if placement else (new, links)
             ring = insert(ring, new, np.array(size, np.int32), links)
     return ring

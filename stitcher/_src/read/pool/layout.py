@@ -110,7 +110,9 @@ class Layout:
         slots = {name: max(x.get(name, 0) for x in (own, *choices)) for name in own}
         if slots == own:
             return self.plan
-        return replace(self.plan, schema=widths.with_slots(self.plan.schema, slots, at_any_cost=True))
+        return replace(
+            self.plan, schema=widths.with_slots(self.plan.schema, slots, at_any_cost=True)
+        )
 
     def unwidened(self, stores: Stores) -> Plan:
         """`plan`, for a ring whose shapes cannot grow. It raises unless all rows fit."""

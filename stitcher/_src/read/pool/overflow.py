@@ -31,7 +31,11 @@ def make_room(ring: Ring, plan: Plan, rows: Rows) -> tuple[Ring, HostArray | Non
     """The ring with room for these flat rows of the form `plan`, and their links."""
     layout = ring.layout
     if plan == layout.plan:
-        return (replace(ring, overflow=None, layout=replace(layout, wide=plan)) if ring.overflow else ring), None
+        return (
+            replace(ring, overflow=None, layout=replace(layout, wide=plan))
+            if ring.overflow
+            else ring
+        ), None
     is_odd = np.zeros(len(rows.origin.relabeled), bool)
     for x, old in zip(jax.tree.leaves(rows), jax.tree.leaves(ring.rows), strict=True):
         if x.shape[1:] != old.shape[1:]:
@@ -49,7 +53,9 @@ def make_room(ring: Ring, plan: Plan, rows: Rows) -> tuple[Ring, HostArray | Non
 
 def spare(ring: Ring) -> int:
     """The odd rows that each shard has room for."""
-    return len(jax.tree.leaves(ring.overflow.tails)[0]) // ring.layout.shards if ring.overflow else 0
+    return (
+        len(jax.tree.leaves(ring.overflow.tails)[0]) // ring.layout.shards if ring.overflow else 0
+    )
 
 
 def resized(ring: Ring, plan: Plan, count: int) -> Ring:
@@ -61,7 +67,9 @@ def resized(ring: Ring, plan: Plan, count: int) -> Ring:
             row = (*wide.shape[1:-1], wide.shape[-1] - held.shape[-1])
             table = np.zeros((shards, count, *row), wide.dtype)
             if ring.overflow and i in ring.overflow.tails:
-                old = np.reshape(jax.device_get(ring.overflow.tails[i]), (shards, spare(ring), *row[:-1], -1))
+                old = np.reshape(
+                    jax.device_get(ring.overflow.tails[i]), (shards, spare(ring), *row[:-1], -1)
+                )
                 table[:, : spare(ring), ..., : old.shape[-1]] = old[..., : row[-1]]
             tails[i] = table.reshape(-1, *row)
     overflow, placement = Overflow(_link(ring), tails), ring.layout.placement(1)
@@ -70,4 +78,6 @@ def resized(ring: Ring, plan: Plan, count: int) -> Ring:
 
 
 def _link(ring: Ring) -> HostArray | jax.Array:
-    return ring.overflow.link if ring.overflow else np.full(len(ring.rows.origin.relabeled), NO_LINK)
+    return (
+        ring.overflow.link if ring.overflow else np.full(len(ring.rows.origin.relabeled), NO_LINK)
+    )

@@ -117,7 +117,9 @@ class Pool:
         request = Request.of(size, unpack=unpack, sharding=sharding)
         gamma = gamma if _is_traced(gamma) else check_gamma(gamma, layout.plan.spec.n_step)
         numbers = _share("gamma", gamma), _share("beta", beta)
-        how = mixing.Split.of(self.shares or (1.0,), request, {i: x.layout.plan for i, x in rings.items()})
+        how = mixing.Split.of(
+            self.shares or (1.0,), request, {i: x.layout.plan for i, x in rings.items()}
+        )
         taken = {i: _per_shard(rings[i], x) if once else 1 for i, x in how.shapes.items()}
         ready = jnp.stack([ring.held >= taken.get(i, 1) for i, ring in rings.items()]).all(axis=0)
 
@@ -125,10 +127,16 @@ class Pool:
         batches = {}
         for i, shape in how.shapes.items():
             arrays = rings[i].bare, None if once else keys[i], *numbers, ready
-            static = rings[i].layout.plan.relabel, shape, request.placement and request.placement.sharding
+            static = (
+                rings[i].layout.plan.relabel,
+                shape,
+                request.placement and request.placement.sharding,
+            )
             unpacked = request.unpack and not self.shares
             is_traced = any(map(_is_traced, (ready, key, *numbers)))
-            batches[i] = (draw if is_traced else lambda *xs: programs.run(draw, *xs))(arrays, *static, unpacked)
+            batches[i] = (draw if is_traced else lambda *xs: programs.run(draw, *xs))(
+                arrays, *static, unpacked
+            )
         if self.shares:
             shifts = (jax.random.bits(keys[-1], (2,), np.uint32) % mixing.SHIFTS).astype(np.int32)
             batches[0] = mixing.mix(replace(how, axes=layout.axes), batches, shifts, ready[:, None])

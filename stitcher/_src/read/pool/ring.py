@@ -71,7 +71,9 @@ def zeros(layout: Layout, shapes: PyTree) -> PyTree:
 
 def empty_ring(layout: Layout) -> Ring:
     counts = zeros(layout, [jax.ShapeDtypeStruct((layout.shards,), np.int32)] * 4)
-    return Ring(zeros(layout, layout.plan.shapes(layout.capacity * layout.shards)), None, *counts, layout)
+    return Ring(
+        zeros(layout, layout.plan.shapes(layout.capacity * layout.shards)), None, *counts, layout
+    )
 
 
 def recounted(ring: Ring) -> Ring:
@@ -112,15 +114,21 @@ def _insert(ring: Ring, new: Rows, count: Array, link: Array | None) -> Ring:
                 tails[i] = jnp.asarray(tails[i]).at[link].set(tail, mode="drop")
             link = jnp.full_like(number, NO_LINK) if link is None else link
             overflow = Overflow(_put(overflow.link, link, places), tails)
-        rows = structure.unflatten(move(_put, pair, places) for pair in zip(old, arrays, strict=True))
+        rows = structure.unflatten(
+            move(_put, pair, places) for pair in zip(old, arrays, strict=True)
+        )
         gone = jnp.where(count > 0, ring.surplus, 0)
         held = jnp.minimum(jnp.maximum(ring.held - gone, 0) + count, capacity)
         head = (ring.head + count) % capacity
-        return Ring(rows, overflow, head, held, ring.added + count, ring.surplus - gone, ring.layout)
+        return Ring(
+            rows, overflow, head, held, ring.added + count, ring.surplus - gone, ring.layout
+        )
 
     split = PartitionSpec(ring.layout.axes or None)
     specs = split, split, PartitionSpec(), split
-    written: Ring = _on_each_shard(in_shard, ring.layout.sharding, specs, split)(ring, new, count, link)
+    written: Ring = _on_each_shard(in_shard, ring.layout.sharding, specs, split)(
+        ring, new, count, link
+    )
     return written
 
 
@@ -142,7 +150,10 @@ def draw(
             and `[shards]` flags, without which the batch is zeros.
     """
     layout = arrays[0].layout
-    plan, local = replace(layout.wide, relabel=relabel), sharding.shard_shape(shape) if sharding else shape
+    plan, local = (
+        replace(layout.wide, relabel=relabel),
+        sharding.shard_shape(shape) if sharding else shape,
+    )
 
     def in_shard(ring: Ring, key: Array | None, gamma: Array, beta: Array, ready: Array) -> PyTree:
         if sharding and layout.axes and key is not None:
