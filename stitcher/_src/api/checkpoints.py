@@ -1,4 +1,4 @@
-"""What a buffer's checkpoint saves beside its steps: the small in the token, the bulky in the store."""
+"""What a buffer's checkpoint saves beside its steps: in the token or, if bulky, in the store."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +42,7 @@ class Checkpoints:
                 warn(f"The saved priorities are not restored, so all rows start equal. {why}")
 
     def take(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Gives the token, on the writer's thread. `saved` is what the caller's thread has noted."""
+        """Gives the token, on the writer's thread. `saved` is what the caller has noted."""
         self._stitcher.store.start_writing()
         Log(self._stitcher.store, "ahead").replace([], 0)  # Stores of earlier releases may have it.
         return self._stitcher.checkpoint(saved | {"priorities": self.save_priorities()})

@@ -57,8 +57,8 @@ class ReaderInJit:
             if key is not None and key in member.provider.derive:
                 raise ValueError(
                     f"in_jit cannot draw goals from the derived obs[{key!r}], since the host would "
-                    "have to run JAX inside a callback. Store that leaf, or call the buffer outside "
-                    "jit."
+                    "have to run JAX inside a callback. Store that leaf, or call the buffer "
+                    "outside jit."
                 )
             member.provider.expect_callbacks()
 
@@ -346,7 +346,7 @@ class InJit(ReaderInJit):
 
 
 def shared_schema(sources: Sequence[Source], i: int) -> Schema | None:
-    """A member's in those sources that have one, less its packing plans. It raises if they differ."""
+    """A member's in those sources that have one, less its plans. It raises if they differ."""
     schemas = (source.members[i].provider.known_schema() for source in sources)
     known = [(run, schema.without_plans()) for run, schema in enumerate(schemas) if schema]
     if not known:

@@ -10,15 +10,13 @@ from stitcher._src.api.own_store import OwnStore
 from stitcher._src.base import trees
 from stitcher._src.base.checks import check_int
 from stitcher._src.base.segment import Segment, check_segment
-from stitcher._src.base.units import format_bytes
-from stitcher._src.device import memory
 from stitcher._src.device.placement import named
 from stitcher._src.index.schema import Schema
 from stitcher._src.read import widths
 from stitcher._src.read.live import LiveStore
 from stitcher._src.read.plan import Plan
 from stitcher._src.read.pool import filling, overflow
-from stitcher._src.read.pool.layout import OLD_POOL, Layout
+from stitcher._src.read.pool.layout import OLD_POOL, Layout, check_size
 from stitcher._src.read.pool.pool import Pool
 from stitcher._src.read.pool.ring import empty_ring
 from stitcher._src.read.population import Population
@@ -31,7 +29,7 @@ MAX_ROWS = 2**30
 
 
 def new_pool(source: Source, rows: int, like: Segment | None, form: Form) -> Pool:
-    """A pool that is filled as far as there is something to draw, which without `like` must be so."""
+    """A full pool or, given `like`, one that is filled as far as there is something to draw."""
     source.poll()
     layouts = layouts_for([source], rows, like, form, can_grow=True)
     if like is None:
@@ -109,7 +107,7 @@ def layouts_for(
         own = _slots(members, schema, is_global, can_grow) if own is None else own
         plan = replace(plan, schema=widths.with_slots(schema, own))
         layouts[i] = Layout(share, sharding, plan, plan)
-    _check_size(rows, list(layouts.values()))
+    check_size(list(layouts.values()))
     return layouts
 
 
@@ -130,18 +128,6 @@ def _slots(
         elif can_grow and (slots[leaf.name] - fewest) * leaf.slot_bytes > leaf.stored_bytes:
             slots[leaf.name] = fewest  # Rather than double every row, the odd ones overflow.
     return slots
-
-
-def _check_size(rows: int, layouts: Sequence[Layout]) -> None:
-    needed = sum(x.plan.row_bytes * x.capacity * x.local_shards for x in layouts)
-    if jax.default_backend() == "cpu" and needed > (room := memory.room()):
-        leaves = [leaf for layout in layouts for leaf in layout.plan.schema.leaves]
-        raise ValueError(
-            f"A pool of {rows:,} such rows needs {format_bytes(needed)}, and this process "
-            f"has room for {format_bytes(room)}. Ask for fewer rows, or pack the observations."
-            + ' It holds "auto" leaves packed only once they have a plan that all its stores share.'
-            * any(leaf.auto and not leaf.packing for leaf in leaves)
-        )
 
 
 def _schema_of(like: Segment, member: Population) -> Schema:

@@ -84,7 +84,8 @@ class Sampler(Reader):
         provider: SnapshotProvider
         if isinstance(path, EpisodeBuffer):
             own = source_of(path).members[0]
-            strategy, slots = own.relabel and own.relabel.strategy_name, slots or own.patch_slots
+            strategy = own.relabel.strategy_name if own.relabel else None
+            slots = slots or own.patch_slots
             provider = LiveStore(own.provider, strategy, relabel, derive)
         elif isinstance(path, Episode):
             raise TypeError("A Sampler takes a list of episodes, even for one: [episode].")

@@ -22,7 +22,7 @@ def is_tracing() -> bool:
 
 
 def is_compiling() -> bool:
-    """Whether `jit` or `pmap` is tracing. Unlike a bare `scan`, they compile in what is closed over."""
+    """Whether `jit` or `pmap` is tracing. Unlike `scan`, they compile in what is closed over."""
     trace = _core.find_top_trace(())
     while trace is not None:
         if hasattr(trace, "frame") and trace.frame.debug_info.traced_for in ("jit", "pmap"):

@@ -1,7 +1,6 @@
 """Hands arrays from a running program to Python, bit for bit, without blocking JAX's threads."""
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from stitcher._src.base.arrays import HostArray, PyTree
+from stitcher._src.base.arrays import Array, HostArray, PyTree
 from stitcher._src.base.bits import to_words
 from stitcher._src.base.dtypes import is_narrow_float
 
@@ -22,40 +21,46 @@ _PIECE_BYTES = 96 * 1024
 def call_host(function: Callable[[PyTree], PyTree], tree: PyTree, like: PyTree = None) -> PyTree:
     """Has the program call a function with a tree, as NumPy arrays that it may keep but not change.
 
-    NumPy arrays in the tree are copied now, and never go to the device.
+    The tree travels as one array of bytes, since each argument of a callback takes 0.1 ms. NumPy
+    arrays in it are copied now, and never go to the device.
 
     Args:
         like: The shapes and dtypes of what the function returns, and so of the result.
     """
     arrays, rebuild = split_constants(tree)
-    shapes = [x.shape for x in arrays]
-    on_cpu = jax.default_backend() == "cpu"
-    large = [i for i, x in enumerate(arrays) if on_cpu and x.size * x.dtype.itemsize > _PIECE_BYTES]
+    if not arrays:
+        return io_callback(lambda: function(rebuild([])), like, ordered=True)
+    parts, kinds = list(map(_to_bytes, arrays)), [(x.shape, x.dtype) for x in arrays]
+    starts = [0, *itertools.accumulate(map(len, parts))]
+
+    def finish(data: Array) -> PyTree:
+        data = np.array(data)
+        found = zip(kinds, starts, strict=False)
+        return function(rebuild([np.ndarray(*kind, data, start) for kind, start in found]))
+
+    # On a GPU, JAX 0.11's compiler aborts if a callback gets a plain slice of a scan's input.
+    data = jax.lax.optimization_barrier(jnp.concatenate(parts))
+    if len(data) <= _PIECE_BYTES or jax.default_backend() != "cpu":
+        return io_callback(finish, like, data, ordered=True)
 
     # Several threads may run the program at once. So each call files its pieces under a ticket.
-    tickets = itertools.count()
-    pieces: defaultdict[tuple[int, int], list[HostArray]] = defaultdict(list)
+    tickets, pieces = itertools.count(), defaultdict[int, list[HostArray]](list)
 
-    def receive(i: int, ticket: jax.Array, piece: jax.Array) -> None:
-        pieces[int(ticket), i].append(np.array(piece))
+    def receive(ticket: jax.Array, piece: jax.Array) -> None:
+        pieces[int(ticket)].append(np.array(piece))
 
-    def finish(ticket: jax.Array, small: dict[int, jax.Array]) -> PyTree:
-        received = {i: np.array(x) for i, x in small.items()}
-        for i in large:
-            flat = np.concatenate(pieces.pop((int(ticket), i)))
-            received[i] = flat[: math.prod(shapes[i])].reshape(shapes[i])
-        return function(rebuild([received[i] for i in range(len(shapes))]))
+    ticket = io_callback(lambda: np.int32(next(tickets) % 2**31), np.int32(0), ordered=True)
+    data = jnp.pad(data, (0, -len(data) % _PIECE_BYTES)).reshape(-1, _PIECE_BYTES)
+    jax.lax.map(partial(io_callback, receive, None, ticket, ordered=True), data)
+    return io_callback(
+        lambda x: finish(np.concatenate(pieces.pop(int(x)))), like, ticket, ordered=True
+    )
 
-    ticket = None
-    if large:
-        ticket = io_callback(lambda: np.int32(next(tickets) % 2**31), np.int32(0), ordered=True)
-    for i in large:
-        x, size = arrays[i], _PIECE_BYTES // arrays[i].dtype.itemsize
-        send = partial(io_callback, partial(receive, i), None, ticket, ordered=True)
-        jax.lax.map(send, jnp.pad(x.ravel(), (0, -x.size % size)).reshape(-1, size))
-    small = {i: x for i, x in enumerate(arrays) if i not in large}
-    # On a GPU, JAX 0.11's compiler aborts if a callback gets a plain slice of a scan's input.
-    return io_callback(finish, like, ticket, jax.lax.optimization_barrier(small), ordered=True)
+
+def _to_bytes(x: jax.Array) -> jax.Array:
+    """They are padded so that the next array's are aligned."""
+    data = x.ravel().view(np.uint8)
+    return jnp.pad(data, (0, -len(data) % 16))
 
 
 def split_constants(

@@ -101,7 +101,7 @@ def mix(
 
     Args:
         shifts: `int32[2]`, uniform from 0 to `SHIFTS`.
-        ready: `[shards, sources]`. Unless all of a shard's are true, its rows are zeros.
+        ready: `[shards]`. Where it is false, a shard's rows are zeros.
 
     Raises:
         ValueError: The batches differ in a leaf.

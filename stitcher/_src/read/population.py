@@ -53,7 +53,7 @@ class Choice(NamedTuple):
 
 
 class Population:
-    """It chooses rows and gathers them, as NumPy arrays, and asks JAX for no work. It is thread-safe.
+    """Chooses rows and gathers them, in NumPy. It is thread-safe, and asks JAX for no work.
 
     Args:
         provider: Where the stores come from.

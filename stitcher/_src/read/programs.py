@@ -45,7 +45,9 @@ def run(
     if isinstance(tree, Bundle) and not any(isinstance(x, jax.Array) for x in inputs):
         return marked
     leaves, structure = jax.tree.flatten(marked, lambda x: type(x) is _Input)
-    return structure.unflatten([inputs[x.index] if type(x) is _Input else x for x in leaves])
+    return jax.tree.unflatten(
+        structure, [inputs[x.index] if type(x) is _Input else x for x in leaves]
+    )
 
 
 def _mark(

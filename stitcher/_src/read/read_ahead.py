@@ -27,7 +27,7 @@ class ReadAhead(Generic[T]):
         self._ordered = self._thread.submit(job)
 
     def take(self, timeout: float | None) -> T:
-        """Waits for the job, and gives its result or raises its error. After a timeout it goes on."""
+        """Gives the job's result, or raises its error. After a timeout, the job goes on."""
         ordered = self._ordered
         assert ordered is not None
         if not (ordered.done() or wait([ordered], timeout).done):

@@ -144,7 +144,7 @@ def _stack_frames(step: Ints, known: Mask, spec: BatchSpec) -> tuple[Array, Mask
 def _along_lanes(
     snapshot: Snapshot, rows: Selection, count: int, *, unfinished: bool
 ) -> tuple[EpisodeRanges, Ints, Mask]:
-    """`count` positions from each row on, through resets: their episode, time, and if they exist."""
+    """The episode and time of `count` positions from each row on, and whether they exist."""
     times, sequence = rows.time[:, None] + np.arange(count), np.arange(len(rows.time))[:, None]
     episode = snapshot.episode_at(times, rows.episode.lane[:, None])
     is_row = (times >= episode.start) & (times < episode.stop) & (unfinished | ~episode.running)

@@ -213,7 +213,7 @@ def _as_batches(rows: Rows, request: Request, count: int) -> list[Rows]:
         return [rows]
     arrays, structure = jax.tree.flatten(rows)
     arrays = [x.reshape(count, *request.shape, *x.shape[1:]) for x in arrays]
-    return [structure.unflatten([x[k] for x in arrays]) for k in range(count)]
+    return [jax.tree.unflatten(structure, [x[k] for x in arrays]) for k in range(count)]
 
 
 def _weights(chance: Floats, request: Request) -> HostArray:

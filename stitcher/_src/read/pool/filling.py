@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 
 import jax
@@ -15,9 +16,9 @@ from stitcher._src.read import widths
 from stitcher._src.read.gather import NUMBERS_A_ROW
 from stitcher._src.read.plan import Plan
 from stitcher._src.read.pool import overflow
-from stitcher._src.read.pool.layout import OLD_POOL, Layout
+from stitcher._src.read.pool.layout import OLD_POOL, Layout, check_size
 from stitcher._src.read.pool.pool import Pool, check_usable
-from stitcher._src.read.pool.ring import NO_LINK, Ring, insert, recounted, with_surplus
+from stitcher._src.read.pool.ring import NO_LINK, Ring, empty_ring, insert, recounted, with_surplus
 from stitcher._src.read.population import Planner
 from stitcher._src.read.rows import Rows
 from stitcher._src.read.source import Source
@@ -57,13 +58,17 @@ def fill(source: Source, pool: Pool) -> Pool:
 
 
 def refill(source: Source, pool: Pool, counts: Mapping[int, int], timeout: float | None) -> Pool:
-    counts = _possible(source, pool, counts)
-    with source.turns(
-        {i: n * pool.rings[i].layout.local_shards for i, n in counts.items()}, timeout
-    ):
-        return _written(
-            source, Pool({i: recounted(x) for i, x in pool.rings.items()}, pool.shares), counts
-        )
+    counts, rings = _possible(source, pool, counts), dict(pool.rings)
+    own_rows = {i: count * rings[i].layout.local_shards for i, count in counts.items()}
+    with source.turns(own_rows, timeout):
+        for i in counts:  # A store with another plan for an "auto" leaf may have appeared.
+            layout = rings[i].layout.shared(source.members[i].provider.stores())
+            if layout is not rings[i].layout and not layout.is_global:
+                check_size([layout])
+                with _where(rings[i]):
+                    rings |= fill(source, Pool({i: empty_ring(layout)}, ())).rings
+        rings = {i: recounted(ring) for i, ring in rings.items()}
+        return _written(source, Pool(rings, pool.shares), counts)
 
 
 def source_rows(source: Source, i: int, layout: Layout) -> HostArray:
@@ -130,9 +135,8 @@ def _written(source: Source, pool: Pool, counts: Mapping[int, int]) -> Pool:
 
 
 def _with_rows(ring: Ring, plan: Plan, rows: Rows) -> Ring:
-    """Writes the rows a piece at a time, on the device where the ring lies."""
-    devices = ring.held.devices() if isinstance(ring.held, jax.Array) else ()
-    with jax.default_device(next(iter(devices)) if len(devices) == 1 else jax.default_device.value):
+    """Writes the rows a piece at a time."""
+    with _where(ring):
         ring, link = overflow.make_room(ring, plan, rows)
         shards, piece = ring.layout.local_shards, ring.layout.piece
         count, placement = len(rows.origin.relabeled) // shards, ring.layout.placement(piece)
@@ -149,6 +153,12 @@ def _with_rows(ring: Ring, plan: Plan, rows: Rows) -> Ring:
             new, links = placement.put((new, links)) if placement else (new, links)
             ring = insert(ring, new, np.array(size, np.int32), links)
     return ring
+
+
+def _where(ring: Ring) -> AbstractContextManager[object]:
+    """A context in which new arrays go to the ring's device, if it has just one."""
+    devices = list(ring.held.devices()) if isinstance(ring.held, jax.Array) else []
+    return jax.default_device(devices[0]) if len(devices) == 1 else contextlib.nullcontext()
 
 
 def piece_of(shards: int, rows: slice, room: int, padding: object, x: HostArray) -> HostArray:

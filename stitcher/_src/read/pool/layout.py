@@ -1,12 +1,16 @@
 """The shapes of one member's ring in a pool."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NoReturn
 
+import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from stitcher._src.base.units import format_bytes
+from stitcher._src.device import memory
 from stitcher._src.device.placement import Placement, split_axes
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.read import widths
@@ -84,25 +88,34 @@ class Layout:
         split = NamedSharding(self.sharding.mesh, PartitionSpec(self.axes or None))
         return Placement.of(split, (count * self.shards,))
 
+    def shared(self, stores: Stores) -> "Layout":
+        """This layout, with those leaves unpacked that some of these stores pack in another way."""
+        slots = own = widths.of(self.plan.schema)
+        for snapshot, _, _ in stores if own else ():
+            theirs = {x.name: x.patched and x.patched.packing for x in snapshot.schema.leaves}
+            ours = (x for x in self.plan.schema.leaves if x.patched)
+            slots = slots | {
+                x.name: 0 for x in ours if x.patched and x.patched.packing != theirs[x.name]
+            }
+        if slots == own:
+            return self
+        plan = replace(self.plan, schema=widths.with_slots(self.plan.schema, slots))
+        return replace(self, plan=plan, wide=plan)
+
     def widened(self, stores: Stores) -> Plan:
         """`plan`, with the slots that all rows of these stores need.
 
         Raises:
             ValueError: They are not the rows that this ring is for.
         """
-        slots = {}
-        for snapshot, _, _ in stores:
-            self.check_source(snapshot.schema, self.plan.relabel)
-            for leaf, own in zip(snapshot.schema.leaves, self.plan.schema.leaves, strict=True):
-                if not own.patched:
-                    continue
-                if not leaf.patched or leaf.patched.packing != own.patched.packing:
-                    raise ValueError(
-                        f"This pool has {leaf.label} packed by another buffer's plan. Make a pool "
-                        "from this buffer, or give both one packing, as from stitcher.advise."
-                    )
-                slots[leaf.name] = max(snapshot.slots(leaf, own.slots), slots.get(leaf.name, 0))
-        return self.with_slots(slots)
+        self.check_source(stores[0].snapshot.schema, self.plan.relabel)
+        if self.shared(stores) is not self:
+            raise ValueError(
+                "This pool has its rows packed by another buffer's plan. Make a pool from this "
+                "buffer, or give both one packing, such as that from stitcher.advise."
+            )
+        leaves = [leaf for leaf in self.plan.schema.leaves if leaf.patched]
+        return self.with_slots(*({x.name: y.snapshot.slots(x) for x in leaves} for y in stores))
 
     def with_slots(self, *choices: widths.Slots) -> Plan:
         """`plan`, with the most slots that it or any of these gives each leaf."""
@@ -142,6 +155,20 @@ class Layout:
                 f"store has {_unmatched(theirs, ours)}. Give a `like` that is as they are stored, "
                 "or none."
             )
+
+
+def check_size(layouts: Sequence[Layout]) -> None:
+    """Raises a `ValueError` if such rings would not fit in memory. A GPU says so itself."""
+    needed = sum(x.plan.row_bytes * x.capacity * x.local_shards for x in layouts)
+    if jax.default_backend() == "cpu" and needed > (room := memory.room()):
+        leaves = [leaf for layout in layouts for leaf in layout.plan.schema.leaves]
+        raise ValueError(
+            f"A pool of {sum(x.rows for x in layouts):,} such rows needs {format_bytes(needed)}, "
+            f"and this process has room for {format_bytes(room)}. Ask for fewer rows, or pack "
+            "the observations."
+            + ' It holds "auto" leaves packed only once they have a plan that all its stores share.'
+            * any(leaf.auto and not leaf.packing for leaf in leaves)
+        )
 
 
 def _leaves(schema: Schema) -> list[Leaf]:

@@ -14,7 +14,7 @@ from stitcher._src.base.arrays import Array
 from stitcher._src.base.caller import is_compiling
 from stitcher._src.base.checks import check_share
 from stitcher._src.read import mixing, programs
-from stitcher._src.read.pool.ring import Ring, draw
+from stitcher._src.read.pool.ring import Ring, draw, without_newest
 from stitcher._src.read.request import Request, Size, check_gamma
 
 # For each pool that `jit` has closed over: an array that lives as long as such a program does.
@@ -117,37 +117,25 @@ class Pool:
         request = Request.of(size, unpack=unpack, sharding=sharding)
         gamma = gamma if _is_traced(gamma) else check_gamma(gamma, layout.plan.spec.n_step)
         numbers = _share("gamma", gamma), _share("beta", beta)
-        how = mixing.Split.of(
-            self.shares or (1.0,), request, {i: x.layout.plan for i, x in rings.items()}
-        )
-        taken = {i: _per_shard(rings[i], x) if once else 1 for i, x in how.shapes.items()}
-        ready = jnp.stack([ring.held >= taken.get(i, 1) for i, ring in rings.items()]).all(axis=0)
+        plans = {i: ring.layout.plan for i, ring in rings.items()}
+        how = replace(mixing.Split.of(self.shares or (1.0,), request, plans), axes=layout.axes)
+        needed = {i: _per_shard(rings[i], shape) for i, shape in how.shapes.items() if once}
+        ready = jnp.stack([ring.held >= needed.get(i, 1) for i, ring in rings.items()]).all(axis=0)
 
         keys: Any = jax.random.split(key, len(self.shares) + 1) if self.shares else [key]
-        batches = {}
+        is_traced, batches = any(map(_is_traced, (ready, key, *numbers))), {}
         for i, shape in how.shapes.items():
             arrays = rings[i].bare, None if once else keys[i], *numbers, ready
-            static = (
-                rings[i].layout.plan.relabel,
-                shape,
-                request.placement and request.placement.sharding,
-            )
-            unpacked = request.unpack and not self.shares
-            is_traced = any(map(_is_traced, (ready, key, *numbers)))
-            batches[i] = (draw if is_traced else lambda *xs: programs.run(draw, *xs))(
-                arrays, *static, unpacked
-            )
+            static = plans[i].relabel, shape, how.sharding, how.unpack and not self.shares
+            batches[i] = draw(arrays, *static) if is_traced else programs.run(draw, arrays, *static)
         if self.shares:
             shifts = (jax.random.bits(keys[-1], (2,), np.uint32) % mixing.SHIFTS).astype(np.int32)
-            batches[0] = mixing.mix(replace(how, axes=layout.axes), batches, shifts, ready[:, None])
-        for i, count in taken.items() if once else ():
-            ring, gone = rings[i], jnp.where(ready, count, 0).astype(np.int32)
-            head = (ring.head - gone) % ring.layout.capacity
-            rings[i] = replace(ring, head=head, held=ring.held - gone)
+            batches[0] = mixing.mix(how, batches, shifts, ready)
+        rings |= {i: without_newest(rings[i], count, ready) for i, count in needed.items()}
         return Pool(rings, self.shares), batches[0], ready.all()
 
     def _watched(self) -> dict[int, Ring]:
-        """The rings. If `jit` is compiling them into a program, `check_refill` will know."""
+        """The rings. If `jit` is compiling them into a program, a refill will know."""
         rings = dict(self.rings)
         i, ring = next(iter(rings.items()))
         if not _is_traced(ring.held) and is_compiling():
@@ -179,8 +167,8 @@ def check_not_closed_over(pool: Pool) -> None:
         gc.collect()
         if any(program() is not None for program in _closed_over[pool]):
             raise ValueError(
-                "A jitted function closes over this pool, so it has the pool's rows compiled in, and "
-                "would never see a refill. Pass the pool as an argument: learn(pool, key)."
+                "A jitted function closes over this pool, so it has the pool's rows compiled in, "
+                "and would never see a refill. Pass the pool as an argument: learn(pool, key)."
             )
 
 

@@ -62,18 +62,14 @@ class Ring:
         return replace(self, layout=self.layout.bare)
 
 
-def zeros(layout: Layout, shapes: PyTree) -> PyTree:
-    """Arrays of zeros, made where a ring belongs."""
-    placement = layout.placement(1)
-    device = placement.sharding if placement else None
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=device), shapes)
-
-
 def empty_ring(layout: Layout) -> Ring:
-    counts = zeros(layout, [jax.ShapeDtypeStruct((layout.shards,), np.int32)] * 4)
-    return Ring(
-        zeros(layout, layout.plan.shapes(layout.capacity * layout.shards)), None, *counts, layout
-    )
+    """One of zeros, made where it belongs."""
+    placement = layout.placement(1)
+    zeros = partial(jnp.zeros, device=placement.sharding if placement else None)
+    shapes = layout.plan.shapes(layout.capacity * layout.shards)
+    head, held, added, surplus = (zeros(layout.shards, np.int32) for _ in range(4))
+    rows = jax.tree.map(lambda x: zeros(x.shape, x.dtype), shapes)
+    return Ring(rows, None, head, held, added, surplus, layout)
 
 
 def recounted(ring: Ring) -> Ring:
@@ -84,6 +80,12 @@ def recounted(ring: Ring) -> Ring:
 def with_surplus(ring: Ring, source_rows: Array) -> Ring:
     """The ring after its first fill, from a source that had so many rows for each shard."""
     return replace(ring, surplus=_less(ring.held, source_rows))
+
+
+def without_newest(ring: Ring, count: int, ready: Array) -> Ring:
+    """The ring without so many rows, in the shards that are `ready`."""
+    gone = jnp.where(ready, count, 0).astype(np.int32)
+    return replace(ring, head=(ring.head - gone) % ring.layout.capacity, held=ring.held - gone)
 
 
 _less = jax.jit(lambda x, y: jnp.maximum(x - y, 0))  # Unlike a constant, it lies where `x` does.
@@ -114,9 +116,8 @@ def _insert(ring: Ring, new: Rows, count: Array, link: Array | None) -> Ring:
                 tails[i] = jnp.asarray(tails[i]).at[link].set(tail, mode="drop")
             link = jnp.full_like(number, NO_LINK) if link is None else link
             overflow = Overflow(_put(overflow.link, link, places), tails)
-        rows = structure.unflatten(
-            move(_put, pair, places) for pair in zip(old, arrays, strict=True)
-        )
+        written = (move(_put, pair, places) for pair in zip(old, arrays, strict=True))
+        rows = jax.tree.unflatten(structure, written)
         gone = jnp.where(count > 0, ring.surplus, 0)
         held = jnp.minimum(jnp.maximum(ring.held - gone, 0) + count, capacity)
         head = (ring.head + count) % capacity
@@ -165,7 +166,9 @@ def draw(
             weight -= jax.lax.pmax(weight.max(), tuple(axes))
             rows = rows.with_weight(jnp.exp(weight * beta.astype(weight.dtype)))
         batch = plan.finish(rows, gamma)
-        return jax.tree.map(partial(masked, ready.all()), unpack_tree(batch) if unpack else batch)
+        return jax.tree.map(
+            partial(masked, jnp.all(ready)), unpack_tree(batch) if unpack else batch
+        )
 
     split, whole = PartitionSpec(layout.axes or None), PartitionSpec()
     specs = split, whole, whole, whole, split
@@ -173,7 +176,7 @@ def draw(
 
 
 def _pick(ring: Ring, key: Array | None, size: int) -> Rows:
-    """Flat rows of the `wide` form. Here is one shard, unless a user's `shard_map` gives several."""
+    """Flat rows of the `wide` form. It sees one shard, unless a user's `shard_map` gives more."""
     capacity, shards = ring.layout.capacity, len(ring.held)
     age, shard = jnp.divmod(jnp.arange(size, dtype=np.int32), shards)
     if key is not None:  # On a CPU, `randint` takes 35 us a batch, and this 10.
@@ -183,12 +186,12 @@ def _pick(ring: Ring, key: Array | None, size: int) -> Rows:
     at = shard * capacity + (ring.head[shard] - 1 - age) % capacity
     arrays, structure = jax.tree.flatten(ring.rows)
     arrays = [move(lambda x: jnp.asarray(x).at[at].get(mode="clip"), (x,)) for x in arrays]
-    for i, tails in ring.overflow.tails.items() if ring.overflow else ():
-        assert ring.overflow
-        by_shard = jnp.reshape(tails, (shards, -1, *tails.shape[1:]))
-        tail = by_shard.at[shard, ring.overflow.link[at]].get(mode="fill", fill_value=0)
+    link, tails = ring.overflow or (at, {})
+    for i, table in tails.items():
+        by_shard = jnp.reshape(table, (shards, -1, *table.shape[1:]))
+        tail = by_shard.at[shard, jnp.asarray(link)[at]].get(mode="fill", fill_value=0)
         arrays[i] = jnp.concatenate([arrays[i], tail], axis=-1)
-    rows: Rows = structure.unflatten(arrays)
+    rows: Rows = jax.tree.unflatten(structure, arrays)
     return rows
 
 

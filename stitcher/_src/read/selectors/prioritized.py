@@ -117,7 +117,8 @@ class _RowWeights:
 
     def __init__(self, lanes: int, kind: _Kind, oldest_step: int) -> None:
         self.tree, self._lanes = SumTree(1), lanes
-        self._start, self._full = kind if isinstance(kind, tuple) else (kind, None)
+        self._start = kind[0] if isinstance(kind, tuple) else kind
+        self._full = kind[1] if isinstance(kind, tuple) else None
         self._base = oldest_step  # The time of cell 0.
         self._oldest_step = oldest_step
         # How far it has caught up: in finished episodes, and in each lane's time.
