@@ -1,16 +1,16 @@
 """How much memory this process holds."""
 
-import ctypes
 import gc
 
 import psutil
+
+from stitcher._src.device import allocator
 
 
 def held() -> int:
     """Resident bytes, once the allocator has given back what is free."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    allocator.trim()
     return resident()
 
 

@@ -13,8 +13,8 @@ from stitcher_storage.errors import DamagedStore
 from stitcher_storage.files import ShardFiles
 from stitcher_storage.gathering import gather
 from stitcher_storage.layout import Ints, Layout, Mask
-from stitcher_storage.parallel import run_all, run_on_cores
-from stitcher_storage.pieces import Pieces, cut, join
+from stitcher_storage.parallel import run_all, run_waiting
+from stitcher_storage.pieces import Pieces, cut
 from stitcher_storage.shard import Shard, footer_bytes
 from stitcher_storage.stamp import Stamp
 
@@ -81,7 +81,7 @@ class Array:
         copy, rows = self.reopened(self.start), range(self.start, self.stop)
         first, across = self.start // self.layout.shard_rows, self.layout.shards_across
         full = range(first * across, copy.resident * across)
-        shards = (*run_on_cores([partial(self.files.load, i, rows) for i in full]), *copy.shards)
+        shards = (*run_waiting([partial(self.files.load, i, rows) for i in full]), *copy.shards)
         return replace(copy, files=None, resident=first, shards=shards, first_real=self.start)
 
     def append(self, pieces: Pieces) -> Self:
@@ -100,7 +100,7 @@ class Array:
                 new[column] = shard.extended(new[column])
             whole = (stop // layout.shard_rows - first // layout.shard_rows) * layout.shards_across
             shards = (*shards[:done], *(shard.sealed() for shard in new[:whole]), *new[whole:])
-        tail = join([self.tail[:0], *cut(pieces, filled, stop - first)])
+        tail = np.concatenate([self.tail[:0], *cut(pieces, filled, stop - first)])
         return replace(self, stop=stop, shards=shards, tail=tail, encoded_tail=())
 
     def drop_before(self, start: int) -> Self:
@@ -269,7 +269,7 @@ def read_all(wanted: Sequence[Cells]) -> list[NDArray[Any]]:
         layout = array.layout
         if layout.codec == "lz4":
             files = array.files.for_kernel if array.files else kernel.NO_SHARDS
-            out = decoding.empty_rows(layout, len(rows))
+            out = kernel.empty_rows(layout, len(rows))
             reads[i] = kernel.Read(layout, array.for_kernel, files, rows, lanes, where, out)
         else:
             jobs.append(partial(array._read_zstd, rows, lanes, where))

@@ -19,7 +19,6 @@ from stitcher_storage.layout import Layout
 Frames: TypeAlias = Sequence[bytes | memoryview]
 
 _ZSTD = Zstd(level=1)
-_ALIGNMENT = 64  # The CPU back end of JAX adopts memory so aligned without a copy.
 
 # numcodecs does not say how much it decoded. This goes last, and must land at the very end.
 _END = os.urandom(kernel.SLACK)
@@ -64,19 +63,9 @@ def decode_in_place(layout: Layout, frames: Frames) -> NDArray[Any]:
     return _as_chunks(layout, out)
 
 
-def empty_rows(layout: Layout, count: int) -> NDArray[Any]:
-    """Room for rows, which JAX can adopt."""
-    return _aligned((count, *layout.row_shape), layout.dtype, count * layout.row_bytes)
-
-
 def _allocate(size: int) -> NDArray[np.uint8]:
     """With room for what a decoder writes past the end."""
-    return _aligned((size + len(_END),), "uint8", size + len(_END))
-
-
-def _aligned(shape: tuple[int, ...], dtype: str, nbytes: int) -> NDArray[Any]:
-    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    return kernel.aligned((size + len(_END),), "uint8", size + len(_END))
 
 
 def _decode_into(layout: Layout, out: NDArray[np.uint8], frames: Frames) -> None:

@@ -21,8 +21,6 @@ from stitcher_storage.shard import Shard
 
 FRAME_BYTES = {"lz4": kernel.FRAME_BYTES, "zstd": 13}  # What a chunk takes besides its content.
 
-_SMALL_PIECE_BYTES = 2**21  # Copying one twice is cheaper than the risk of a wait for the GIL.
-
 
 def encode(layout: Layout, start: int, rows: Pieces) -> list[Shard]:
     """Compresses whole chunks of rows, from `start` on.
@@ -32,9 +30,6 @@ def encode(layout: Layout, start: int, rows: Pieces) -> list[Shard]:
     """
     down, wide = sum(map(len, rows)) // layout.chunk_rows, -(-layout.lanes // layout.chunk_lanes)
     nbytes = down * wide * layout.chunk_bytes
-    if layout.codec == "zstd" and nbytes < len(rows) * _SMALL_PIECE_BYTES and len(rows) > 1:
-        rows = [pieces.join(rows)]
-    # A job has whole rows of chunks or a part of one, so the results come in C order.
     bands, columns = parallel.parts(down, wide * layout.chunk_bytes), [slice(0, wide)]
     if len(bands) == down:
         columns = parallel.parts(wide, layout.chunk_bytes, among=down)

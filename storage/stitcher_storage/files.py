@@ -176,7 +176,7 @@ class ShardFiles:
 
     def _read_file_by_file(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
         """A read has failed. This finds the file at fault, if there still is one."""
-        values, shards = decoding.empty_rows(self.layout, len(rows)), self._shard_of(rows, lanes)
+        values, shards = kernel.empty_rows(self.layout, len(rows)), self._shard_of(rows, lanes)
         order = np.argsort(shards, kind="stable")
         for at in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
             shard = int(shards[at[0]])

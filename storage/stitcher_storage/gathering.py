@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stitcher_storage import decoding
+from stitcher_storage import decoding, kernel
 from stitcher_storage.layout import Ints, Layout
 from stitcher_storage.parallel import parts, run_all
-
-_FEW = 1024  # For so few numbers, lists are about as fast as NumPy, and they keep the GIL.
 
 
 def gather(
@@ -27,9 +24,9 @@ def gather(
     if layout.chunk_is_row:
         return decoding.decode_in_place(layout, frames_of(chunks))[:, 0, 0]
     row, lane = _remainder(rows, layout.chunk_rows), _remainder(lanes, layout.chunk_lanes)
-    distinct, slot = _distinct(chunks)
+    distinct, slot = np.unique(chunks, return_inverse=True)
     frames = frames_of(distinct)
-    out = decoding.empty_rows(layout, len(rows))
+    out = kernel.empty_rows(layout, len(rows))
     cuts = parts(len(frames), layout.chunk_bytes)
     # Where most of each chunk is wanted, all of them together take little more room than `out`.
     if len(cuts) == 1 or len(frames) * layout.chunk_bytes <= 2 * out.nbytes:
@@ -79,18 +76,3 @@ def _pick(
 def _remainder(values: Ints, divisor: int) -> Ints:
     """`values % divisor`. NumPy vectorizes a division, but not a remainder."""
     return values - values // divisor * divisor
-
-
-def _distinct(values: Ints) -> tuple[Ints, Ints]:
-    """The distinct values, and each value's place among them.
-
-    With `np.unique`, a batch of 256 Craftax rows takes 4% longer, and 8% beside a thread of pure
-    Python.
-    """
-    if len(values) > _FEW:  # Consecutive rows share a chunk, so only each repeat's first is sorted.
-        firsts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
-        distinct, inverse = np.unique(values[firsts], return_inverse=True)
-        return distinct, inverse.repeat(np.diff(firsts, append=len(values)))
-    listed = values.tolist()
-    places = dict(zip(dict.fromkeys(listed), count()))
-    return np.fromiter(places, np.int64), np.fromiter(map(places.__getitem__, listed), np.int64)

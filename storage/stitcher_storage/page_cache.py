@@ -1,7 +1,8 @@
 """The files of an array that the kernel may take chunks from, if Linux has those cached.
 
 The kernel opens a file anew for each batch, and reads it only if it still has the stamp that was
-checked here. TensorStore reads whatever is not cached, many chunks at a time.
+checked here. TensorStore reads whatever is not cached, many chunks at a time. From a warm disk, a
+batch of 256 Craftax rows takes five times as long that way.
 """
 
 import contextlib

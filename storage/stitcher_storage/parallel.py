@@ -6,11 +6,9 @@ get it back then wait at the same time.
 
 import contextlib
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextvars import ContextVar
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,13 +16,9 @@ T = TypeVar("T")
 _THREADS_BYTES = 2**20  # For less, waking a thread costs more than it saves.
 _MOST_PART_BYTES = 2**22  # The allocator keeps a part's scratch memory for each thread.
 _GIL_THREADS = 8  # Worth having on any machine, for jobs that wait for the GIL.
-_NAME = "stitcher-codec"
-_MEETING_SECONDS = 0.02
 # It starts threads as they are needed, for a writer and a few samplers at once.
-_POOL = ThreadPoolExecutor(2 * max(_GIL_THREADS, os.cpu_count() or 1), _NAME)
-_SECOND, _second_in_use = ThreadPoolExecutor(1, f"{_NAME}-second"), threading.Lock()
+_POOL = ThreadPoolExecutor(2 * max(_GIL_THREADS, os.cpu_count() or 1), "stitcher-codec")
 _limit: int | None = None
-_alone = ContextVar("alone", default=False)  # Whether this thread should start no others.
 
 
 def set_threads(count: int | None) -> None:
@@ -45,8 +39,6 @@ def limit() -> int | None:
 
 def cores() -> int:
     """Into how many parts one large job is worth splitting."""
-    if _alone.get():
-        return 1
     if hasattr(os, "sched_getaffinity"):
         return _limit or len(os.sched_getaffinity(0))
     return _limit or os.cpu_count() or 1
@@ -67,10 +59,9 @@ def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
     """The result of each job. If they handle many bytes, idle helpers run some of them.
 
     The caller runs the first, which should be the largest: the allocator keeps, for each thread,
-    about the most that it has ever used. So the second too goes to the same thread whenever that
-    is free, which saves 40 MB with raw Craftax batches.
+    about the most that it has ever used.
     """
-    todo, results, errors = deque(range(2, len(jobs))), dict[int, T](), list[Exception]()
+    todo, results, errors = deque(range(1, len(jobs))), dict[int, T](), list[Exception]()
 
     def run(i: int) -> None:
         try:
@@ -83,26 +74,13 @@ def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
             while not errors:
                 run(todo.popleft())
 
-    def work_from_second() -> None:
-        if not errors:
-            run(1)
-        work()
-
     helpers, threads = [], _limit or max(_GIL_THREADS, cores())
-    wanted = min(threads, len(jobs)) - 1 if nbytes >= _THREADS_BYTES and not _alone.get() else 0
-    second = _offer_to_second(work_from_second) if wanted > 0 else None
-    if not second and len(jobs) > 1:
-        todo.appendleft(1)
     with contextlib.suppress(RuntimeError):  # The pool refuses work while Python exits.
-        for _ in range(wanted - bool(second)):
+        for _ in range(min(threads, len(jobs)) - 1 if nbytes >= _THREADS_BYTES else 0):
             helpers.append(_POOL.submit(work))
     if jobs:
         run(0)
     work()
-    if second and second.cancel():
-        work_from_second()
-    elif second:
-        helpers.append(second)
     wait([helper for helper in helpers if not helper.cancel()])
     try:
         if errors:
@@ -113,70 +91,5 @@ def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
 
 
 def run_waiting(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """`run_all` for jobs that mostly wait for a disk, and so gain from threads at any size."""
+    """`run_all` for jobs that wait for a disk, and so gain from threads at any size."""
     return run_all(jobs, nbytes=_THREADS_BYTES)
-
-
-def run_on_cores(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """`run_all` for long jobs that use threads themselves, unless there is a job for each core."""
-    todo, results = deque(enumerate(jobs)), dict[int, T]()
-
-    def work() -> None:
-        token = _alone.set(len(jobs) >= cores())
-        try:
-            while taken := _take(todo):
-                number, job = taken
-                results[number] = job()
-        finally:
-            _alone.reset(token)
-
-    run_all([work] * min(cores(), len(jobs)), nbytes=_THREADS_BYTES)
-    return [results[i] for i in range(len(jobs))]
-
-
-def _take(todo: deque[T]) -> T | None:
-    with contextlib.suppress(IndexError):
-        return todo.popleft()
-    return None
-
-
-def in_background(job: Callable[[], None]) -> None:
-    """Leaves a job that cannot fail to a helper."""
-    try:
-        _POOL.submit(job)
-    except RuntimeError:
-        job()
-
-
-def on_each_helper(job: Callable[[], None]) -> None:
-    """Runs a job that cannot fail on every helper that is idle, and waits a moment for that."""
-    count = sum(thread.name.startswith(f"{_NAME}_") for thread in threading.enumerate())
-    all_done = threading.Barrier(count + 1, timeout=_MEETING_SECONDS)
-
-    def meet() -> None:
-        with contextlib.suppress(threading.BrokenBarrierError):
-            all_done.wait()
-
-    def run() -> None:
-        job()
-        meet()  # Or one helper could take all the turns.
-
-    second = _offer_to_second(job)
-    with contextlib.suppress(RuntimeError):
-        for _ in range(count):
-            _POOL.submit(run)
-        meet()
-    wait([second] if second else [], _MEETING_SECONDS)
-
-
-def _offer_to_second(job: Callable[[], None]) -> Future[None] | None:
-    """Starts a job on the thread for second jobs, if that is free."""
-    if not _second_in_use.acquire(blocking=False):
-        return None
-    try:
-        future = _SECOND.submit(job)
-    except RuntimeError:  # Python is exiting, or can start no thread.
-        _second_in_use.release()
-        return None
-    future.add_done_callback(lambda _: _second_in_use.release())
-    return future

@@ -25,7 +25,6 @@ from stitcher._src.read.pool.pool import Pool, check_not_closed_over
 from stitcher._src.read.request import Form, Options, Pad, Size
 from stitcher._src.read.selectors.prioritized import PrioritizedSelector
 from stitcher._src.read.selectors.selector import Selector
-from stitcher._src.read.selectors.uniform import UniformSelector
 from stitcher._src.read.source import Source
 from stitcher._src.relabel.relabeler import Relabeler
 
@@ -310,5 +309,5 @@ def make_selector(
     running = relabel is None if unfinished is None else bool(unfinished)
     options = {"unfinished": running, "by_default": unfinished is None}
     if prioritize is None:
-        return UniformSelector(**options)
+        return Selector(**options)
     return PrioritizedSelector(check_share("prioritize", prioritize), **options)

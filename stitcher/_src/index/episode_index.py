@@ -141,13 +141,6 @@ class EpisodeIndex:
         episodes, from_end = self._find(_STATE_TOTALS, positions)
         return episodes, episodes.last_state + 1 - from_end
 
-    def state_positions(self, which: Ints, time: Ints) -> Ints:
-        """The inverse of `find_states`, for states of the episodes at the positions `which`."""
-        found = self.memory.take(which, axis=1)
-        from_end = EpisodeRanges(*found[:COLUMNS]).last_state + 1 - time
-        positions: Ints = found[_STATE_TOTALS] - from_end
-        return positions
-
     def following(self, time: Ints, lane: Ints) -> Ints:
         """The position of each lane's first episode that has a row from `time` on, or -1."""
         episodes, order = self.episodes, self.memo.get(LaneOrder, LaneOrder())

@@ -48,7 +48,24 @@ class Leaf:
         entry |= {"dtype": self.dtype, "packing": self.packing and self.packing.to_json()}
         return entry | ({"auto": True} if self.auto else {})
 
+    @cached_property
+    def steps_array(self) -> str:
+        """The name of its Zarr array of steps. docs/format.md says what each array holds."""
+        return f"steps/{self.name}"
+
+    @cached_property
+    def final_array(self) -> str:
+        return f"final/{self.name}"
+
     @property
+    def patches_array(self) -> str:
+        return f"patches/{self.name}"
+
+    @property
+    def recurrent_array(self) -> str:
+        return f"state/{self.name}"
+
+    @cached_property
     def patched(self) -> Patched | None:
         """Its packing, if that keeps exceptions."""
         return self.packing if isinstance(self.packing, Patched) else None
@@ -63,7 +80,7 @@ class Leaf:
         """Those of one exception."""
         return slot_bytes(math.prod(self.shape), self.host_dtype)
 
-    @property
+    @cached_property
     def may_vary(self) -> bool:
         """Whether the form of its packed rows depends on the data."""
         return self.auto or self.patched is not None

@@ -7,7 +7,6 @@ import numpy as np
 
 from stitcher._src.base.arrays import HostArray, Ints, Mask
 from stitcher._src.index.episode_index import EpisodeRanges
-from stitcher._src.index.names import final_array, patches_array, steps_array
 from stitcher._src.index.patches import with_overflow
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
@@ -64,15 +63,15 @@ def read_leaf(snapshot: Snapshot, leaf: Leaf, at: Locations) -> HostArray:
 def read_leaves(snapshot: Snapshot, wanted: Sequence[tuple[Leaf, Locations]]) -> list[HostArray]:
     """`read_leaf` for each, all at once."""
     arrays, ends = snapshot.arrays, {}
-    cells = [Cells(arrays[steps_array(leaf)], *at[:3]) for leaf, at in wanted]
+    cells = [Cells(arrays[leaf.steps_array], *at[:3]) for leaf, at in wanted]
     for i, (leaf, at) in enumerate(wanted):
         if len(places := (at.final_row >= 0).nonzero()[0]):
             ends[i] = places
-            cells.append(Cells(arrays[final_array(leaf)], at.final_row[places]))
+            cells.append(Cells(arrays[leaf.final_array], at.final_row[places]))
     values = read_all(cells)
     for (i, places), finals in zip(ends.items(), values[len(wanted) :], strict=True):
         values[i][places] = finals
     return [
-        with_overflow(leaf, rows, arrays[patches_array(leaf)]) if leaf.patched else rows
+        with_overflow(leaf, rows, arrays[leaf.patches_array]) if leaf.patched else rows
         for (leaf, _), rows in zip(wanted, values, strict=False)
     ]

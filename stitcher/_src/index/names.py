@@ -15,22 +15,6 @@ def is_saved(name: str) -> bool:
     return name.startswith(SAVED)
 
 
-def steps_array(leaf: Leaf) -> str:
-    return f"steps/{leaf.name}"
-
-
-def final_array(leaf: Leaf) -> str:
-    return f"final/{leaf.name}"
-
-
-def patches_array(leaf: Leaf) -> str:
-    return f"patches/{leaf.name}"
-
-
-def recurrent_array(leaf: Leaf) -> str:
-    return f"state/{leaf.name}"
-
-
 class LeafArray(NamedTuple):
     """What an array holds of the user's data. `label` is how a message names it."""
 
@@ -43,9 +27,9 @@ def leaf_arrays(schema: Schema) -> dict[str, LeafArray]:
     """The arrays that hold the user's data, by name."""
     lanes = schema.lanes
     return (
-        {steps_array(x): LeafArray(x, x.label, lanes) for x in schema.leaves}
-        | {final_array(x): LeafArray(x, f"final_{x.label}", 1) for x in schema.final_leaves}
-        | {recurrent_array(x): LeafArray(x, x.label, lanes) for x in schema.state.leaves}
+        {x.steps_array: LeafArray(x, x.label, lanes) for x in schema.leaves}
+        | {x.final_array: LeafArray(x, f"final_{x.label}", 1) for x in schema.final_leaves}
+        | {x.recurrent_array: LeafArray(x, x.label, lanes) for x in schema.state.leaves}
     )
 
 

@@ -14,7 +14,6 @@ import numpy as np
 from stitcher._src.base.arrays import HostArray, Ints
 from stitcher._src.base.bits import to_words
 from stitcher._src.base.ranges import expand
-from stitcher._src.index.names import patches_array
 from stitcher._src.index.schema import Leaf
 from stitcher._src.packing.patched import LINK_BYTES, count_exceptions, encode_whole
 from stitcher_storage import Array, DamagedStore
@@ -148,8 +147,8 @@ def take_in(
             if found.counts.any():
                 tallies[leaf.name] = tallies.get(leaf.name, Tally()).after(leaf, found.counts, time)
             if len(found.overflow):
-                pages = rows.setdefault(patches_array(leaf), [])
-                first = arrays[patches_array(leaf)].stop + sum(map(len, pages))
+                pages = rows.setdefault(leaf.patches_array, [])
+                first = arrays[leaf.patches_array].stop + sum(map(len, pages))
                 rows[name][i], new = _to_pages(rows[name][i], found, first, time)
                 pages.append(new)
     return tallies

@@ -18,8 +18,6 @@ from stitcher._src.index.names import (
     REMAPS,
     SEGMENTS,
     leaf_arrays,
-    patches_array,
-    steps_array,
 )
 from stitcher._src.index.patches import Tally, page_bytes
 from stitcher._src.index.remaps import ID_REMAP, STATE_REMAP, remap_dtype
@@ -122,7 +120,7 @@ class Record:
     ) -> Snapshot:
         """What the commit holds, with no finished episode loaded yet."""
         with self.parsing() as attributes:
-            steps = arrays[steps_array(schema.leaves[0])]
+            steps = arrays[schema.leaves[0].steps_array]
             state, lanes = attributes["state"], LaneProgress.fresh(schema.lanes)
             if running := state["running"]:
                 start = np.array(running["start"], np.int64).reshape(schema.lanes)
@@ -174,7 +172,7 @@ class Record:
             found = layout.lanes, layout.row_shape, np.dtype(layout.dtype)
             if found != (lanes, leaf.stored_shape, leaf.stored_dtype):
                 raise ValueError(f"the array {name} does not match the schema")
-            if leaf.patched and arrays[patches_array(leaf)].layout.row_shape != (page_bytes(leaf),):
+            if leaf.patched and arrays[leaf.patches_array].layout.row_shape != (page_bytes(leaf),):
                 raise ValueError(f"the exceptions of {name} do not match the schema")
         for derived in schema.derived:
             if not 0 < derived.raw_bytes <= MAX_ROW_BYTES:

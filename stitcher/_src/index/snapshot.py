@@ -103,6 +103,10 @@ class Snapshot:
         """The slots, `least` or more, with which a row has room for any held row's exceptions."""
         return self.tallies.get(leaf.name, Tally()).slots(self.oldest_step, max(leaf.slots, least))
 
+    def first_time(self, stack: int) -> int:
+        """The first time step at which no frame of such a stack can have been evicted."""
+        return self.oldest_step and self.oldest_step + stack - 1
+
     def held_probes(self, leaf: Leaf) -> list[list[int]]:
         return [x for x in self.probes.get(leaf.name, ()) if self.oldest_step <= x[0] < self.time]
 
@@ -133,18 +137,6 @@ class Snapshot:
     def find_states(self, positions: Ints) -> tuple[EpisodeRanges, Ints]:
         """The episode and time of the n-th states. Those of running episodes come last."""
         return self._find(EpisodeIndex.find_states, positions, self.finished.states)
-
-    def state_positions(self, episode: EpisodeRanges, time: Ints) -> Ints:
-        """The inverse of `find_states`."""
-        positions = np.empty_like(time)
-        for index, mine, first in (
-            (self.finished, ~episode.running, 0),
-            (self.running, episode.running, self.finished.states),
-        ):
-            if mine.any():
-                which = index.following(episode.stop[mine] - 1, episode.lane[mine])
-                positions[mine] = first + index.state_positions(which, time[mine])
-        return positions
 
     def endings(self, episode: EpisodeRanges, time: Ints) -> tuple[Mask, Mask]:
         """Whether the rows at these times are terminated, and whether they are truncated."""

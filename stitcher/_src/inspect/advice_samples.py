@@ -12,7 +12,7 @@ from stitcher._src.base import trees
 from stitcher._src.base.arrays import HostArray, Ints, Key, PyTree
 from stitcher._src.base.dtypes import is_prng_key
 from stitcher._src.base.segment import Segment
-from stitcher._src.index.names import REMAPS, SEGMENTS, recurrent_array
+from stitcher._src.index.names import REMAPS, SEGMENTS
 from stitcher._src.index.schema import FIELDS, Leaf
 from stitcher._src.inspect.episode import Episode, state_count
 from stitcher._src.inspect.stats import array_stats
@@ -172,7 +172,7 @@ def _of_episodes(episodes: Sequence[Episode]) -> StoreSample:
         last = np.concatenate([x[i] for x in finals]) if has_finals else None
         leaves.append(LeafSample(name, keys, label, runs, last, packable=not leaf.key_impl))
 
-    known, states = {}, {SEGMENTS, *map(recurrent_array, schema.state.leaves)}
+    known, states = {}, {SEGMENTS, *[x.recurrent_array for x in schema.state.leaves]}
     for array in array_stats(snapshot):
         if array.array in states or (array.array == REMAPS and array.rows):
             held = array.rows if array.array == REMAPS else snapshot.steps

@@ -5,7 +5,6 @@ from typing import Any
 
 from stitcher._src.base.arrays import Key, PyTree
 from stitcher._src.index.chunking import Chunking
-from stitcher._src.index.names import steps_array
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.parts import Packing
 from stitcher._src.packing.source import source
@@ -34,7 +33,7 @@ def own_chunking(snapshot: Snapshot) -> Chunking:
 
     def gives_its_chunks(steps: int | None) -> bool:
         for leaf in snapshot.schema.leaves:
-            has = snapshot.arrays[steps_array(leaf)].layout
+            has = snapshot.arrays[leaf.steps_array].layout
             options: Any = {"max_rows": has.shard_rows, "padded": bool(leaf.patched)}
             gets = Layout.for_lanes(
                 has.dtype, has.row_shape, has.lanes, chunk_rows=steps, **options

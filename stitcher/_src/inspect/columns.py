@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from stitcher._src.base.arrays import Floats, HostArray, Ints
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
-from stitcher._src.index.names import steps_array
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.episode import Episode, part_names
 from stitcher._src.inspect.sweep import Sweep
@@ -173,7 +172,7 @@ def _all_returns(snapshot: Snapshot, *, progress: bool) -> Floats:
     Each is summed alone: differences of a running total would spread one NaN over a whole lane.
     """
     (leaf,), episodes = snapshot.schema.reward.leaves, snapshot.finished.episodes
-    array, totals = snapshot.arrays[steps_array(leaf)], np.zeros(len(episodes.lane))
+    array, totals = snapshot.arrays[leaf.steps_array], np.zeros(len(episodes.lane))
     if not len(totals):
         return totals
     step, stop = max(_BLOCK_REWARDS // snapshot.schema.lanes, 1), int(episodes.stop[-1])

@@ -7,10 +7,8 @@ import stitcher_storage as storage
 from stitcher._src.index.names import (
     EPISODES,
     LeafArray,
-    final_array,
     is_saved,
     leaf_arrays,
-    patches_array,
 )
 from stitcher._src.index.schema import DerivedLeaf
 from stitcher._src.index.snapshot import Snapshot
@@ -127,7 +125,7 @@ def array_stats(snapshot: Snapshot) -> list[ArrayStats]:
 def _measure_derived(snapshot: Snapshot, leaf: DerivedLeaf) -> ArrayStats:
     rows = snapshot.steps
     if leaf.field == "obs" and snapshot.schema.has_final_obs:
-        finals = snapshot.arrays[final_array(snapshot.schema.final_leaves[0])]
+        finals = snapshot.arrays[snapshot.schema.final_leaves[0].final_array]
         rows += finals.stop - finals.start
     return ArrayStats(
         array="",
@@ -153,7 +151,7 @@ def _measure(snapshot: Snapshot, name: str, holds: LeafArray | None) -> ArraySta
     elif name == EPISODES:
         label = "episode table"
         stored_bytes += 0 if array.files else snapshot.finished.memory.nbytes  # It counts in RAM.
-    elif owners := [x for x in snapshot.schema.varying if patches_array(x) == name]:
+    elif owners := [x for x in snapshot.schema.varying if x.patches_array == name]:
         label = f"overflow of {owners[0].label}"
     rows = (array.stop - array.start) * layout.lanes
     return ArrayStats(

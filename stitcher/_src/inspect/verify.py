@@ -19,11 +19,7 @@ from stitcher._src.index.names import (
     EPISODES,
     REMAPS,
     SEGMENTS,
-    final_array,
     is_saved,
-    patches_array,
-    recurrent_array,
-    steps_array,
 )
 from stitcher._src.index.record import Record
 from stitcher._src.index.remaps import remap_row
@@ -104,7 +100,7 @@ def _verify_store(folder: Folder, progress: bool) -> Report:
             for fault in faults:
                 damaged.update(ids[_touched(snapshot, episodes, name, fault)].tolist())
     for leaf in snapshot.schema.varying:
-        if patches_array(leaf) in faulty:
+        if leaf.patches_array in faulty:
             damaged.update(ids[_unreadable(snapshot, episodes, leaf)].tolist())
     now = open_snapshot(folder) or snapshot  # A writer may have evicted some since.
     return Report(sorted(i for i in damaged if i >= now.episode_ids.start), files)
@@ -158,17 +154,17 @@ def _touched(snapshot: Snapshot, episodes: EpisodeRanges, name: str, fault: Faul
     """Which episodes have a row in the fault."""
     first = np.maximum(episodes.start, snapshot.oldest_step)
     mine = np.ones(len(episodes.lane), bool)
-    states = map(recurrent_array, snapshot.schema.state.leaves)
-    overflow = map(patches_array, snapshot.schema.varying)
+    states = [x.recurrent_array for x in snapshot.schema.state.leaves]
+    overflow = [x.patches_array for x in snapshot.schema.varying]
     if name in (EPISODES, SEGMENTS, *states, *overflow) or is_saved(name):
         return ~mine
     if name == REMAPS:
         start, stop = remap_row(episodes, first), episodes.remap_stop
-    elif name in map(final_array, snapshot.schema.final_leaves):
+    elif name in [x.final_array for x in snapshot.schema.final_leaves]:
         start, stop, mine = episodes.final_stop - 1, episodes.final_stop, episodes.has_final == 1
     else:
         # With next-step resets, the row after the last holds the final observation.
-        obs = [steps_array(leaf) for leaf in snapshot.schema.obs.leaves]
+        obs = [leaf.steps_array for leaf in snapshot.schema.obs.leaves]
         start = first
         stop = episodes.stop + episodes.has_final * (
             name in obs and not snapshot.schema.has_final_obs

@@ -8,14 +8,14 @@ import numpy as np
 from stitcher._src.base.arrays import Floats, HostArray, Ints
 from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.locations import Locations, locate, read_leaves
-from stitcher._src.index.names import SEGMENTS, recurrent_array, steps_array
+from stitcher._src.index.names import SEGMENTS
 from stitcher._src.index.schema import FIELDS
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read import widths
 from stitcher._src.read.plan import Plan
 from stitcher._src.read.provider import StoreSnapshot
 from stitcher._src.read.rows import Rows
-from stitcher._src.read.selectors.selector import Selection
+from stitcher._src.read.selectors.selection import Selection
 from stitcher._src.read.sequences import SequenceInfo, plan_sequences
 from stitcher._src.relabel.relabeler import GOAL_NUMBERS, Goals
 from stitcher._src.relabel.transitions import Origin, RowFlags
@@ -69,7 +69,7 @@ def _read_recurrent_state(snapshot: Snapshot, rows: Selection) -> list[HostArray
     """The states that were stored before these rows, each of which begins a segment."""
     first = snapshot.arrays[SEGMENTS].stop - len(snapshot.segment_starts)
     segment = first + np.searchsorted(snapshot.segment_starts, rows.time)
-    arrays = (snapshot.arrays[recurrent_array(leaf)] for leaf in snapshot.schema.state.leaves)
+    arrays = (snapshot.arrays[leaf.recurrent_array] for leaf in snapshot.schema.state.leaves)
     return [array.read(segment, rows.episode.lane) for array in arrays]
 
 
@@ -80,7 +80,7 @@ def _read(
     wanted, targets, joined = [], [], dict[tuple[str, ...], Locations]()
     for leaf, (target, uses) in zip(snapshot.schema.leaves, plan.uses, strict=True):
         # A row and the next mostly share a chunk, unless each has its own.
-        shared = snapshot.arrays[steps_array(leaf)].layout.chunk_rows > 1
+        shared = snapshot.arrays[leaf.steps_array].layout.chunk_rows > 1
         for together in [uses] if shared else [[use] for use in uses]:
             names = tuple([name for name, _ in together])
             if len(names) > 1 and names not in joined:

@@ -47,7 +47,7 @@ def _none_is_full(
     spec: BatchSpec, full: Full, snapshots: Sequence[Snapshot], *, unfinished: bool
 ) -> NotReady:
     longest = max(
-        full.longest(x, spec.first_time(x.oldest_step), unfinished=unfinished) for x in snapshots
+        full.longest(x, x.first_time(spec.stack), unfinished=unfinished) for x in snapshots
     )
     what = "lane" if full.across else "episode"
     after = f" from the start of any {spec.start} that is held" * (spec.start != "any")

@@ -20,7 +20,7 @@ from stitcher._src.read.population import Choice, Population, Share, Stores, pla
 from stitcher._src.read.read_ahead import ReadAhead
 from stitcher._src.read.request import Request
 from stitcher._src.read.rows import Rows
-from stitcher._src.read.selectors.selector import Selection
+from stitcher._src.read.selectors.selection import Selection
 from stitcher._src.read.source import Source
 
 
@@ -99,9 +99,7 @@ def _newest(population: Population, stores: Stores, request: Request, steps: int
     found = [np.zeros((3, 0), np.int64)]
     for i, (snapshot, _, _) in enumerate(stores):
         newest = 0 if has_gaps else snapshot.time + (-steps // lanes)
-        time, lane = _rows_from(
-            snapshot, max(newest, request.spec.first_time(snapshot.oldest_step))
-        )
+        time, lane = _rows_from(snapshot, max(newest, snapshot.first_time(request.spec.stack)))
         found.append(np.array([np.full_like(time, i), time, lane]))
     rows = np.concatenate(found, axis=1)
     if not rows.size:

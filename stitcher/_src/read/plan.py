@@ -140,25 +140,29 @@ class Plan:
     def score(self, trees: Rows, gamma: Array) -> AnyBatch:
         return assemble(trees, gamma, self.relabel, self.spec, stale=self.schema.stale_rewards)
 
-    def deliver(self, rows: Rows, request: Request) -> AnyBatch:
+    def deliver(self, rows: Rows, request: Request) -> Any:
         """Sends rows to the device, and has it finish them. It does not wait for the batch."""
         gamma = np.asarray(request.gamma, jax.dtypes.canonicalize_dtype(np.float64))
         relabel, unpack, placement = self.relabel, request.unpack, request.placement
-        if relabel and not relabel.jit:
-            batch = narrow(self.finish(rows, gamma))
-            if not placement:
-                return unpack_on_device(jax.device_put(batch)) if unpack else jax.device_put(batch)  # type: ignore[no-any-return]
-            sent, relabel = placement.put(batch), None
-        elif placement:
-            sent = placement.put(self.narrowed(rows))
-        else:
-            bundle = Bundle.of((self.narrowed(rows), gamma), join=self._is_joined).to_device()
-            # In one program, XLA would unpack again inside `reward_fn`, at ten times the cost.
-            if first := unpack and self._has_packed_goals:
-                bundle = programs.run(_unpack_first, bundle, relabel, self.bare, self._is_joined)
-            return programs.run(_finish, bundle, relabel, self.bare, unpack, first)  # type: ignore[no-any-return]
-        static = self.bare, placement.sharding, unpack
-        return programs.run(_finish_shards, (sent, gamma), relabel, *static)  # type: ignore[no-any-return]
+        on_host = relabel is not None and not relabel.jit
+        tree = narrow(self.finish(rows, gamma)) if on_host else self.narrowed(rows)
+        if placement:
+            static = None if on_host else relabel, self.bare, placement.sharding, unpack
+            return programs.run(_finish_shards, (placement.put(tree), gamma), *static)
+        if on_host:
+            return unpack_on_device(jax.device_put(tree)) if unpack else jax.device_put(tree)
+        bundle = Bundle.of((tree, gamma), join=self._is_joined).to_device()
+        # In one program, XLA would unpack again inside `reward_fn`, at ten times the cost.
+        if first := unpack and self._has_packed_goals:
+            bundle = programs.run(_unpack_first, bundle, relabel, self.bare, self._is_joined)
+        if (key := (rows.origin.relabeled.shape, unpack)) not in self._programs:
+            self._programs[key] = programs.find(_finish, bundle, relabel, self.bare, unpack, first)
+        return self._programs[key](bundle)
+
+    @cached_property
+    def _programs(self) -> dict[Hashable, programs.Program]:
+        """That which finishes a batch, for each shape and each `unpack`."""
+        return {}
 
     @cached_property
     def _key(self) -> Hashable:

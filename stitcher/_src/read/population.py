@@ -22,7 +22,8 @@ from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.read.request import BatchSpec, Request
 from stitcher._src.read.rows import Rows
 from stitcher._src.read.selectors.full_windows import WHOLE_EPISODES, Full
-from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
+from stitcher._src.read.selectors.selection import RowDistribution, Selection
+from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.read.sequences import check_resets_are_reached
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher_storage import Evicted
@@ -220,7 +221,7 @@ class Population:
                 if window.across is None:
                     store.snapshot.cached(check_resets_are_reached)
         stores = [_from_time(store, safe_from.get(store.name, 0)) for store in held]
-        first_times = [spec.first_time(store.snapshot.oldest_step) for store in stores]
+        first_times = [store.snapshot.first_time(spec.stack) for store in stores]
         return stores, self.selector.distributions(held, spec.start, first_times, self._full(spec))
 
     def _full(self, spec: BatchSpec) -> Full | None:

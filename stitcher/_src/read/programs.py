@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -37,17 +38,28 @@ class _Input:
 def run(
     function: Callable[..., PyTree], tree: PyTree, relabel: Relabeler | None, *static: Hashable
 ) -> PyTree:
-    """`function(tree, relabel, *static)`, jitted.
+    """`function(tree, relabel, *static)`, jitted."""
+    return find(function, tree, relabel, *static)(tree)
 
-    An array on the device that it returns as it came is not copied: it may be 100 MB.
+
+def find(
+    function: Callable[..., PyTree], like: PyTree, relabel: Relabeler | None, *static: Hashable
+) -> Program:
+    """`run` for trees like this one.
+
+    An array on the device that the function returns as it came is not copied: it may be 100 MB.
     """
-    inputs, marked = jax.tree.leaves(tree), _run(_mark, tree, relabel, function, *static)
-    if isinstance(tree, Bundle) and not any(isinstance(x, jax.Array) for x in inputs):
-        return marked
-    leaves, structure = jax.tree.flatten(marked, lambda x: type(x) is _Input)
-    return jax.tree.unflatten(
-        structure, [inputs[x.index] if type(x) is _Input else x for x in leaves]
-    )
+    program = _jitted(_mark, like, relabel, function, *static)
+    if isinstance(like, Bundle) and all(map(is_small, like.arrays)):
+        return program
+
+    def unmarked(tree: PyTree) -> PyTree:
+        inputs = jax.tree.leaves(tree)
+        leaves, structure = jax.tree.flatten(program(tree), lambda x: type(x) is _Input)
+        found = [inputs[x.index] if type(x) is _Input else x for x in leaves]
+        return jax.tree.unflatten(structure, found)
+
+    return unmarked
 
 
 def _mark(
@@ -59,11 +71,11 @@ def _mark(
     return jax.tree.map(lambda x: inputs.pop(id(x), x), function(tree, relabel, *static))
 
 
-def _run(
+def _jitted(
     function: Callable[..., PyTree], tree: PyTree, relabel: Relabeler | None, *static: Hashable
-) -> PyTree:
+) -> Program:
     if relabel is None or jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
-        return _run_plain(function, tree, relabel, static)
+        return partial(_run_plain, function, relabel, static)
     leaves, structure = jax.tree.flatten(tree)
     call = function, static, structure, *((x.shape, x.dtype) for x in leaves)
     if (program := relabel.programs.get(call)) is None:
@@ -72,7 +84,7 @@ def _run(
         program = relabel.programs[call] = _shared.setdefault(key, own)
         if program not in list(_spare):
             _spare.append(program)
-    return program(tree)
+    return program
 
 
 def _digest(lowered: Any) -> Hashable:
@@ -84,6 +96,6 @@ def _digest(lowered: Any) -> Hashable:
 
 
 _run_plain = jax.jit(
-    lambda function, tree, relabel, static: function(tree, relabel, *static),
-    static_argnums=(0, 2, 3),
+    lambda function, relabel, static, tree: function(tree, relabel, *static),
+    static_argnums=(0, 1, 2),
 )

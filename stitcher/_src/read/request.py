@@ -93,10 +93,6 @@ class BatchSpec:
                 'use start="any".'
             )
 
-    def first_time(self, oldest_step: int) -> int:
-        """The first time step at which no frame of a stack can have been evicted."""
-        return oldest_step and oldest_step + self.stack - 1
-
 
 @dataclass(frozen=True)
 class Request:

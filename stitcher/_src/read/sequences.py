@@ -14,7 +14,7 @@ from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.locations import Locations, locate
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.request import BatchSpec
-from stitcher._src.read.selectors.selector import Selection
+from stitcher._src.read.selectors.selection import Selection
 
 _NEWEST = 256
 

@@ -13,7 +13,6 @@ from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.errors import DeriveError, PackingError
 from stitcher._src.index import patches
 from stitcher._src.index.boundaries import RUNNING
-from stitcher._src.index.names import final_array, steps_array
 from stitcher._src.index.patches import Exceptions
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.packing.packed import Packed, Value, is_packed, pack, pack_on_device
@@ -115,7 +114,7 @@ class _Arrival:
             if len(at := np.flatnonzero(np.asarray(x.misfit_column))):
                 step, lane = np.argwhere(self._rows(final))[at].T
                 rows, found = patches.mended(rows, found, at, np.asarray(spare)[step, lane])
-        self.exceptions[final_array(leaf) if final else steps_array(leaf)] = found
+        self.exceptions[leaf.final_array if final else leaf.steps_array] = found
         return rows.reshape(*lead, *leaf.stored_shape)
 
     def check(self, x: Packed | Checked, label: str, *, final: bool) -> None:

@@ -11,10 +11,6 @@ from stitcher._src.index.names import (
     EPISODES,
     REMAPS,
     SEGMENTS,
-    final_array,
-    patches_array,
-    recurrent_array,
-    steps_array,
 )
 from stitcher._src.index.patches import page_bytes
 from stitcher._src.index.schema import Schema
@@ -58,24 +54,24 @@ def choose_layouts(
         held_rows=settings.capacity // lanes,
         other_bytes=remap_shape[0] if remap_shape else 0,  # A goal takes about one.
     )
-    layouts = dict(zip(map(steps_array, schema.leaves), chosen, strict=True))
+    layouts = dict(zip([x.steps_array for x in schema.leaves], chosen, strict=True))
     # Lists that batches read have LZ4 too. Those that are only loaded have zstd.
     drawn: Codec = "zstd" if settings.codec == "zstd" else "lz4"
     for leaf in schema.final_leaves:
         shape, dtype = leaf.stored_shape, leaf.stored_dtype
-        codec = layouts[steps_array(leaf)].codec
-        layouts[final_array(leaf)] = Layout.for_list(
+        codec = layouts[leaf.steps_array].codec
+        layouts[leaf.final_array] = Layout.for_list(
             "ending", dtype.name, shape, chunk_rows=16, max_rows=episodes, codec=codec
         )
     for leaf in (leaf for leaf in schema.leaves if leaf.patched):
         pages = min(rows, (settings.max_bytes or 2**62) // 8 // page_bytes(leaf))
-        layouts[patches_array(leaf)] = Layout.for_list(
+        layouts[leaf.patches_array] = Layout.for_list(
             "page", "uint8", (page_bytes(leaf),), chunk_rows=128, max_rows=pages, codec=drawn
         )
     for leaf in schema.state.leaves:
         shape, dtype = leaf.stored_shape, leaf.stored_dtype
         layout = Layout.for_lanes(dtype.name, shape, lanes, max_rows=segments, codec=drawn)
-        layouts[recurrent_array(leaf)] = replace(layout, dims=("segment", "lane"))
+        layouts[leaf.recurrent_array] = replace(layout, dims=("segment", "lane"))
     if schema.state.leaves:
         layouts[SEGMENTS] = Layout.for_list(
             "segment", "int64", (), chunk_rows=64, max_rows=max(segments, 64)

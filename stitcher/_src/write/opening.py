@@ -10,7 +10,7 @@ from stitcher._src.base.random_stream import Purpose, RandomStream
 from stitcher._src.device.deriving import check_all_given, check_unchanged, with_functions
 from stitcher._src.index.checkpoint import roll_back
 from stitcher._src.index.loading import with_episodes
-from stitcher._src.index.names import REMAPS, steps_array
+from stitcher._src.index.names import REMAPS
 from stitcher._src.index.record import Record, attributes, progress
 from stitcher._src.index.schema import Schema
 from stitcher._src.packing.parts import Packing, check_built_in
@@ -122,7 +122,7 @@ def _starting_point(
         if settings.relabel:
             settings.relabel.check_schema(schema)
         settings.check_lanes(schema.lanes)
-        held = commit.arrays[steps_array(schema.leaves[0])]
+        held = commit.arrays[schema.leaves[0].steps_array]
         if isinstance(resume, Mapping) and newest:
             _check_token_is_whole(resume, newest, held, folder, settings)
         kept_from = settings.oldest_in_capacity(schema.lanes, held.stop)
@@ -160,7 +160,7 @@ def _go_on(
     # The limit that it was written under may count a few more bytes here. Those can wait.
     stitcher.evict(None if (settings.max_bytes or 0) >= record.max_bytes() else settings.max_bytes)
     assert stitcher.snapshot
-    held, kept_from = commit.arrays[steps_array(schema.leaves[0])], stitcher.snapshot.oldest_step
+    held, kept_from = commit.arrays[schema.leaves[0].steps_array], stitcher.snapshot.oldest_step
     _check_nothing_dropped(held, kept_from, f"max_bytes={settings.max_bytes}", folder, settings)
     if not token:
         stitcher.truncate(evict=False)

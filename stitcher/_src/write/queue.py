@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from stitcher._src.base.timing import HEAD_START
 from stitcher._src.write.transfer import PendingSegment
 
 
@@ -57,10 +56,7 @@ class WorkQueue:
         segments: list[PendingSegment] = []
         room = self._limit // 2
         with self._changed:
-            if not self._items and self._changed.wait_for(
-                lambda: self._items or self.closed, timeout
-            ):
-                self._changed.wait_for(self._is_urgent, HEAD_START)
+            self._changed.wait_for(lambda: self._items or self.closed, timeout)
             while self._items and len(segments) < most:
                 item = self._items[0]
                 if segments and (isinstance(item, Call) or item.nbytes > room):
@@ -102,7 +98,3 @@ class WorkQueue:
             self._items.clear()
             self.nbytes = 0
             self._changed.notify_all()
-
-    def _is_urgent(self) -> bool:
-        """Whether a caller waits for the work, or soon will."""
-        return self.closed or self.nbytes >= self._limit // 2 or isinstance(self._items[-1], Call)

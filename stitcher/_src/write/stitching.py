@@ -16,11 +16,7 @@ from stitcher._src.index.names import (
     EPISODES,
     REMAPS,
     SEGMENTS,
-    final_array,
     is_saved,
-    patches_array,
-    recurrent_array,
-    steps_array,
 )
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
@@ -30,7 +26,6 @@ from stitcher._src.write.final_check import FinalCheck
 from stitcher._src.write.layouts import choose_layouts
 from stitcher._src.write.settings import Settings
 from stitcher_storage import Mark, Store, floor_pow2
-from stitcher_storage.pieces import join
 
 MAX_TIME = 2**31 - 2  # Batches and remaps index time with `int32`.
 _PROBES = 32  # The most that are kept of a derived leaf.
@@ -88,7 +83,7 @@ class Stitcher:
         schema = segments[-1].schema
         snapshot = self.snapshot or self._create(schema, segments[0])
         next_step = self.settings.autoreset == "next_step"
-        endings = join([segment.endings for segment in segments])
+        endings = np.concatenate([segment.endings for segment in segments])
         lanes, ended = advance(snapshot.lanes, endings, next_step=next_step)
         if next_step and not has_final:  # No row will follow its ending.
             lanes, ended = end_all(lanes)
@@ -96,15 +91,17 @@ class Stitcher:
             raise OverflowError(f"A store takes {MAX_TIME:,} steps a lane. Start a new one.")
         rows = {}
         for i, leaf in enumerate(schema.leaves):
-            rows[steps_array(leaf)] = [segment.steps[i] for segment in segments]
+            rows[leaf.steps_array] = [segment.steps[i] for segment in segments]
         for i, leaf in enumerate(schema.final_leaves):
-            rows[final_array(leaf)] = [segment.finals[i] for segment in segments]
+            rows[leaf.final_array] = [segment.finals[i] for segment in segments]
         for i, leaf in enumerate(schema.state.leaves):
-            rows[recurrent_array(leaf)] = [segment.state[i] for segment in segments]
+            rows[leaf.recurrent_array] = [segment.state[i] for segment in segments]
         if schema.state.leaves:
             starts = np.cumsum([snapshot.time, *(len(s.endings) for s in segments[:-1])])
             rows[SEGMENTS] = [starts]
-            snapshot = replace(snapshot, segment_starts=join([snapshot.segment_starts, starts]))
+            snapshot = replace(
+                snapshot, segment_starts=np.concatenate([snapshot.segment_starts, starts])
+            )
         if schema.varying:
             snapshot = self._with_exceptions(snapshot, segments, rows)
         if schema.derived:
@@ -188,7 +185,7 @@ class Stitcher:
         for segment in segments:
             timed.append((time := time + len(segment.endings), segment.exceptions))
             for name, found in segment.exceptions.items():
-                if name == steps_array(found.leaf) and (text := found.complaint()):
+                if name == found.leaf.steps_array and (text := found.complaint()):
                     self.complaints = {found.leaf.label: text, **self.complaints}
         tallies = patches.take_in(timed, snapshot.tallies, rows, self.store.arrays)
         return replace(snapshot, tallies=tallies)
@@ -230,7 +227,7 @@ class Stitcher:
         arrays, zeros = self.store.arrays, np.zeros_like(ended.lane)
         final_stop = remap_stop = zeros
         if schema.has_final_obs:
-            finals = arrays[final_array(schema.final_leaves[0])]
+            finals = arrays[schema.final_leaves[0].final_array]
             final_stop = finals.stop + np.cumsum(zeros + has_final)
         if REMAPS in arrays:
             remap_stop = arrays[REMAPS].stop + np.cumsum(ended.stop - first_row)
@@ -266,18 +263,18 @@ class Stitcher:
         gone = index.ended_by(oldest)
         if oldest == index.oldest_step and not gone:
             return index
-        starts = {steps_array(leaf): oldest for leaf in schema.leaves}
-        for name in (patches_array(leaf) for leaf in schema.varying if leaf.patched):
+        starts = {leaf.steps_array: oldest for leaf in schema.leaves}
+        for name in (leaf.patches_array for leaf in schema.varying if leaf.patched):
             starts[name] = patches.first_page_from(self.store.arrays[name], oldest)
         if state := schema.state.leaves:
             kept = int((snapshot.segment_starts >= oldest).sum())
             start = self.store.arrays[SEGMENTS].stop - kept
-            starts |= dict.fromkeys([SEGMENTS, *map(recurrent_array, state)], start)
+            starts |= dict.fromkeys([SEGMENTS, *[x.recurrent_array for x in state]], start)
         if gone:
             starts[EPISODES] = index.first_id + gone
             starts[REMAPS] = int(index.episodes.remap_stop[gone - 1])
             for leaf in schema.final_leaves:
-                starts[final_array(leaf)] = int(index.episodes.final_stop[gone - 1])
+                starts[leaf.final_array] = int(index.episodes.final_stop[gone - 1])
         self.store.evict(starts)
         return index.evict(oldest)
 

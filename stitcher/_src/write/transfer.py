@@ -186,7 +186,7 @@ def _pack_and_copy(
 def _copy(x: HostArray) -> HostArray:
     """A copy that, unlike NumPy's, keeps the GIL.
 
-    Beside a thread of pure Python, adding packed Craftax segments `[8, 32]` from NumPy takes 1.9
+    Beside a thread of pure Python, adding packed Craftax segments `[8, 32]` from NumPy takes 1.5
     times as long with `np.array`. Alone, it makes no difference.
     """
     if x.nbytes <= _GIL_BYTES and x.flags.c_contiguous:

@@ -4,7 +4,6 @@ import time
 
 from stitcher._src.device import allocator
 from stitcher._src.write.stitching import Stitcher
-from stitcher_storage.parallel import in_background
 
 COMMIT_SECONDS = 5.0  # On disk, stitched steps wait this long at most for their commit to begin.
 _TRIM_SECONDS = 5.0
@@ -37,6 +36,6 @@ class Upkeep:
         if self._trim_due:
             if (left := self._trim_due - time.monotonic()) > 0:
                 return left
-            in_background(allocator.trim)
+            allocator.trim()
         self._trim_due = None
         return None

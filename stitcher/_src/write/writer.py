@@ -12,7 +12,6 @@ from stitcher._src.write.queue import Call, WorkQueue
 from stitcher._src.write.stitching import Stitcher
 from stitcher._src.write.transfer import PendingSegment
 from stitcher._src.write.upkeep import Upkeep
-from stitcher_storage.parallel import in_background
 
 T = TypeVar("T")
 
@@ -139,7 +138,7 @@ class Writer:
             if folder := self.stitcher.store.folder:
                 folder.release()
             self.queue.finish()
-            allocator.give_back()
+            allocator.trim()
 
     def _work(self) -> bool:
         """Does the next piece of work. Gives `False` once there will be no more."""
@@ -151,8 +150,7 @@ class Writer:
         elif work:
             self._stitch(work)
             nbytes = sum(segment.nbytes for segment in work)
-            # Freeing a JAX array lets go of the GIL, and so can take as long as stitching it.
-            in_background(work.clear)
+            work.clear()
             self._upkeep.trim_soon()
         return self.queue.done(nbytes)
 

@@ -20,6 +20,7 @@ from stitcher_storage.layout import MAX_ROWS, Ints, Layout, Mask
 FRAME_BYTES, SLACK = 28, 64  # As in kernel.h.
 OUTSIDE = 4  # Among the reasons for which `gather` leaves a row: the array does not have it.
 
+_ALIGNMENT = 64  # The CPU back end of JAX adopts memory so aligned without a copy.
 _LAYOUT, _SHARD, _ROWS, _READ = (struct.Struct(f"{words}q") for words in (7, 7, 7, 8))
 # A row's work, counted in decoded bytes: finding its chunk, and taking that from a file.
 _ROW_WORK, _FILE_WORK = 2**11, 2**15
@@ -95,6 +96,16 @@ def describe_array(
     bounds = rows.start, memory_start, rows.stop - len(tail), rows.stop
     places = _ROWS.pack(*bounds, _address(tail), shards.address, len(shards.table))
     return Pointer(_layout(layout) + places, (shards, tail))
+
+
+def empty_rows(layout: Layout, count: int) -> NDArray[Any]:
+    """Room for rows, which JAX can adopt."""
+    return aligned((count, *layout.row_shape), layout.dtype, count * layout.row_bytes)
+
+
+def aligned(shape: tuple[int, ...], dtype: str, nbytes: int) -> NDArray[Any]:
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def gather(reads: Sequence[Read]) -> list[NDArray[np.uint8]] | None:

@@ -16,7 +16,8 @@ from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.provider import StoreSnapshot
 from stitcher._src.read.selectors.full_windows import Full, lane_ends
 from stitcher._src.read.selectors.priorities import Priorities, Table
-from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
+from stitcher._src.read.selectors.selection import RowDistribution, Selection
+from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.read.selectors.sum_tree import SumTree
 
 _LEAST_PRIORITY = 1e-8  # No row is ever out of reach.

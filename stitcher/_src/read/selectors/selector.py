@@ -1,42 +1,23 @@
-"""The one interface for picking the rows of a batch. A selector sees indices, never values."""
+"""Picks the rows of a batch. A selector sees indices, never values."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from stitcher._src.base.arrays import Floats, Ints
 from stitcher._src.base.window import Start
-from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.provider import StoreSnapshot
 from stitcher._src.read.selectors.full_windows import Full
+from stitcher._src.read.selectors.selection import RowDistribution, Selection
+from stitcher._src.read.selectors.window_starts import BeforeLaneEnds, SomeRows
 
 
-class Selection(NamedTuple):
-    """N rows of one store.
+class Selector:
+    """Says how likely each row is: all alike, unless a subclass says otherwise.
 
-    Attributes:
-        episode, time: `[N]`: each row's episode, and its time step.
-        mass: `[N]`: a row was picked with the chance `mass / total`.
-    """
-
-    episode: EpisodeRanges
-    time: Ints
-    mass: Floats | float = 1.0
-
-
-class RowDistribution(Protocol):
-    """A distribution over the rows of one store, sampled by inverse CDF. It is not normalized."""
-
-    @property
-    def total(self) -> float:
-        """The mass of all rows. It decides this store's share of a batch."""
-
-    def at(self, positions: Floats) -> Selection:
-        """The rows at which the running total passes these numbers, from 0 to `total`."""
-
-
-class Selector(ABC):
-    """Says how likely each row is. One thread at a time calls it, with snapshots in their order.
+    One thread at a time calls it, with snapshots in their order.
 
     Attributes:
         unfinished: Whether rows of running episodes may be picked. It never turns false.
@@ -60,7 +41,6 @@ class Selector(ABC):
         unfinished = self.wants_unfinished(stores)
         return sum(x.snapshot.drawable(unfinished=unfinished) for x in stores)
 
-    @abstractmethod
     def distributions(
         self,
         stores: Sequence[StoreSnapshot],
@@ -75,9 +55,29 @@ class Selector(ABC):
             first_times: For each store, the earliest time step that a row may have.
             full: If given, a row must also start such a window with no padding.
         """
+        kind: Callable[..., RowDistribution] = BeforeLaneEnds if full and full.across else SomeRows
+        return [
+            _AllRows(snapshot, self.unfinished)
+            if start == "any" and first == snapshot.oldest_step and not full
+            else snapshot.cached(kind, start, first, self.unfinished, full)
+            for (snapshot, _, _), first in zip(stores, first_times, strict=True)
+        ]
 
     def update(
         self, stores: Sequence[StoreSnapshot], time: Ints, lane: Ints, priorities: Floats
     ) -> None:
         """Takes the learner's priorities for some rows. Only a `weighted` selector gets any."""
-        return
+
+
+class _AllRows(NamedTuple):
+    """Every transition. The episode index already has their running totals."""
+
+    snapshot: Snapshot
+    unfinished: bool
+
+    @property
+    def total(self) -> float:
+        return self.snapshot.drawable(unfinished=self.unfinished)
+
+    def at(self, positions: Floats) -> Selection:
+        return Selection(*self.snapshot.find_rows(positions.astype(np.int64)))

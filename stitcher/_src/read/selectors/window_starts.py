@@ -1,7 +1,4 @@
-"""Picks every row with the same chance."""
-
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+"""Uniform distributions over the rows at which a window or a stack may start."""
 
 import numpy as np
 
@@ -9,44 +6,11 @@ from stitcher._src.base.arrays import Floats, Ints
 from stitcher._src.base.window import Start
 from stitcher._src.index.episode_index import COLUMNS, EpisodeIndex, EpisodeRanges
 from stitcher._src.index.snapshot import Snapshot
-from stitcher._src.read.provider import StoreSnapshot
 from stitcher._src.read.selectors.full_windows import Full, lane_ends
-from stitcher._src.read.selectors.selector import RowDistribution, Selection, Selector
+from stitcher._src.read.selectors.selection import Selection
 
 
-class UniformSelector(Selector):
-    def distributions(
-        self,
-        stores: Sequence[StoreSnapshot],
-        start: Start,
-        first_times: Sequence[int],
-        full: Full | None = None,
-    ) -> list[RowDistribution]:
-        across = full and full.across
-        kind: Callable[..., RowDistribution] = _BeforeLaneEnds if across else _SomeRows
-        return [
-            _AllRows(snapshot, self.unfinished)
-            if start == "any" and first == snapshot.oldest_step and not full
-            else snapshot.cached(kind, start, first, self.unfinished, full)
-            for (snapshot, _, _), first in zip(stores, first_times, strict=True)
-        ]
-
-
-class _AllRows(NamedTuple):
-    """Every transition. The episode index already has their running totals."""
-
-    snapshot: Snapshot
-    unfinished: bool
-
-    @property
-    def total(self) -> float:
-        return self.snapshot.drawable(unfinished=self.unfinished)
-
-    def at(self, positions: Floats) -> Selection:
-        return Selection(*self.snapshot.find_rows(positions.astype(np.int64)))
-
-
-class _SomeRows:
+class SomeRows:
     """The rows from `first_time` on at which a window may start, counted episode by episode.
 
     With `full`, the window must fit in its episode.
@@ -109,7 +73,7 @@ class _SomeRows:
 
         Like the index's own memory, the array is shared, and is written only beyond its count.
         """
-        key = _SomeRows, self._start, self._first_time, self._full
+        key = SomeRows, self._start, self._first_time, self._full
         counted, totals = index.memo.get(key, (0, np.zeros(1, np.int64)))
         if counted < index.count:
             if len(totals) <= index.count:
@@ -120,8 +84,8 @@ class _SomeRows:
         return np.asarray(totals[: index.count + 1])
 
 
-class _BeforeLaneEnds:
-    """`_SomeRows` without those from which a window across episodes would run off its lane.
+class BeforeLaneEnds:
+    """`SomeRows` without those from which a window across episodes would run off its lane.
 
     Those rows change with every step, so they stay in the running totals, and are skipped.
     """
@@ -129,7 +93,7 @@ class _BeforeLaneEnds:
     def __init__(
         self, snapshot: Snapshot, start: Start, first_time: int, unfinished: bool, full: Full
     ) -> None:
-        self._rows = rows = snapshot.cached(_SomeRows, start, first_time, unfinished, None)
+        self._rows = rows = snapshot.cached(SomeRows, start, first_time, unfinished, None)
         limit, episodes, positions = lane_ends(snapshot, full, unfinished=unfinished)
         unfit = rows.count(episodes) - rows.count(episodes, limit[episodes.lane])
         self._skipped = np.append(0, np.cumsum(unfit))
