@@ -37,6 +37,9 @@ class Measured(float):
     def __rmul__(self, other: float) -> "Measured":
         return self._apply(operator.mul, other)
 
+    def __add__(self, other: float) -> "Measured":
+        return self._apply(operator.add, other)
+
     def __sub__(self, other: float) -> "Measured":
         return self._apply(operator.sub, other)
 

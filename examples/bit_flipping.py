@@ -112,10 +112,12 @@ def train(
     every: int = 50,
     pool_rows: int = 0,
     reuse: float = 1,
+    once: bool = False,
 ) -> Iterator[tuple[int, float]]:
     """Yields the cycle and the greedy policy's share of successes in 1,024 new episodes.
 
-    With `pool_rows`, batches come from a pool, which gets one new row for each `reuse` drawn.
+    With `pool_rows`, batches come from a pool, which gets one new row for each `reuse` drawn. With
+    `once`, it gives each row out once.
     """
     key1, key2, train_key, test_key, pool_key = jax.random.split(jax.random.key(seed), 5)
     init = jax.nn.initializers.glorot_uniform()
@@ -134,6 +136,9 @@ def train(
         buffer.wait()  # So that a seed always gives the same run.
         if pool is None:
             batches = buffer.sample((UPDATES, BATCH), gamma=GAMMA)
+        elif once:
+            pool = buffer.refill(pool, UPDATES * BATCH)
+            pool, batches, _ = pool.take(pool_key, (UPDATES, BATCH), gamma=GAMMA)
         else:
             pool = buffer.refill(pool, round(UPDATES * BATCH / reuse))
             batches = draw(pool, jax.random.fold_in(pool_key, cycle))
@@ -151,9 +156,10 @@ def main() -> None:
     parser.add_argument("--relabel", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--pool", type=int, default=0, help="rows on the device; 0 uses sample")
     parser.add_argument("--reuse", type=float, default=1, help="rows drawn for each one refilled")
+    parser.add_argument("--once", action="store_true", help="take each row of the pool once")
     args = parser.parse_args()
     with make_buffer(args.bits, args.relabel, args.seed) as buffer:
-        pooling = {"pool_rows": args.pool, "reuse": args.reuse}
+        pooling = {"pool_rows": args.pool, "reuse": args.reuse, "once": args.once}
         for cycle, success in train(buffer, args.bits, args.cycles, args.seed, **pooling):
             print(f"cycle {cycle:5}  success {success:6.1%}", flush=True)
 

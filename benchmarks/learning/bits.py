@@ -8,8 +8,9 @@ from examples import bit_flipping
 
 SIZES = (10, 13, 16, 20, 50)
 SOLVED = 0.95  # Here a run of any size but the largest stops.
-POOLS = (4096, 32_768, 262_144)
-REUSES = (0.25, 1, 4)
+POOLS = (32_768, 262_144)
+ONCE = 0  # In place of a reuse: each row is given out once, by `take`.
+REUSES = (ONCE, 1, 4)
 DRAWN = bit_flipping.UPDATES * bit_flipping.BATCH  # Rows, between two refills.
 
 Curves = list[list[tuple[int, float]]]  # For each seed, the cycle and the success at each test.
@@ -30,7 +31,7 @@ def make(cases: list[tuple[int, bool, int, float]], seeds: int, cycles: int) -> 
     curves = runs.make(
         {
             f"bits-{n}-{relabel}-{rows}-{reuse}-{cycles}-{seed}": functools.partial(
-                run, n, relabel, cycles, seed, pool_rows=rows, reuse=reuse
+                run, n, relabel, cycles, seed, pool_rows=rows, reuse=reuse, once=reuse == ONCE
             )
             for n, relabel, rows, reuse in cases
             for seed in range(seeds)
@@ -47,6 +48,6 @@ def by_size(seeds: int, cycles: int) -> dict[tuple[int, bool], Curves]:
 
 def by_pool(seeds: int, cycles: int) -> dict[tuple[int, float], Curves]:
     """By rows and reuse, for each pool that can hold a refill. With no rows, it is `sample`."""
-    keys = [(0, 1)] + [(rows, r) for rows in POOLS for r in REUSES if DRAWN / r <= rows]
+    keys = [(0, 1)] + [(rows, r) for rows in POOLS for r in REUSES if rows * (r or 1) >= DRAWN]
     cases = [(SIZES[-1], True, *key) for key in keys]
     return dict(zip(keys, make(cases, seeds, cycles), strict=True))

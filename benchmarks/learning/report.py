@@ -93,17 +93,21 @@ def cycles_to_learn(curve: Any) -> str:
     return next((f"{cycle}" for cycle, success in curve if success >= LEARNED), "never")
 
 
+def _pool_label(reuse: float) -> str:
+    return "pool.take" if reuse == bits.ONCE else f"pool.sample, reuse {reuse}"
+
+
 def pools(cases: dict[tuple[int, float], bits.Curves], images: Path) -> None:
-    figure, axes = panels(len(bits.POOLS), width=10)
+    figure, axes = panels(len(bits.POOLS), width=8)
     by_rows = dict(zip(bits.POOLS, axes, strict=True))
     row("Rows", "Reuse", f"Cycles to {LEARNED:.0%}, by seed", "Last test")
     for (rows, reuse), curves in cases.items():
         cycles, success = np.moveaxis(curves, -1, 0)
-        style = (f"Pool, reuse {reuse}", REUSE_COLORS[reuse]) if rows else ("sample", "black")
+        style = (_pool_label(reuse), REUSE_COLORS[reuse]) if rows else ("sample", "black")
         for one in [by_rows[rows]] if rows else axes:
             band(one, cycles[0], 100 * success, *style)
         learned = ", ".join(map(cycles_to_learn, curves))
-        row(rows or "sample", reuse, learned, spread(100 * success[:, -1], ".1f"))
+        row(rows or "sample", reuse or "once", learned, spread(100 * success[:, -1], ".1f"))
     for rows, one in by_rows.items():
         one.set(title=f"{rows:,} rows", xlabel="Cycles", xlim=0, ylim=(0, 100))
     legend = axes[-1].get_legend_handles_labels()

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 import pytest
 
-from examples import bit_flipping, demonstrations
+from examples import bit_flipping, demonstrations, jit_dqn
 from helpers import assert_same_bits
 from stitcher.rollouts import Collector
 
 pytestmark = [pytest.mark.usefixtures("lenient_jax"), pytest.mark.timeout(1200)]
+
+POOLED = "--pool=8192", "--pool=16384 --once"
 
 
 def successes(example, capsys, monkeypatch, flags):
@@ -22,7 +24,7 @@ def successes(example, capsys, monkeypatch, flags):
     return [float(x) for x in re.findall(r"success +([\d.]+)%", capsys.readouterr().out)]
 
 
-@pytest.mark.parametrize("flags", ["", pytest.param("--pool=8192", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flags", ["", *(pytest.param(x, marks=pytest.mark.slow) for x in POOLED)])
 def test_bit_flipping_learns(capsys, monkeypatch, flags):
     assert successes(bit_flipping, capsys, monkeypatch, f"--bits=6 --cycles=15 {flags}")[-1] > 80
 
@@ -31,6 +33,16 @@ def test_bit_flipping_learns(capsys, monkeypatch, flags):
 def test_demonstrations_open_a_lock_that_chance_does_not(capsys, monkeypatch):
     assert successes(demonstrations, capsys, monkeypatch, "--iterations=40")[-1] > 45
     assert max(successes(demonstrations, capsys, monkeypatch, "--iterations=40 --share=0")) == 0
+
+
+@pytest.mark.long
+@pytest.mark.optimized
+def test_dqn_in_one_program_learns_to_balance(capsys, monkeypatch):
+    monkeypatch.setattr(jit_dqn, "ANNEALING", 40_000)
+    monkeypatch.setattr(sys, "argv", ["example", "--steps=100000"])
+    jit_dqn.main()
+    returns = [int(x) for x in re.findall(r"mean return +(\d+)", capsys.readouterr().out)]
+    assert returns[0] < 30 < 100 < max(returns)
 
 
 @pytest.mark.slow
