@@ -19,6 +19,7 @@ from stitcher._src.base.random_stream import check_seed
 from stitcher._src.base.segment import Autoreset, Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.lanes import own_lanes
+from stitcher._src.device.placement import own_programs
 from stitcher._src.index.chunking import CodecChoice
 from stitcher._src.inspect import html
 from stitcher._src.inspect.episode import Episode
@@ -28,7 +29,7 @@ from stitcher._src.inspect.summary import summarize
 from stitcher._src.packing.derived import Derive
 from stitcher._src.read.population import Population
 from stitcher._src.read.source import Source
-from stitcher._src.read.state import ReaderState
+from stitcher._src.read.state import ReaderState, check_token
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.write import opening
 from stitcher._src.write.pack import pack_segment
@@ -121,6 +122,8 @@ class EpisodeBuffer(Reader):
         selector = make_selector(prioritize, relabel, unfinished=unfinished)
         check_rate_limit(rate_limit, settings.capacity)
         queue_bytes = check_int("queue_bytes", queue_bytes, 1)
+        if isinstance(resume, Mapping) and "reader" in resume:
+            check_token(resume, None)
         stitcher = opening.start(settings, path, load, resume, check_seed(seed))
         self._store = store = OwnStore(stitcher, selector, queue_bytes, rate_limit)
         population = Population(store, selector, relabel, settings.patch_slots)
@@ -169,9 +172,10 @@ class EpisodeBuffer(Reader):
             )
         self._store.writer.check_open()
         self._store.writer.check_packing()
-        valid = self._store.validate(own_lanes(segment, device_axis=device_axis))
-        if valid.length:
-            self._store.enqueue(valid, copy=copy, timeout=timeout)
+        with own_programs():
+            valid = self._store.validate(own_lanes(segment, device_axis=device_axis))
+            if valid.length:
+                self._store.enqueue(valid, copy=copy, timeout=timeout)
 
     def add_episode(self, episode: Episode | Segment, *, timeout: float | None = TIMEOUT) -> None:
         """Stores one whole episode, such as a demonstration. It can be drawn when this returns.
@@ -194,7 +198,8 @@ class EpisodeBuffer(Reader):
         """
         timeout = self._check_call("add_episode", timeout)
         self._store.writer.check_open()
-        self._store.add_episode(WholeEpisode.of(episode, self._store.derive), timeout)
+        with own_programs():
+            self._store.add_episode(WholeEpisode.of(episode, self._store.derive), timeout)
 
     @property
     def in_jit(self) -> InJit:
@@ -288,11 +293,8 @@ class EpisodeBuffer(Reader):
             path: A new or empty folder, or the URL or TensorStore spec of one in a bucket.
             timeout: The seconds to wait for the writer, or `None` for no limit.
         """
-        timeout, stitcher, writer = (
-            self._check_call("save", timeout),
-            self._store.stitcher,
-            self._store.writer,
-        )
+        timeout = self._check_call("save", timeout)
+        stitcher, writer = self._store.stitcher, self._store.writer
         if folder := stitcher.store.folder:
             raise ValueError(f"This buffer is already on disk, in {folder.path}. Call flush().")
 

@@ -20,6 +20,7 @@ from stitcher._src.base.checks import check_share
 from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
+from stitcher._src.device.callbacks import allow_callbacks
 from stitcher._src.device.narrowing import is_wide
 from stitcher._src.device.per_run import call_host_per_run
 from stitcher._src.index.schema import Schema
@@ -44,9 +45,9 @@ _FILL_BYTES = 2**24  # A new pool gets so much from each callback.
 class ReaderInJit:
     """The reading calls as effects of a jitted function. They run in the order of the program.
 
-    They work under `scan`, `cond` and `while_loop`, on one device. Under `vmap`, each seed draws
-    rows of its own, and one that adds needs its own buffer: see `Runs`. An error that is found
-    while the program runs comes as a `JaxRuntimeError` with the same message.
+    They work under `scan`, `cond` and `while_loop`. Under `vmap` or `pmap`, each seed draws rows
+    of its own, and one that adds needs its own buffer: see `Runs`. An error that is found while
+    the program runs comes as a `JaxRuntimeError` with the same message.
     """
 
     def __init__(self, sources: Sequence[Source], run: int | jax.Array | None = None) -> None:
@@ -61,6 +62,7 @@ class ReaderInJit:
                     "outside jit."
                 )
             member.provider.expect_callbacks()
+        allow_callbacks()
 
     def can_sample(
         self, batch_size: Size = 1, *, wait: bool = True, timeout: float | None = TIMEOUT
@@ -101,12 +103,10 @@ class ReaderInJit:
                 `gamma` and `beta` may be traced.
         """
         fixed, traced = _split_traced(options)
-        request, first = (
-            self._request("sample", batch_size, timeout=timeout, **fixed),
-            self._sources[0],
-        )
-        plans = {i: self._plan(i, part) for i, part in first.split(request).items()}
-        shapes = {i: plans[i].shapes(*part.shape) for i, part in first.split(request).items()}
+        request = self._request("sample", batch_size, timeout=timeout, **fixed)
+        first, parts = self._sources[0], self._sources[0].split(request)
+        plans = {i: self._plan(i, part) for i, part in parts.items()}
+        shapes = {i: plans[i].shapes(*part.shape) for i, part in parts.items()}
         like = shapes, np.zeros(2 * bool(first.shares), np.int32), np.False_
 
         def draw(source: Source, numbers: dict[str, HostArray]) -> PyTree:
@@ -117,20 +117,16 @@ class ReaderInJit:
                 return _zeros(like)
             with source.turn(request):
                 (drawn,) = source.draw(asked, source.state.random, 1, plans)
-                return (
-                    {i: plans[i].narrowed(x) for i, x in drawn.rows.items()},
-                    drawn.shifts,
-                    np.True_,
-                )
+                rows = {i: plans[i].narrowed(x) for i, x in drawn.rows.items()}
+            return rows, drawn.shifts, np.True_
 
         numbers = jax.lax.stop_gradient(traced)
         rows, shifts, ready = self._call("sample", draw, numbers, like, shares=True)
         gamma = jnp.asarray(traced.get("gamma", request.gamma), float)
         batches = {i: plan.finish(rows[i], gamma) for i, plan in plans.items()}
         batch = first.join(batches, plans, shifts, request)
-        return jax.tree.map(
-            partial(masked, ready), unpack_tree(batch) if request.unpack else batch
-        ), ready
+        batch = unpack_tree(batch) if request.unpack else batch
+        return jax.tree.map(partial(masked, ready), batch), ready
 
     def pool(
         self,
@@ -313,10 +309,16 @@ class InJit(ReaderInJit):
                 and keep every bit.
             timeout: The seconds to wait for room, or `None` for no limit.
         """
-        timeout, stores = (
-            self._request("add", timeout=timeout).timeout,
-            list(map(_store, self._sources)),
-        )
+        timeout = self._request("add", timeout=timeout).timeout
+        stores, mesh = list(map(_store, self._sources)), jax.sharding.get_abstract_mesh()
+        if not isinstance(self._run, jax.Array) and any(
+            mesh.shape[x] > 1 for x in mesh.manual_axes
+        ):
+            raise ValueError(
+                "in_jit.add is under pmap or shard_map, so every device would add to the same "
+                "lanes. Give each its own buffer, by stitcher.Runs and a mapped run. Or return the "
+                "segment, and call add outside."
+            )
         segment = narrow_if_exact(segment, shared_schema(self._sources, 0))
         # Those with a schema go first, so that a segment that they refuse sets no other's.
         for store in sorted(stores, key=lambda store: store.schema is None):
@@ -341,7 +343,8 @@ class InJit(ReaderInJit):
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
         """
-        timeout, _ = self._request("truncate", timeout=timeout).timeout, _store(self._sources[0])
+        timeout = self._request("truncate", timeout=timeout).timeout
+        _store(self._sources[0])  # It refuses a reader that only draws.
         self._call("truncate", lambda source, _: _store(source).writer.truncate(timeout), None)
 
 

@@ -1,5 +1,6 @@
 """Leads from the `index` of a batch's row back to its episode."""
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -11,7 +12,7 @@ from stitcher_storage import Evicted
 
 def find_episode(source: Source, index: ArrayLike) -> tuple[Episode, int]:
     """The episode that has a state, and that state's position among the episode's held rows."""
-    row = np.asarray(index)
+    row = np.asarray(jax.device_get(index))
     if row.shape != (3,) or row.dtype.kind not in "iu":
         raise ValueError(
             f"index is {row.dtype} of shape {row.shape}; expected one row of a batch's index, such "

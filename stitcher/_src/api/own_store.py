@@ -7,14 +7,12 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
-import jax
-
 from stitcher._src.api.rate_limiter import RateLimit, RateLimiter
 from stitcher._src.api.whole_episodes import WholeEpisode
 from stitcher._src.base.caller import warn
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
-from stitcher._src.device.placement import no_mesh
+from stitcher._src.device.callbacks import wait_for_callbacks
 from stitcher._src.index.schema import Schema
 from stitcher._src.read.provider import SnapshotProvider, StoreSnapshot
 from stitcher._src.read.selectors.selector import Selector
@@ -78,7 +76,7 @@ class OwnStore(SnapshotProvider):
     def finish_callbacks(self) -> None:
         """Lets this thread's jitted functions finish adding."""
         if self._has_callbacks:
-            jax.effects_barrier()
+            wait_for_callbacks()
 
     def refresh_in_callback(self, *, wait: bool, timeout: float | None) -> None:
         if wait and self.writer.queue.nbytes:
@@ -140,8 +138,7 @@ class OwnStore(SnapshotProvider):
         if segment.schema.varying:
             segment = self._planned(segment)
         if segment.schema.derived and not in_callback:
-            with no_mesh():
-                segment = with_checks(segment)
+            segment = with_checks(segment)
         nbytes, steps = queued_bytes(segment), segment.length * segment.schema.lanes
         self.writer.wait_for_room(nbytes, timeout)
         self._headroom.check(nbytes, self.writer.queue.nbytes)

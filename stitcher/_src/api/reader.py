@@ -15,6 +15,7 @@ from stitcher._src.base.checks import check_int, check_share, check_timeout
 from stitcher._src.base.segment import Batch, Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.base.window import Window, WindowBatch
+from stitcher._src.device.callbacks import wait_for_callbacks
 from stitcher._src.device.placement import own_programs
 from stitcher._src.inspect.episode import Episode
 from stitcher._src.read.batches import Batches
@@ -253,6 +254,7 @@ class Reader:
                     "No token holds the priorities of a Sampler. Pickle one that reads a path, or "
                     "draw from EpisodeBuffer(load=path, prioritize=...), whose checkpoint has them."
                 )
+        wait_for_callbacks()  # A jitted function may still be drawing.
         return self._source.state.token()
 
     def episode_of(self, index: ArrayLike) -> tuple[Episode, int]:

@@ -12,6 +12,7 @@ from stitcher._src.api.in_jit import InJit, shared_schema
 from stitcher._src.api.own_store import OwnStore
 from stitcher._src.api.reader import Reader, source_of
 from stitcher._src.base.timing import TIMEOUT
+from stitcher._src.device.callbacks import wait_for_callbacks
 from stitcher._src.device.per_run import check_run
 from stitcher._src.read.source import Source
 
@@ -81,7 +82,7 @@ class Runs(Sequence[R]):
         self._sources[run].check_caller("runs[...]", may_trace=True)
         # What was stored before a failure can still be read. `wait` and `close` raise the error.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            jax.effects_barrier()
+            wait_for_callbacks()
         for member in self._sources[run].members.values():
             if isinstance(member.provider, OwnStore) and not member.provider.stopped:
                 member.provider.writer.catch_up(TIMEOUT)

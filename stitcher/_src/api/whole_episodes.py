@@ -17,7 +17,6 @@ from stitcher._src.base.dtypes import is_prng_key, without_keys
 from stitcher._src.base.errors import PackingError
 from stitcher._src.base.segment import Segment
 from stitcher._src.device.deriving import with_functions
-from stitcher._src.device.placement import no_mesh
 from stitcher._src.index.boundaries import RUNNING, TERMINATED, TRUNCATED
 from stitcher._src.index.schema import FIELDS
 from stitcher._src.inspect.episode import Episode
@@ -119,7 +118,6 @@ class WholeEpisode:
     def has_final(self) -> bool:
         return self.final_obs is not None
 
-    @no_mesh()
     def stored(
         self, settings: Settings, validate: Callable[[Segment], ValidSegment], number: int
     ) -> list[HostSegment]:

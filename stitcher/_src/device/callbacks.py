@@ -13,6 +13,7 @@ from jax.experimental import io_callback
 from stitcher._src.base.arrays import Array, HostArray, PyTree
 from stitcher._src.base.bits import to_words
 from stitcher._src.base.dtypes import is_narrow_float
+from stitcher._src.device.placement import own_programs
 
 # On the CPU, JAX leaves the copy of an argument of 100 KiB or more to its own threads.
 _PIECE_BYTES = 96 * 1024
@@ -57,8 +58,31 @@ def call_host(function: Callable[[PyTree], PyTree], tree: PyTree, like: PyTree =
     )
 
 
+@own_programs()
+def allow_callbacks() -> None:
+    """Lets this thread's programs have ordered callbacks under a transfer guard.
+
+    The first such program of a thread, or after a barrier, has JAX send the token that orders them.
+    """
+    with jax.core.eval_context():
+        _empty_callback()
+
+
+def wait_for_callbacks() -> None:
+    """Waits for those of this thread's programs."""
+    jax.effects_barrier()
+    allow_callbacks()
+
+
+@jax.jit
+def _empty_callback() -> None:
+    io_callback(lambda: None, None, ordered=True)
+
+
 def _to_bytes(x: jax.Array) -> jax.Array:
     """They are padded so that the next array's are aligned."""
+    if (bits := jax.dtypes.itemsize_bits(x.dtype)) < 8:  # NumPy gives each a whole byte.
+        x = x.view(f"uint{bits}").astype(np.uint8)
     data = x.ravel().view(np.uint8)
     return jnp.pad(data, (0, -len(data) % 16))
 

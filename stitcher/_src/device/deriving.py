@@ -10,7 +10,7 @@ import numpy as np
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import Key
 from stitcher._src.base.dtypes import dtype_name
-from stitcher._src.device.placement import no_mesh
+from stitcher._src.device.placement import own_programs
 from stitcher._src.device.values import read_any_leaf
 from stitcher._src.index.locations import in_steps
 from stitcher._src.index.schema import DerivedLeaf, Field, Leaf, Schema
@@ -36,7 +36,7 @@ def with_functions(schema: Schema, derive: Derive, *, in_goal: bool = True) -> S
         recorded = leaves.pop(key, None)
         if function is None:
             continue
-        with no_mesh():
+        with own_programs():
             recipe = Recipe.trace(key, function, like, 0)
         label, kind = f"obs[{key!r}]", (recipe.shape, dtype_name(recipe.dtype))
         if recorded and kind != (recorded.shape, recorded.dtype):

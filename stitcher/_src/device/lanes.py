@@ -9,7 +9,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from stitcher._src.base.arrays import Array, KeyPath, PyTree
 from stitcher._src.base.segment import Segment
-from stitcher._src.device.placement import no_mesh
 
 Device: TypeAlias = Any  # JAX has no types for its devices.
 
@@ -27,8 +26,7 @@ def own_lanes(segment: Segment, *, device_axis: bool) -> Segment:
     if not isinstance(segment, Segment) or not (device_axis or is_spread(segment)):
         return segment
     lanes = _Lanes(segment, device_axis)
-    with no_mesh():
-        local: Segment = jax.tree_util.tree_map_with_path(lanes.take, segment)
+    local: Segment = jax.tree_util.tree_map_with_path(lanes.take, segment)
     return local
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from stitcher._src.base.arrays import Array, HostArray, PyTree
 from stitcher._src.device.narrowing import narrow
-from stitcher._src.device.placement import no_mesh
+from stitcher._src.device.placement import own_programs
 from stitcher._src.index.locations import Locations, read_leaf
 from stitcher._src.index.schema import DerivedLeaf, Field, Leaf
 from stitcher._src.index.snapshot import Snapshot
@@ -38,8 +38,11 @@ def to_value(leaf: Leaf, rows: Array, present: Array | None = None) -> Value:
     if leaf.key_impl:
         keys: jax.Array = jax.random.wrap_key_data(jax.device_put(rows), impl=leaf.key_impl)
         return keys
-    # Only narrow floats are stored as another dtype. A 64-bit leaf may have been narrowed by now.
-    return rows if leaf.stored_dtype == leaf.host_dtype else rows.view(leaf.host_dtype)
+    if leaf.stored_dtype == leaf.host_dtype:  # A 64-bit leaf may have been narrowed by now.
+        return rows
+    values = rows.view(leaf.host_dtype)
+    # Each int4 is stored in a byte of its own, in which JAX sees two.
+    return values if values.shape == rows.shape else values[..., :: values.size // rows.size]
 
 
 def read_any_leaf(snapshot: Snapshot, leaf: Leaf, at: Locations) -> HostArray:
@@ -54,10 +57,10 @@ def read_any_leaf(snapshot: Snapshot, leaf: Leaf, at: Locations) -> HostArray:
     for start in range(0, count, size):
         rows = np.minimum(np.arange(start, start + size), count - 1)
         block = Locations._make(x[rows] for x in at)
-        with no_mesh():
+        with own_programs():
             values = [narrow(_to_source(snapshot, x, block), x.label) for x in sources]
             computed = Derived(values, np.ones(size, bool), recipe).unpack()
-        result[start : start + size] = np.asarray(computed)[: count - start]
+            result[start : start + size] = np.asarray(computed)[: count - start]
     return result.view(leaf.stored_dtype)
 
 

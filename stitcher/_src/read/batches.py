@@ -141,9 +141,8 @@ class Batches(Iterator[Any]):
         """Whether more than an eighth of the steps that some member holds have come since."""
         for member, added in zip(self._source.members.values(), read.added, strict=True):
             snapshots = [store.snapshot for store in member.provider.stores()]
-            if 8 * (sum(x.added_steps for x in snapshots) - added) > sum(
-                x.steps for x in snapshots
-            ):
+            newer = sum(x.added_steps for x in snapshots) - added
+            if 8 * newer > sum(x.steps for x in snapshots):
                 return True
         return False
 

@@ -35,12 +35,8 @@ class LiveStore(SnapshotProvider):
         derive: Derive,
     ) -> None:
         super().__init__({**published.derive, **derive}, published.owner)
-        self.published, self._strategy, self._relabel, self._derive = (
-            published,
-            strategy,
-            relabel,
-            derive,
-        )
+        self.published, self._strategy = published, strategy
+        self._relabel, self._derive = relabel, derive
         self._lock, self._memo, self._counted = threading.Lock(), Memo(), 0
         # Each is the buffer's last, and what was made of it.
         self._schemas: tuple[Schema, Schema] | None = None

@@ -195,9 +195,8 @@ def _places(how: Split, shape: tuple[int, ...], shifts: Array) -> tuple[jax.Arra
     for axis, position in enumerate(positions):
         number = number * how.shape[axis] + _device_along(how, axis) * shape[axis] + position
     # By steps of the golden ratio, any part of a slice has about the shares too.
-    order = np.argsort(np.argsort(np.arange(how.slice_rows) * (5**0.5 - 1) / 2 % 1)).astype(
-        np.int32
-    )
+    golden = np.arange(how.slice_rows) * (5**0.5 - 1) / 2 % 1
+    order = np.argsort(np.argsort(golden)).astype(np.int32)
     place = order[in_slice] * how.slices + (number + shifts[1]) % how.slices
     source = jnp.searchsorted(starts, place, "right", method="compare_all").astype(np.int32) - 1
     return source, (place - starts[source]) // how.slices

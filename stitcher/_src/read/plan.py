@@ -127,7 +127,8 @@ class Plan:
     def narrowed(self, rows: Rows) -> Rows:
         """The rows in the dtypes that JAX would give them. An error names the user's leaf."""
         for name, labels in self._wide.items():
-            rows = rows._replace(**{name: list(map(narrow, getattr(rows, name), labels))})  # type: ignore[arg-type]
+            leaves: Any = list(map(narrow, getattr(rows, name), labels))
+            rows = rows._replace(**{name: leaves})
         return rows
 
     def trees(self, rows: Rows) -> Rows:

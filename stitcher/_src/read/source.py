@@ -177,7 +177,8 @@ class Source:
         """One batch of those that the members drew. It is pure."""
         if not self.shares:
             return batches[0]
-        return mixing.mix(mixing.Split.of(self.shares, request, plans), batches, shifts)  # type: ignore[no-any-return]
+        mixed: AnyBatch = mixing.mix(mixing.Split.of(self.shares, request, plans), batches, shifts)
+        return mixed
 
     def update_priorities(self, index: Array, priorities: ArrayLike) -> None:
         weighted = {i: x for i, x in self.members.items() if x.selector.weighted}

@@ -8,8 +8,15 @@ from typing import Any, NamedTuple, Self
 
 from stitcher._src.base.random_stream import Purpose, RandomStream, check_seed
 from stitcher._src.read.request import Request
+from stitcher_storage.commit import checksum
 
 _MOST_LEFT = 64  # Of the bookmarks whose iterators are gone, a checkpoint keeps the newest.
+_KINDS = {
+    None: "an EpisodeBuffer",
+    Purpose.BATCHES.name: "a Sampler of stores or episodes",
+    Purpose.OTHER_GOALS.name: "a Sampler of a buffer",
+    Purpose.MIXTURE.name: "a Mixture",
+}
 
 
 class Position(NamedTuple):
@@ -48,11 +55,7 @@ class ReaderState:
         seed = check_seed(seed)
         if token is None:
             return cls(RandomStream(seed, purpose))
-        if not isinstance(token, Mapping) or token.get("reader") != purpose.name:
-            raise ValueError(
-                "resume takes the token that checkpoint() gave for the same kind of reader. A "
-                "buffer's token goes to EpisodeBuffer(resume=...)."
-            )
+        check_token(token, purpose)
         same_seed = seed in (None, token["seed"])
         start = (token["seed"], purpose, token["draws"]) if same_seed else (seed, purpose, 0)
         state = cls(RandomStream(*start))
@@ -61,12 +64,9 @@ class ReaderState:
 
     def token(self) -> dict[str, Any]:
         """All of it, for `start`. A buffer's token has the random stream elsewhere."""
-        random = self.random
-        return {
-            "reader": random.purpose.name,
-            "seed": random.seed,
-            "draws": random.count,
-        } | self.save()
+        random, token = self.random, self.save()
+        token |= {"reader": random.purpose.name, "seed": random.seed, "draws": random.count}
+        return token | {"crc32": checksum(token)}
 
     def save(self) -> dict[str, Any]:
         """Leaves a bookmark at each cursor, and has it start over from there. It gives JSON."""
@@ -133,3 +133,21 @@ class Cursor:
     @property
     def is_in_use(self) -> bool:
         return not (self.is_taken_over or self.is_closed)
+
+
+def check_token(token: Any, purpose: Purpose | None) -> None:
+    """Refuses one that is damaged, or not for this reader. A buffer has no `purpose`."""
+    try:
+        intact = token["crc32"] == checksum({k: v for k, v in token.items() if k != "crc32"})
+    except (TypeError, LookupError):
+        intact = False
+    if not intact:
+        raise ValueError(
+            "resume must be a token from checkpoint(), unchanged. Save the token with json.dump, "
+            "and load it with json.load."
+        )
+    if (given := token.get("reader")) != (wanted := None if purpose is None else purpose.name):
+        raise ValueError(
+            f"This token is from {_KINDS[given]}, so it cannot resume {_KINDS[wanted]}. Give each "
+            "the token from its own checkpoint()."
+        )
