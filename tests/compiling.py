@@ -9,7 +9,8 @@ import pytest
 # In the key of JAX's caches, unlike the flags, so that no other test is handed a quick program.
 QUICK = jax.make_user_context(False)
 # The older emitters take half the time. JAX 0.12 no longer has them, and aborts on the flag.
-EMITTERS = "xla_cpu_use_fusion_emitters" if jax.__version_info__[:2] == (0, 10) else None
+HAS_OLDER_EMITTERS = jax.__version_info__[:2] == (0, 10)
+FLAGS = os.environ.get("XLA_FLAGS", "")
 
 
 def set_quick(quick):
@@ -17,17 +18,9 @@ def set_quick(quick):
     jax.config.update("jax_disable_most_optimizations", quick)
     jax.config.update("jax_optimization_level", "O0" if quick else "UNKNOWN")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0 if quick else math.inf)
-
-
-def without_emitters(original):
-    """XLA reads its flags once in a process, so this one goes in with each program."""
-
-    def get_compile_options(*args, **kwargs):
-        options = original(*args, **kwargs)
-        options.env_option_overrides = [*options.env_option_overrides, (EMITTERS, False)]
-        return options
-
-    return get_compile_options
+    if HAS_OLDER_EMITTERS:  # With the first flag, XLA reads its flags again for each program.
+        emitters = f"--xla_cpu_use_fusion_emitters={'false' if quick else 'true'}"
+        os.environ["XLA_FLAGS"] = f"{FLAGS} --xla_flags_reset=true {emitters}"
 
 
 def pytest_configure(config):
@@ -48,10 +41,6 @@ def _quick_compiles(request):
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # For child processes.
         patch.setenv("JAX_COMPILATION_CACHE_DIR", jax.config.jax_compilation_cache_dir)
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-        if EMITTERS:
-            patch.setenv("XLA_FLAGS", f"{os.environ.get('XLA_FLAGS', '')} --{EMITTERS}=false")
-            original = jax._src.compiler.get_compile_options
-            patch.setattr(jax._src.compiler, "get_compile_options", without_emitters(original))
         set_quick(True)
         yield
         set_quick(False)

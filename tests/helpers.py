@@ -1,11 +1,13 @@
 """Small segments and goals that tests can check by eye."""
 
+import contextlib
 import dataclasses
 import fcntl
 import importlib
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -134,6 +136,24 @@ def assert_same_bits(actual, expected):
     for x, y in zip(map(np.asarray, xs), map(np.asarray, ys), strict=True):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
         assert x.tobytes() == y.tobytes()
+
+
+@contextlib.contextmanager
+def for_the_process(option, value):
+    """Sets an option of JAX. Unlike its own contexts, this holds in every thread and callback."""
+    with ThreadPoolExecutor() as other_thread:  # This one may be within such a context.
+        before = other_thread.submit(lambda: jax.config.values[option]).result()
+    jax.config.update(option, value)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
+
+
+GUARDS = {
+    "process": lambda: for_the_process("jax_transfer_guard", "disallow"),
+    "context": lambda: jax.transfer_guard("disallow"),
+}
 
 
 def load_textures(env_name):

@@ -252,6 +252,12 @@ class Run:
                 assert np.where(row + 1 < len(states), valid, goals == -1).all()
 
     def check_batch(self, batch, expected):
+        seen = self.check_rows(batch, expected)
+        if len(expected) <= BATCH // 20 and not 0 < self.pool_rows < BATCH:
+            assert seen == expected.keys()
+
+    def check_rows(self, batch, expected):
+        """Asserts that every row is one of these transitions, and gives those that came."""
         assert np.array_equal(batch.obs["picture"], picture(batch.obs["id"]))
         assert np.array_equal(batch.next_obs["picture"], picture(batch.next_obs["id"]))
         lane, time, _ = batch.obs["id"].T
@@ -285,8 +291,7 @@ class Run:
                 assert transition.next
                 assert tuple(goal) in allowed[state]
                 assert rows["goal_index"][i][:2] == [goal[1], goal[0]]
-        if len(expected) <= BATCH // 20 and not 0 < self.pool_rows < BATCH:
-            assert seen == expected.keys()
+        return seen
 
 
 def assert_same_rows(actual, expected, rows):

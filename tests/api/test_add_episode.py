@@ -155,7 +155,8 @@ def test_an_episode_of_another_store_keeps_its_trees_dtypes_and_keys(autoreset, 
     for episodes in (source.episodes, stitcher.open(tmp_path)):
         copy = of_episodes(episodes, autoreset)
         assert_holds(copy.episodes, episodes)
-        assert repr(copy._engine.schema.obs.leaves[1].dtype) == "'key<threefry2x32>'"
+        pool = copy.pool(4, empty=True)  # A batch would refuse the goals, which need 64 bits.
+        assert jax.tree.leaves(pool.sample(keys[0, 0, 0], 1).obs)[1].dtype == keys.dtype
 
 
 def test_columns_float_flags_and_jax_arrays_give_the_same_episode():
@@ -266,15 +267,19 @@ def test_no_length_compiles_a_program():
 def test_a_derived_leaf_is_stored_unless_the_new_buffer_derives_it(tmp_path):
     segment, derive = counting(0, 5), {"twice": lambda obs: 2 * obs["x"]}
     segment = dataclasses.replace(segment, obs={"x": segment.obs}, final_obs={"x": segment.obs})
-    with filled(segment, path=tmp_path, derive=derive) as source:
+    with filled(segment, path=tmp_path / "source", derive=derive) as source:
         expected = source.episodes
     stored = of_episodes(expected)
-    derived = of_episodes(stitcher.open(tmp_path), derive=derive)
-    assert [len(x._engine.schema.obs.leaves) for x in (stored, derived)] == [2, 1]
+    derived = of_episodes(stitcher.open(tmp_path / "source"), derive=derive)
+    stored.save(tmp_path / "stored")
+    assert_holds(of_episodes(stitcher.open(tmp_path / "stored")).episodes, expected)
+    derived.save(tmp_path / "derived")
+    with pytest.raises(ValueError, match=r"obs\['twice'\] is not stored"):
+        of_episodes(stitcher.open(tmp_path / "derived"))
     assert_holds(stored.episodes, expected)
     assert_holds(derived.episodes, expected)
     with pytest.raises(ValueError, match=r"obs\['twice'\] is not stored"):
-        of_episodes(stitcher.open(tmp_path))
+        of_episodes(stitcher.open(tmp_path / "source"))
 
 
 def test_episodes_from_several_threads_never_interleave(monkeypatch):

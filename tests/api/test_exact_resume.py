@@ -13,6 +13,7 @@ import pytest
 
 import stitcher
 from helpers import FUTURE, assert_same_bits, check_counting_batch, counting, draw, filled
+from stitcher._src.api.reader import source_of
 
 EPISODES = stitcher.Window(3, start="episode")
 PRIORITIZED = {"capacity": 2048, "prioritize": 0.6}
@@ -203,12 +204,12 @@ def test_damaged_priorities_start_afresh(tmp_path):
 def test_a_buffer_that_saves_is_freed_without_the_collector(tmp_path):
     gc.disable()
     try:
-        buffer = with_one_favourite(path=tmp_path, rate_limit=stitcher.RateLimit(1, tolerance=99))
-        batches = buffer.batches(8)
+        limit = stitcher.RateLimit(1, tolerance=99)
+        buffer = with_one_favourite(path=tmp_path, rate_limit=limit)
+        batches, selector = buffer.batches(8), weakref.ref(source_of(buffer).members[0].selector)
         buffer.checkpoint()
-        selector = weakref.ref(buffer._engine.sampler.selector)
         del buffer, batches
-        assert selector() is None
+        assert selector() is None  # It holds the priorities, which are large.
     finally:
         gc.enable()
 
@@ -278,7 +279,7 @@ def test_a_pool_in_a_jitted_loop_goes_on_from_a_checkpoint(tmp_path):
     assert_same_bits(refill_of(buffer)(pool), expected)
 
 
-def test_a_kept_checkpoint_has_what_its_pools_read_ahead(path, tmp_path):
+def test_several_pools_go_on_from_an_older_checkpoint(path, tmp_path):
     buffer = filled(counting(0, 200), path=path, **FULL)
     pools = [buffer.pool(ROWS), buffer.pool(ROWS, n_step=2)]
     pools = [buffer.refill(pool, REFILL) for pool in pools]
@@ -290,7 +291,7 @@ def test_a_kept_checkpoint_has_what_its_pools_read_ahead(path, tmp_path):
         assert_same_bits([buffer.refill(pool, REFILL) for pool in saved[::-1]], expected)
 
 
-def test_rows_that_were_read_ahead_never_reach_a_pool_with_other_goals(tmp_path):
+def test_a_resumed_buffer_refills_with_its_own_goals(tmp_path):
     def goals_of(key):
         return stitcher.Hindsight(FUTURE.reward_fn, achieved=key)
 
@@ -305,24 +306,12 @@ def test_rows_that_were_read_ahead_never_reach_a_pool_with_other_goals(tmp_path)
     assert set(np.ravel(batch.goal % 1000).tolist()) <= {498, 499, 500, 501}
 
 
-def test_a_token_whose_rows_for_a_pool_are_gone_warns(tmp_path):
-    with filled(counting(0, 40), path=tmp_path, relabel=FUTURE, keep_checkpoints=0) as buffer:
-        pool = buffer.refill(buffer.pool(ROWS), REFILL)
-        token, pool = buffer.checkpoint(), buffer.refill(pool, REFILL)
-        buffer.checkpoint()
-    with pytest.warns(UserWarning, match="read ahead are not restored.*keep_checkpoints"):
-        buffer = filled(path=tmp_path, relabel=FUTURE, resume=token)
-    check_counting_batch(buffer.refill(pool, REFILL).sample(jax.random.key(0), 64))
-    buffer.close()
-
-
-def test_damaged_rows_for_a_pool_are_drawn_again(tmp_path):
+def test_a_checkpoint_saves_no_rows_for_a_pool(tmp_path):
     with filled(counting(0, 40), path=tmp_path, relabel=FUTURE) as buffer:
         pool = buffer.refill(buffer.pool(ROWS), ROWS)
         token = buffer.checkpoint()
-    min(tmp_path.glob("saved/ahead/c.*")).write_bytes(b"")
-    with pytest.warns(UserWarning, match="read ahead are not restored.*damaged"):
-        buffer = filled(path=tmp_path, relabel=FUTURE, resume=token)
+    assert not list(tmp_path.glob("saved/*/c.*"))
+    buffer = filled(path=tmp_path, relabel=FUTURE, resume=token)
     check_counting_batch(buffer.refill(pool, REFILL).sample(jax.random.key(0), 64))
     buffer.close()
 

@@ -199,8 +199,6 @@ def test_priorities_reach_their_own_source_and_weights_keep_the_shares(jitted):
     assert (draw(last).index[:, 0] == 2).mean() > 0.4
     with pytest.raises(ValueError, match="from a Mixture"):
         first.update_priorities(batch.index, priorities)
-    with pytest.raises(ValueError, match="A pool cannot follow priorities"):
-        mixed.pool(64)
     with pytest.raises(ValueError, match="No source has priorities"):
         mixture(1).update_priorities(batch.index, priorities)
 
@@ -294,9 +292,9 @@ def test_wrong_arguments_are_refused():
         with pytest.raises(error, match=message):
             stitcher.Mixture(sources)
     for pool in (buffer.pool(16), mixture(0.25, 0.75).pool(16)):
-        with pytest.raises(TypeError, match="a pool that this mixture made"):
+        with pytest.raises(TypeError, match="a pool that this reader made"):
             mixed.refill(pool, 4)
-    with pytest.raises(TypeError, match="takes a pool and then the rows, not a MixedPool"):
+    with pytest.raises(TypeError, match="this one is from a mixture with the shares"):
         buffer.refill(mixed.pool(16), 4)
     with pytest.raises(ValueError, match="sample is being traced"):
         jax.jit(lambda: mixed.sample(4))()

@@ -1,6 +1,6 @@
 """An actor and a learner that wait for each other."""
 
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -8,6 +8,7 @@ import pytest
 
 from helpers import check_counting_batch, counting, filled
 from stitcher import Hindsight, NotReady, RateLimit
+from stitcher._src.write.writer import Writer
 
 LIMIT = RateLimit(4, tolerance=40, min_size=20)
 
@@ -102,12 +103,13 @@ def test_asking_or_timing_out_does_not_change_what_may_be_added():
     assert batches_allowed(buffer) == 10
 
 
-def test_a_batch_that_is_waiting_counts_against_a_deadlock():
+def test_a_batch_that_is_waiting_counts_against_a_deadlock(monkeypatch):
     buffer = filled(counting(0, 5), rate_limit=RateLimit(1, tolerance=40))
+    is_waiting, wait_for = threading.Event(), Writer.wait_for
+    monkeypatch.setattr(Writer, "wait_for", lambda *args: is_waiting.set() or wait_for(*args))
     with ThreadPoolExecutor() as pool, buffer:
         pool.submit(buffer.sample, 70)
-        while not buffer._engine._limiter._under_way:
-            time.sleep(0.01)
+        assert is_waiting.wait(60)
         with pytest.raises(ValueError, match="segments of 40 steps, batches of 70 rows"):
             buffer.add(counting(5, 25))
 

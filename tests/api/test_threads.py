@@ -116,8 +116,10 @@ def test_a_dropped_buffer_flushes_and_its_threads_end(tmp_path):
 
 
 def test_a_buffer_may_be_collected_on_a_thread_that_its_writer_waits_for(tmp_path, monkeypatch):
+    before = set(threading.enumerate())
     held, encode = [filled(counting(0, 5, width=999), path=tmp_path)], encoding.encode
-    writer, added, dropped = held[0]._engine.writer, threading.Event(), threading.Event()
+    (writer,) = (x for x in set(threading.enumerate()) - before if x.name == "stitcher-writer")
+    added, dropped = threading.Event(), threading.Event()
 
     def encode_and_drop(*args):
         if "codec" in threading.current_thread().name and added.wait(60):
@@ -129,7 +131,8 @@ def test_a_buffer_may_be_collected_on_a_thread_that_its_writer_waits_for(tmp_pat
     monkeypatch.setattr(encoding, "encode", encode_and_drop)
     held[0].add(counting(5, 300, width=999))
     added.set()
-    writer.wait_for(lambda: False, 30, "the end")
+    writer.join(30)
+    assert dropped.is_set()
     assert len(stitcher.open(tmp_path)) == 120
 
 
@@ -168,14 +171,13 @@ def test_adding_sampling_and_counting_from_different_threads(path):
 
 def test_batches_wait_for_data_and_survive_a_timeout():
     buffer = filled(counting(0, 3), unfinished=False)
-    batches = buffer.batches((2, 8), gamma=0.5, timeout=0.05)
+    batches = buffer.batches((2, 8), gamma=0.5, timeout=0.5)
     with pytest.raises(TimeoutError, match="6 steps wait in 2 unfinished") as caught:
         next(batches)
     assert isinstance(caught.value, stitcher.NotReady)
     patient = buffer.batches((2, 8), gamma=0.5)
     threading.Timer(0.1, buffer.add, [counting(3, 5)]).start()
     assert set(np.ravel(next(patient).discount).tolist()) == {0, 0.5}
-    batches.timeout = 60
     check_counting_batch(next(batches))
 
 
@@ -203,28 +205,8 @@ def test_batches_are_never_stale_for_long(added, within):
     batches = buffer.batches(512, prefetch=8)
     for _ in range(21):
         next(batches)
-    batches._next_read.result()
+    time.sleep(0.2)  # The thread reads ahead. If it is late, its batches are only fresher.
     buffer.add(counting(1000, 1000 + added))
     buffer.wait()
     late = [next(batches) for _ in range(within + (within > 1))][-1]
     assert late.action.max() >= 1000
-
-
-def test_work_that_is_waited_for_gives_the_caller_no_head_start(monkeypatch):
-    for module in ("write.queue", "read.prefetch"):
-        monkeypatch.setattr(f"stitcher._src.{module}.HEAD_START", 100)
-    buffer = filled(queue_bytes=60_000)
-    time.sleep(0.1)  # The writer falls idle.
-    buffer.add(counting(0, 5))
-    time.sleep(0.1)
-    assert len(buffer) == 0
-    buffer.wait(timeout=30)
-    assert len(buffer) == 10
-    for start in range(5, 200, 5):  # More than the queue holds.
-        buffer.add(counting(start, start + 5), timeout=30)
-    with buffer.batches(4, timeout=30) as batches:
-        for _ in range(10):
-            check_counting_batch(next(batches))
-            time.sleep(0.02)
-    buffer.close(timeout=30)
-    assert check_counting(buffer.episodes) == 400

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import stitcher
 from helpers import (
     FUTURE,
+    GUARDS,
     ROOT,
     assert_same_bits,
     check_counting_batch,
@@ -194,7 +196,7 @@ class Sharded:
         check_counting_batch(batch)
         assert not re.search(COLLECTIVES, program.as_text())
         assert all(x.sharding.is_equivalent_to(sharding, x.ndim) for x in jax.tree.leaves(batch))
-        shards = pool.layout.shards
+        shards = 2 ** len(jax.tree.leaves(tuple(spec)))
         for x in jax.tree.leaves(pool):
             assert len(x.addressable_shards[0].data) * shards == len(x)
         parts = {np.asarray(x.data).tobytes() for x in batch.index.addressable_shards}
@@ -264,6 +266,69 @@ class Sharded:
         hands = [row for x in batch.source.addressable_shards for row in np.asarray(x.data)]
         for rows in (source, *source, *hands):
             assert abs(rows.sum() - 0.7 * rows.size) < 1
+
+    @pytest.mark.parametrize("way", ["pmap", "pmap of vmap"])
+    def test_each_device_trains_runs_of_its_own(self, way):
+        runs, alone = (
+            stitcher.Runs(filled(seed=i, relabel=FUTURE, prioritize=1) for i in range(4))
+            for _ in range(2)
+        )
+        segments = [counting(t, t + 5, width=3000) for t in (0, 5)]  # Each travels in pieces.
+        segments, order = jax.tree.map(lambda *xs: np.stack(xs), *segments), np.int32([2, 0, 3, 1])
+
+        def train(runs, run):
+            def step(_, segment):
+                buffer.add(lanes_from(10 * run, segment))
+                batch, ready = buffer.sample(8)
+                buffer.update_priorities(batch.index, batch.index[:, 0] + 1, ready=ready)
+                return None, (batch, buffer.can_sample(16))
+
+            buffer = runs.in_jit(run)
+            batches = jax.lax.scan(step, None, segments)[1]
+            return batches, buffer.refill(buffer.pool(16), 4).sample(jax.random.key(0), 8)
+
+        ours = partial(train, runs)
+        if way == "pmap":
+            found = jax.pmap(ours)(order)
+        else:
+            found = jax.device_get(jax.pmap(jax.vmap(ours))(order.reshape(2, 2)))
+            found = jax.tree.map(lambda x: x.reshape(4, *x.shape[2:]), found)
+        assert_same_bits(found, jax.lax.map(partial(train, alone), order))
+        for run, buffer in enumerate(runs):
+            assert [episode.obs[0, 0] % 1000 // 10 for episode in buffer.episodes] == [run] * 4
+
+    def test_devices_may_draw_from_one_buffer_but_not_add_to_it(self):
+        buffer, devices = filled(counting(0, 50)), np.arange(4)
+        batch = jax.pmap(lambda _: buffer.in_jit.sample(8)[0])(devices)
+        check_counting_batch(batch)
+        assert len({x.tobytes() for x in np.asarray(batch.index)}) == 4
+        for in_jit in (buffer.in_jit, stitcher.Runs([buffer]).in_jit(0)):
+            with pytest.raises(ValueError, match="every device would add to the same lanes"):
+                jax.pmap(lambda _, in_jit=in_jit: in_jit.add(counting(50, 55)))(devices)
+        jax.pmap(lambda _: buffer.in_jit.add(counting(50, 55)))(devices[:1])
+        buffer.wait()
+        assert len(buffer) == 110
+
+    @pytest.mark.parametrize("guard", GUARDS)
+    def test_sharded_segments_and_batches_under_a_transfer_guard(self, guard):
+        sharding, key = NamedSharding(mesh(), P("data")), jax.random.key(0)
+        segments = over_lanes(whole(), mesh()), mixed(whole()), by_pmap(whole())
+
+        def use():
+            buffer = filled(*segments[:2], relabel=OPTIONS["relabel"], prioritize=1)
+            buffer.add(segments[2], device_axis=True)
+            buffer.wait()
+            batches = [buffer.sample(8, sharding=sharding)]
+            buffer.update_priorities(batches[0].index, batches[0].weight)
+            batches += buffer.passes(12, newest=16, sharding=sharding)
+            for reader in (buffer, stitcher.Mixture([(buffer, 0.5)] * 2, seed=0)):
+                pool = reader.refill(reader.pool(64, sharding=sharding), 16)
+                batches += [next(reader.batches(8, sharding=sharding)), pool.take(key, 8)[1]]
+            return batches
+
+        with GUARDS[guard]():
+            guarded = use()
+        assert_same_bits(list(map(plain, guarded)), list(map(plain, use())))
 
     def test_a_pool_stays_on_the_device_that_it_was_made_on(self):
         buffer, device = filled(counting(0, 10)), jax.devices()[3]

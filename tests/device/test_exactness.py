@@ -9,7 +9,7 @@ import pytest
 
 import stitcher
 from counter_env import KEY, LANES, Counter, chance
-from helpers import assert_same_bits, filled
+from helpers import assert_same_bits, filled, for_the_process
 from stitcher.packing import Raw
 from stitcher.rollouts import Act, Collector
 
@@ -144,6 +144,58 @@ def test_narrow_nans_and_gradients_pass_relabel():
         return relabeled(replace(one_episode(np.ones(1, obs.dtype)), obs=obs)).next_obs.sum()
 
     assert jax.grad(total)(jnp.ones((2, 1, 1), jnp.bfloat16)).ravel().tolist() == [0, 1]
+
+
+DTYPES = {
+    "bytes": "bool int8 uint8 float8_e4m3fn float8_e5m2fnuz float8_e8m0fnu",
+    "less than bytes": "int2 int4 uint4 float4_e2m1fn",
+    "words": "int16 uint16 float16 bfloat16 int32 uint32 float32 complex64",
+    "x64": "bool int64 uint64 float64 complex128",
+}
+
+
+def any_bits(name, shape, rng):
+    dtype = np.dtype(name)
+    if name == "bool":
+        return rng.random(shape) < 0.5
+    data = rng.integers(2 ** min(jax.dtypes.itemsize_bits(dtype), 8), size=(*shape, dtype.itemsize))
+    return data.astype(np.uint8).view(dtype)[..., 0]
+
+
+@pytest.mark.parametrize("compiled", ["quickly", pytest.param("fully", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("group", DTYPES)
+def test_every_dtype_passes_the_callbacks_bit_for_bit(group, compiled):
+    rng, done = np.random.default_rng(0), np.arange(15).reshape(5, 3) >= 12
+    # Odd sizes, so that no leaf leaves the next one aligned.
+    leaves = {name: any_bits(name, (5, 3, 7), rng) for name in DTYPES[group].split()}
+    scalars = jax.tree.map(lambda x: x[..., 0], leaves)
+    segment = stitcher.Segment(leaves, scalars, np.zeros((5, 3), np.float32), done)
+    with for_the_process("jax_enable_x64", group == "x64"):
+        inside, outside = filled(), filled(jax.device_put(segment))
+
+        @jax.jit
+        def program(segment):
+            inside.in_jit.add(segment)
+            return inside.in_jit.sample(15)[0], inside.in_jit.pool(15).take(KEY, 15)[1]
+
+        batches = jax.device_get([*program(segment), outside.sample(15)])
+    for batch in batches:
+        at = batch.index[:, 0], batch.index[:, 1]
+        expected = jax.tree.map(lambda x, at=at: x[at], (leaves, scalars))
+        assert_same_bits((batch.obs, batch.action), expected)
+
+
+def test_an_empty_leaf_is_refused_and_an_empty_update_passes_a_callback():
+    buffer = filled(prioritize=1)
+    with pytest.raises(ValueError, match="Use None in place of an empty one"):
+        jax.jit(buffer.in_jit.add)(one_episode(np.zeros(0, np.float32)))
+    segment = one_episode(np.ones(1, np.float32))
+    jax.jit(buffer.in_jit.add)(jax.tree.map(lambda x: x[:0], segment))
+    jax.jit(buffer.in_jit.add)(segment)
+    jax.jit(buffer.in_jit.update_priorities)(np.zeros((0, 3), np.int32), np.zeros(0, np.float32))
+    buffer.wait()
+    assert len(buffer) == 2
+    assert buffer.sample(8).weight.tolist() == [1] * 8
 
 
 def test_relabel_checks_gamma():
