@@ -7,7 +7,6 @@ import pytest
 
 import stitcher
 from helpers import FUTURE, assert_same_bits, check_counting_batch, counting, filled, lanes_from
-from stitcher._src.read.pool import layout
 
 KEY, ROWS, REFILL = jax.random.key(0), 512, 200
 
@@ -38,8 +37,9 @@ def on_the_host(buffer, segments):
 
 
 def test_a_scan_gets_the_pools_of_a_python_loop(path):
-    buffer = filled(relabel=FUTURE, path=path)
-    pool, (ready, batches) = jax.jit(lambda s: train(buffer.in_jit, s))(segments())
+    with filled(relabel=FUTURE, path=path) as buffer:
+        program = jax.jit(lambda s: train(buffer.in_jit, s))
+        pool, (ready, batches) = jax.block_until_ready(program(segments()))
     assert ready.tolist() == [False] * 2 + [True] * 6
     assert not any(x[:2].any() for x in jax.tree.leaves(jax.device_get(batches)))
     check_counting_batch(jax.tree.map(lambda x: x[2:], batches))
@@ -57,12 +57,42 @@ def test_each_seed_of_a_vmap_has_the_pool_of_its_own_buffer():
         assert_same_bits(jax.tree.map(lambda x, seed=seed: x[seed], pools), alone)
 
 
-def test_a_new_pool_is_filled_whole_in_several_calls(monkeypatch):
-    monkeypatch.setattr(layout, "_PIECE_BYTES", 2**15)
-    buffers = [filled(counting(0, 20), relabel=FUTURE) for _ in range(2)]
+def test_a_new_pool_is_filled_whole_in_several_calls():
+    buffers = [filled(counting(0, 20, width=5000)) for _ in range(2)]  # The pool has 20 MB.
     pool = jax.jit(lambda: buffers[0].in_jit.pool(ROWS + 1))()
-    assert pool.layout.capacity > 8 * pool.layout.piece
+    assert pool.added == ROWS + 1
     assert_same_bits(pool, buffers[1].pool(ROWS + 1))
+
+
+def test_seeds_that_share_a_buffer_get_rows_of_their_own():
+    buffer = filled(counting(0, 1000, width=1))
+
+    def rows(_):
+        first = buffer.in_jit.pool(32)
+        return [x.take(KEY, 32)[1] for x in (first, buffer.in_jit.refill(first, 32))]
+
+    batches = jax.jit(jax.vmap(rows))(jnp.arange(3))
+    for batch in batches:
+        check_counting_batch(batch)
+    assert len(np.unique([batch.obs for batch in batches])) > 0.9 * 2 * 3 * 32
+
+
+def test_a_scan_that_refills_and_takes_gets_the_batches_of_sample():
+    ours, theirs = (filled(relabel=FUTURE, prioritize=0.5) for _ in range(2))
+
+    def iteration(pool, segment):
+        ours.in_jit.add(segment)
+        pool, batch, ready = ours.in_jit.refill(pool, 16).take(KEY, 16)
+        return pool, (batch, ready)
+
+    pool = ours.pool(64, like=counting(0, 1))
+    batches, ready = jax.jit(lambda *x: jax.lax.scan(iteration, *x)[1])(pool, segments())
+    assert ready.tolist() == [False] * 2 + [True] * 6
+    for i in range(8):
+        theirs.add(counting(2 * i, 2 * i + 2))
+        theirs.wait()
+        if ready[i]:
+            assert_same_bits(jax.tree.map(lambda x, i=i: x[i, ::-1], batches), theirs.sample(16))
 
 
 def test_a_refill_that_the_rate_limit_would_hold_up_changes_nothing():
@@ -70,10 +100,10 @@ def test_a_refill_that_the_rate_limit_would_hold_up_changes_nothing():
     refill = jax.jit(lambda pool: buffer.in_jit.refill(pool, REFILL))
     first = buffer.pool(ROWS)
     second = refill(first)
-    assert not np.array_equal(second.head, first.head)
+    assert not np.array_equal(second.sample(KEY, 64).index, first.sample(KEY, 64).index)
     third = refill(second)
-    assert second.added > 0 == third.added
-    assert_same_bits((third.stretches, third.head), (second.stretches, second.head))
+    assert (second.added, third.added) == (REFILL, 0)
+    assert_same_bits(third.take(KEY, ROWS)[1], second.take(KEY, ROWS)[1])
 
 
 def test_what_cannot_work_inside_jit_is_refused():
@@ -86,7 +116,3 @@ def test_what_cannot_work_inside_jit_is_refused():
         buffer.in_jit.refill(buffer.pool(ROWS, sharding=sharding), 8)
     with pytest.raises(ValueError, match="rows must be an integer"):
         jax.jit(buffer.in_jit.refill)(buffer.pool(ROWS), 8)
-    with pytest.raises(ValueError, match="Runs"):
-        jax.vmap(lambda pool: buffer.in_jit.refill(pool, 8))(
-            jax.tree.map(lambda x: x[None], buffer.pool(ROWS))
-        )

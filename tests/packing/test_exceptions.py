@@ -12,6 +12,7 @@ import pytest
 
 import stitcher
 from helpers import assert_same_bits, filled, run_python
+from stitcher._src.api.buffer import store_of
 from stitcher.packing import Bits, Patched, Uint8
 from stitcher.rollouts import Collector
 
@@ -228,13 +229,13 @@ def test_eviction_frees_the_overflow_and_rows_get_narrow_again(path):
     with filled(*run.segments(), capacity=32 * LANES, pack=DECLARED, path=path) as buffer:
         run.check_episodes(buffer.episodes)
         run.check_batch(buffer.sample(256))
-        pages = buffer._engine.stitcher.store.arrays["patches/obs"]
+        pages = store_of(buffer).stitcher.store.arrays["patches/obs"]
         assert pages.stop - pages.start < pages.stop / 5
         assert buffer.sample(1, unpack=False).obs.packing.slots == 64
         for segment in calm.segments():
             buffer.add(segment)
         buffer.wait()
-        pages = buffer._engine.stitcher.store.arrays["patches/obs"]
+        pages = store_of(buffer).stitcher.store.arrays["patches/obs"]
         assert pages.start == pages.stop
         assert buffer.sample(1, unpack=False).obs.packing.slots == 2
 
@@ -297,7 +298,7 @@ def test_a_pool_grows_when_the_store_outgrows_it(odd):
     for _ in range(2):
         pool = buffer.refill(pool, 64)
     assert run.check_batch(pool.sample(key, 256)).max() > 24
-    assert hasattr(pool.sample(key, 1, unpack=False).obs, "packing") == (odd < WIDTH)
+    assert pool.sample(key, 1, unpack=False).obs.packing.slots == min(1 << odd.bit_length(), WIDTH)
     assert jax.tree.structure(pool) == jax.tree.structure(buffer.refill(pool, 64))
 
 

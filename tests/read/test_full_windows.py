@@ -13,6 +13,7 @@ from scipy.stats import chisquare
 import stitcher
 from helpers import assert_same_bits, counting, draw, filled, lane, reward_if_equal
 from stitcher import Hindsight, NotReady, Window
+from stitcher._src.api.reader import source_of
 from stitcher._src.read.request import BatchSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore:Segments have no final_obs", "ignore:Episodes out")
@@ -108,11 +109,10 @@ def test_priorities_hold_among_the_first_rows_as_a_store_grows_and_resumes(windo
 
 def test_a_sweep_over_lengths_keeps_the_weights_of_a_few():
     buffer = filled(counting(0, 20, length=20), prioritize=1)
-    selector = buffer._engine.sampler.selector
-    stores = buffer._engine.sampler.provider.stores()
+    population = source_of(buffer).members[0]
     for length in [*range(1, 21), 1]:
-        assert buffer._engine.sampler.can_draw(BatchSpec(window=Window(length, full=True)))
-    assert len(selector._weights[stores[0].name]) == 9
+        assert population.can_draw(BatchSpec(window=Window(length, full=True)))
+    assert [len(x) for x in population.selector._weights.values()] == [9]
     assert set(draw(buffer, window=FULL).index[:, 0]) == set(range(18))
 
 

@@ -8,8 +8,7 @@ import weakref
 import pytest
 
 from helpers import counting, filled, run_python
-from stitcher._src.read import prefetch
-from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.source import Source
 
 LIFE = """
 import json, psutil
@@ -46,27 +45,17 @@ def test_closing_and_dropping_give_memory_back():
 
 @pytest.fixture
 def reads(monkeypatch):
-    """For each read, its batches and a weak reference to their memory. The consumer waits."""
-    found, draw = [], HostSampler.draw
+    """For each read, a weak reference to its memory. The consumer waits."""
+    found, draw = [], Source.draw
 
     def spy(*arguments):
         time.sleep(0.02)
         drawn = draw(*arguments)
-        found.append((len(drawn), weakref.ref(drawn[-1].obs)))
+        found.append(weakref.ref(drawn[-1].rows[0].obs[0]))
         return drawn
 
-    monkeypatch.setattr(HostSampler, "draw", spy)
+    monkeypatch.setattr(Source, "draw", spy)
     return found
-
-
-@pytest.mark.parametrize(("held_up", "most"), [(False, {1, 2}), (True, {4, 8, 16, 32, 64})])
-def test_reads_grow_large_only_if_they_are_held_up(held_up, most, reads, monkeypatch):
-    monkeypatch.setattr(prefetch, "_LEAN_BYTES", 2**15)  # Two batches.
-    monkeypatch.setattr(time, "thread_time", float if held_up else time.perf_counter)
-    with filled(counting(0, 20)) as buffer, buffer.batches(32) as batches:
-        while len(reads) < 10:
-            next(batches)
-    assert max(count for count, _ in reads) in most
 
 
 def test_a_closed_iterator_holds_no_rows(reads):
@@ -74,9 +63,10 @@ def test_a_closed_iterator_holds_no_rows(reads):
         with buffer.batches(32) as batches:
             for _ in range(4):
                 next(batches)
+        assert reads
         for _ in range(6000):  # A read may be under way.
-            if not any(rows() is not None for _, rows in reads):
+            if not any(rows() is not None for rows in reads):
                 break
             time.sleep(0.01)
-        assert not any(rows() is not None for _, rows in reads)
+        assert not any(rows() is not None for rows in reads)
         assert list(batches) == []

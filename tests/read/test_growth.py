@@ -9,10 +9,10 @@ import pytest
 
 import stitcher
 from helpers import assert_same_bits, counting, filled
-from stitcher._src.api.buffer import engine_of
+from stitcher._src.api.reader import source_of
 from stitcher._src.read import passes
 from stitcher._src.read.request import Request
-from stitcher._src.read.selectors.uniform import UniformSelector
+from stitcher._src.read.selectors.selector import Selector
 from stitcher.packing import Bits
 
 LANES = 256
@@ -24,11 +24,15 @@ def short_episodes(start, stop):
 
 def on_host(**options):
     request = Request.of(8, **options)
-    return lambda engine: engine.sampler.draw_stored(engine.random, request)
+    return lambda buffer: source_of(buffer).draw(request, source_of(buffer).state.random)
 
 
-def first_of_a_pass(engine):
-    return next(passes._jobs(engine.sampler, engine.random, Request.of(8), LANES, 1))()
+def first_of_a_pass(buffer):
+    return next(buffer.passes(8, newest=LANES))
+
+
+def stores_of(reader):
+    return source_of(reader).members[0].provider.stores()
 
 
 @pytest.mark.parametrize("capacity", [2**18, 2**30], ids=["full", "growing"])
@@ -48,14 +52,13 @@ def test_a_first_batch_after_add_makes_no_array_with_a_place_for_each_episode(ca
         first_of_a_pass,
     ]
     for buffer in buffers:
-        engine = engine_of(buffer)
         for now, form in enumerate(forms * 2, time):
-            form(engine)
+            form(buffer)
             buffer.add(short_episodes(now, now + 1))
             buffer.wait()
             tracemalloc.start()
             try:
-                form(engine)
+                form(buffer)
                 _, peak = tracemalloc.get_traced_memory()
             finally:
                 tracemalloc.stop()
@@ -65,7 +68,7 @@ def test_a_first_batch_after_add_makes_no_array_with_a_place_for_each_episode(ca
 @pytest.mark.filterwarnings("ignore:Episodes outlive the buffer")
 @pytest.mark.parametrize("unfinished", [False, True])
 def test_first_rows_are_those_of_a_plain_list_as_a_store_grows_and_evicts(tmp_path, unfinished):
-    rng, selector = np.random.default_rng(0), UniformSelector(unfinished=unfinished)
+    rng, selector = np.random.default_rng(0), Selector(unfinished=unfinished)
     buffer = filled(capacity=200, path=tmp_path)
     followed, seen = None, []
     for now in range(0, 120, 3):
@@ -75,8 +78,8 @@ def test_first_rows_are_those_of_a_plain_list_as_a_store_grows_and_evicts(tmp_pa
         buffer.flush()
         followed = followed or stitcher.Sampler(tmp_path)
         followed.refresh()
-        seen += [*engine_of(buffer).sampler.provider.stores()]
-        (theirs,) = followed._engine.sampler.provider.stores()
+        seen += stores_of(buffer)
+        (theirs,) = stores_of(followed)
         assert np.array_equal(theirs.snapshot.segment_starts, seen[-1].snapshot.segment_starts)
         for store in (seen[-1], theirs, seen[len(seen) * 9 // 10]):
             snapshot = dataclasses.replace(store.snapshot)  # With nothing cached for it alone.
@@ -142,7 +145,7 @@ def test_a_pass_compiles_nothing_for_its_last_batch_and_that_is_unchanged(option
 
     monkeypatch.setattr(passes, "_padded_size", lambda request, rows: rows % request.size)
     for _ in range(15):  # The passes before that one.
-        plain._engine.random.split()
+        plain.passes(8, newest=8)
     *_, expected = plain.passes(8, newest=19, **options)
     last = passed[-1][-1]
     for x, y in zip(jax.tree.leaves(last), jax.tree.leaves(expected), strict=True):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import pickle
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,6 @@ from helpers import (
     lanes_from,
     with_masks,
 )
-from stitcher._src.read.pool import feeder, layout
 from stitcher.packing import Bits, Uint8
 
 KEY, ROWS = jax.random.key(0), 4096
@@ -131,84 +129,90 @@ def test_64_bit_leaves_are_whole_with_x64_and_never_wrap_without():
     assert np.array_equal(batch.extras - 2**40, batch.action)
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.float64])
+@pytest.mark.parametrize("x64", [False, True])
+def test_packed_64_bit_leaves_come_as_from_sample(dtype, x64):
+    base = counting(0, 10)
+    obs = (base.obs % 3 == 0).astype(dtype)
+    segment = dataclasses.replace(base, obs=obs, final_obs=1 - obs)
+    with jax.enable_x64(x64):
+        ours, theirs = (filled(segment, pack=Bits()) for _ in range(2))
+        pool = ours.refill(ours.pool(16, like=segment, empty=True), 16)
+        batch = jax.device_get(pool.take(KEY, 16)[1])
+        assert_same_bits(jax.tree.map(np.flipud, batch), theirs.sample(16))
+    assert batch.obs.itemsize == (8 if x64 else 4)
+
+
 @pytest.mark.slow
 def test_a_leaf_of_more_than_two_gigabytes_gives_the_right_rows():
     base = counting(0, 200, width=1)
     obs = np.broadcast_to((base.action % 251).astype(np.uint8)[..., None], (200, 2, 1000))
     buffer = filled(dataclasses.replace(base, obs=obs, final_obs=obs))
-    batch = jax.device_get(buffer.pool(2_600_000).sample(KEY, 4096))
+    batch = jax.device_get(buffer.pool(2_200_000).sample(KEY, 4096))
     assert (batch.obs == batch.index[:, :1] % 251).all()
 
 
-def test_refills_replace_the_oldest_rows_and_lag_by_one_refill_at_most(path):
+def test_refills_replace_the_oldest_rows_with_those_of_that_moment(path):
     buffer = filled(counting(0, 100), capacity=200, relabel=FUTURE, path=path)
-    pool, quarter = buffer.pool(ROWS), ROWS // 4
-    shares = []
+    pool, laps = buffer.pool(160), [0] * 160
     for lap in range(1, 7):  # Each lap evicts the one before.
         buffer.add(counting(lap * 200 - 100, lap * 200 + 100))
         buffer.wait()
-        old, pool = pool, buffer.refill(pool, quarter)
-        assert old.held.is_deleted()
-        check_counting_batch(pool.sample(KEY, 4096))
-        shares.append(np.bincount((times(pool) + 100) // 200, minlength=7) / 4096)
-    # The first refill draws for itself, and each later one gets what the one before it drew.
-    assert shares[0] == pytest.approx([0.75, 0.25, 0, 0, 0, 0, 0], abs=0.03)
-    assert shares[2] == pytest.approx([0.25, 0.5, 0.25, 0, 0, 0, 0], abs=0.03)
-    assert shares[5] == pytest.approx([0, 0, 0.25, 0.25, 0.25, 0.25, 0], abs=0.03)
-    assert times(buffer.refill(buffer.pool(ROWS), ROWS)).min() >= 1100  # Nothing older follows.
+        pool, laps = buffer.refill(pool, 45), [lap] * 45 + laps[:-45]
+        check_counting_batch(batch := pool.take(KEY, 160)[1])
+        assert ((batch.index[:, 0] + 100) // 200).tolist() == laps
+        assert pool.added == 45
+    buffer.close()
 
 
-def test_nothing_compiles_again_whatever_the_size_of_a_refill():
-    buffer, compiled = filled(counting(0, 40), relabel=FUTURE), []
+@pytest.mark.parametrize("mixed", [False, True])
+def test_nothing_compiles_again_whatever_the_size_of_a_refill(mixed):
+    def reader(segment, relabel):
+        buffer = filled(segment, relabel=relabel)
+        return stitcher.Mixture([(buffer, 0.3), (buffer, 0.7)]) if mixed else buffer
+
+    def count(event, *_, **__):
+        compiled.extend([event] * ("jaxpr_to_mlir" in event))
+
+    buffer, compiled = reader(counting(0, 40), FUTURE), []
     pool = buffer.refill(buffer.pool(ROWS), 100)
     learner = jax.jit(lambda pool: pool.sample(KEY, 8).reward)
     learner(pool)
-
-    def count(event, *_, **__):
-        if "jaxpr_to_mlir" in event and pool is not None:
-            compiled.append(event)
-
     jax.monitoring.register_event_duration_secs_listener(count)
-    for rows in (0, 1, 100, 1000, 10**9):
-        pool = buffer.refill(pool, rows)
-        learner(pool)
-    learner(filled(counting(0, 10, lanes=5), relabel=dataclasses.replace(FUTURE)).pool(ROWS))
-    assert not compiled
-    jax.jit(lambda x: x + 1)(np.ones(1))
-    assert compiled
-    pool = None
+    try:
+        for rows in (0, 1, 100, 1000, 10**9):
+            pool = buffer.refill(pool, rows)
+            learner(pool)
+        learner(reader(counting(0, 10, lanes=5), dataclasses.replace(FUTURE)).pool(ROWS))
+        assert not compiled
+        jax.jit(lambda x: x + 1)(np.ones(1))
+        assert compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(count)
 
 
-@pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(layout, "_PIECE_BYTES", 2**18)
-    monkeypatch.setattr(feeder, "_AHEAD_BYTES", 2**18)
-
-
-@pytest.mark.usefixtures("small_pieces")
 def test_the_same_calls_give_the_same_pools_on_any_threads_and_on_disk(tmp_path):
     def run(threads, seed=0, **options):
         stitcher.set_threads(threads)
         try:
             buffer = filled(counting(0, 50), capacity=200, relabel=FUTURE, seed=seed, **options)
             pool = buffer.pool(ROWS + 1)
-            for i, rows in enumerate([3000, 3000, 500, 900, 900], 1):
+            for i, rows in enumerate([3000, ROWS + 1, 500, 900, 900], 1):
                 buffer.add(counting(50 * i, 50 * i + 50))
                 buffer.wait()
                 pool = buffer.refill(pool, rows)
+            buffer.close()
             return pool
         finally:
             stitcher.set_threads(None)
 
     pool = run(1)
-    assert pool.layout.piece * 3 < pool.layout.stretches_for(3000)
     check_counting_batch(pool.sample(KEY, 4096))
     assert_same_bits(run(3), pool)
     assert_same_bits(run(2, path=tmp_path), pool)
     assert not np.array_equal(times(run(1, seed=1)), times(pool))
 
 
-@pytest.mark.usefixtures("small_pieces")
 def test_a_resumed_run_refills_as_the_first_did(tmp_path):
     with filled(counting(0, 40), relabel=FUTURE, path=tmp_path) as buffer:
         pool = buffer.refill(buffer.pool(ROWS), 1000)
@@ -216,21 +220,6 @@ def test_a_resumed_run_refills_as_the_first_did(tmp_path):
         pool = buffer.refill(pool, 1000)
     with filled(relabel=FUTURE, path=tmp_path, resume=token) as resumed:
         assert_same_bits(resumed.refill(pickle.loads(pickle.dumps(saved)), 1000), pool)
-
-
-def test_the_next_refill_is_read_on_another_thread(monkeypatch):
-    buffer, readers, read = filled(counting(0, 40)), [], feeder.read_stretches
-    pool, arrived = buffer.pool(ROWS), threading.Semaphore(0)
-
-    def spy(*args, **options):
-        readers.append(threading.current_thread() is threading.main_thread())
-        arrived.release()
-        return read(*args, **options)
-
-    monkeypatch.setattr(feeder, "read_stretches", spy)
-    pool = buffer.refill(buffer.refill(pool, 1000), 1000)
-    assert all(arrived.acquire(timeout=60) for _ in range(3))
-    assert readers == [True, False, False]
 
 
 @pytest.mark.parametrize("abstract", [False, True])
@@ -301,21 +290,30 @@ def test_a_rate_limit_counts_the_rows_that_are_refilled():
     assert buffer.refill(pool, 100).ready
 
 
-def test_a_failed_refill_leaves_the_pool_usable(tmp_path):
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_failed_refill_leaves_the_pool_as_it_was(mixed, tmp_path):
+    def reader():
+        sampler = stitcher.Sampler(tmp_path)
+        return (
+            stitcher.Mixture([(filled(counting(0, 10)), 0.5), (sampler, 0.5)]) if mixed else sampler
+        )
+
     filled(counting(0, 40), path=tmp_path).close()
-    pool = stitcher.Sampler(tmp_path).pool(ROWS)
+    pool = reader().pool(ROWS)
+    before = jax.tree.map(np.array, pool)
     for file in (tmp_path / "steps").glob("obs*/c.*"):
         file.write_bytes(b"damaged")
     with pytest.raises(stitcher.DamagedStore):
-        stitcher.Sampler(tmp_path).refill(pool, 1000)
-    check_counting_batch(pool.sample(KEY, 4096))
+        reader().refill(pool, 1000)
+    assert_same_bits(pool, before)
 
 
-def test_a_pool_takes_little_more_than_its_packed_rows():
-    segment = counting(0, 40, width=250)
-    for form in [{}, {"n_step": 5, "stack": 4}, {"window": stitcher.Window(32, across=True)}]:
-        pool = filled().pool(20_000, like=segment, **form)
-        assert 1 < sum(x.nbytes for x in jax.tree.leaves(pool)) / (20_000 * 1008) < 1.3
+@pytest.mark.parametrize(
+    ("form", "frames"), [({}, 2), ({"n_step": 5, "stack": 4}, 10), ({"window": 32}, 33)]
+)
+def test_a_row_takes_little_more_than_its_frames(form, frames):
+    pool = filled().pool(1000, like=counting(0, 40, width=250), **form)
+    assert 1 < sum(x.nbytes for x in jax.tree.leaves(pool)) / (1000 * frames * 1000) < 1.05
 
 
 def test_goal_sets_score_rows_under_their_new_ids():
@@ -331,7 +329,6 @@ def test_goal_sets_score_rows_under_their_new_ids():
 @pytest.mark.parametrize(
     ("options", "arguments", "error", "message"),
     [
-        ({"prioritize": 0.6}, {}, ValueError, "cannot follow priorities"),
         ({"relabel": dataclasses.replace(FUTURE, jit=False)}, {}, ValueError, "needs jit=True"),
         ({}, {"window": "episode"}, ValueError, "window needs a length"),
         ({}, {"window": stitcher.Window(2, start="segment")}, ValueError, "segments with a state"),
@@ -357,6 +354,11 @@ def test_wrong_uses_of_a_pool_are_refused():
         (lambda: buffer.refill(8, pool), TypeError, "takes a pool and then the rows"),
         (lambda: buffer.refill(pool, -1), ValueError, "rows must be"),
         (lambda: filled(counting(0, 5)).refill(pool, 8), ValueError, "another `relabel`"),
+        (lambda: filled(relabel=FUTURE, prioritize=1).refill(pool, 8), ValueError, "prioritize"),
+        (lambda: stitcher.Mixture([(buffer, 1)]).refill(pool, 8), TypeError, "no mixture"),
+        (lambda: old.take(KEY, 8), ValueError, "was donated"),
+        (lambda: pool.take(KEY, ROWS + 1), ValueError, "Make a larger pool"),
+        (lambda: pool.sample(KEY, 8, beta=2), ValueError, "beta must be"),
         (lambda: pool.sample(8, KEY), TypeError, "PRNG key first"),
         (lambda: pool.sample(KEY, 0), ValueError, "size must be"),
         (lambda: pool.sample(KEY, 8, jnp.array(1.5)), ValueError, "gamma must be"),

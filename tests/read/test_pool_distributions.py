@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import chi2_contingency, chisquare
 
 import stitcher
-from helpers import FUTURE, counting, draw, filled, lane
+from helpers import FUTURE, counting, draw, filled
 from stitcher import GoalSet, Hindsight, Window
 
 pytestmark = pytest.mark.filterwarnings("ignore:Segments have no final_obs", "ignore:Episodes out")
@@ -73,9 +73,7 @@ def outcomes(batch):
 def test_rows_and_goals_are_as_likely_as_from_sample(case):
     segment, options, form = CASES[case]
     buffer = filled(segment, **options)
-    # So large a pool that two draws seldom share a stretch's row, and are as good as independent.
-    rows = 200_000 if case == "whole episodes" else 2**20
-    ours = outcomes(jax.device_get(buffer.pool(rows, **form).sample(KEY, DRAWS, gamma=1)))
+    ours = outcomes(jax.device_get(buffer.pool(DRAWS, **form).take(KEY, DRAWS, gamma=1)[1]))
     theirs = outcomes(draw(buffer, DRAWS, gamma=1, **form))
     assert {key[:3] for key in ours} == {key[:3] for key in theirs}
     table = np.array([[ours[key], theirs[key]] for key in ours | theirs])
@@ -84,13 +82,10 @@ def test_rows_and_goals_are_as_likely_as_from_sample(case):
     assert chi2_contingency(table).pvalue > 1e-4
 
 
-def test_even_a_pool_of_one_stretch_favours_no_row():
-    """Stretches over episodes of one step hold half as many rows, and must not count for more."""
-    buffer = filled(lane(range(40), terminated=[*range(20), 39], final={}))
-    pool, counts = buffer.pool(8), np.zeros(40)
-    assert pool.layout.capacity == 1
-    for seed in range(600):
-        pool = buffer.refill(pool, 8)
-        counts[int(np.asarray(pool.sample(jax.random.key(seed), 1).obs)[0])] += 1
+def test_each_row_of_a_pool_is_drawn_as_often_even_after_the_ring_wraps():
+    buffer = filled(counting(0, 20_000, width=1))
+    pool = buffer.refill(buffer.pool(50), 37).take(KEY, 10)[0]
+    held = np.asarray(pool.take(KEY, 40)[1].obs).ravel()
+    drawn, counts = np.unique(pool.sample(KEY, DRAWS).obs, return_counts=True)
+    assert drawn.tolist() == sorted(held)
     assert chisquare(counts).pvalue > 1e-3
-    assert chisquare([counts[:20].sum(), counts[20:].sum()]).pvalue > 1e-3

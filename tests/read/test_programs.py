@@ -9,7 +9,7 @@ import weakref
 import jax
 import numpy as np
 import pytest
-from jax._src import compiler
+from jax.extend.backend import get_backend
 
 from helpers import counting, draw, filled, same_first_column
 from stitcher import Hindsight, geometric
@@ -19,16 +19,16 @@ SEGMENT = counting(0, 10, width=3)
 
 
 @pytest.fixture
-def compiled(monkeypatch):
-    """The programs that XLA is asked for, even if they are in a cache on disk."""
-    programs, original = [], compiler.compile_or_get_cached
+def compiled():
+    """An entry for each program that XLA is asked for, even if it is in a cache on disk."""
+    programs = []
 
-    def spy(*args, **kwargs):
-        programs.append(original(*args, **kwargs))
-        return programs[-1]
+    def listen(event, duration, **_):
+        programs.extend([event] * event.endswith("backend_compile_duration"))
 
-    monkeypatch.setattr(compiler, "compile_or_get_cached", spy)
-    return programs
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield programs
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 class Constant:
@@ -95,11 +95,13 @@ def test_a_relabeler_that_was_used_still_pickles():
 
 
 @pytest.mark.parametrize("leaves", [40, pytest.param(200, marks=pytest.mark.slow)])
-def test_leaves_that_pass_through_add_no_kernels(leaves, compiled):
+def test_leaves_that_pass_through_add_no_kernels(leaves):
     obs = {f"x{i}": SEGMENT.obs + i for i in range(leaves)}
     segment = dataclasses.replace(SEGMENT, obs=obs, final_obs=obs)
     with filled(segment, relabel=Hindsight(same_first_column, achieved="x0")) as buffer:
+        before = get_backend().live_executables()
         batch = buffer.sample(8)
+        compiled = [x for x in get_backend().live_executables() if x not in before]
     text = "".join(module.to_string() for x in compiled for module in x.hlo_modules())
     assert 0 < len(re.findall(r" fusion\(", text)) < 20
     assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(batch))

@@ -1,17 +1,18 @@
-"""A new way to pick rows is one class, which is handed to an engine."""
+"""A new way to pick rows is one class, which is handed to a population."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from helpers import FUTURE, check_counting_batch, counting, draw, filled
-from stitcher._src.api.engine import Engine
 from stitcher._src.api.reader import Reader
 from stitcher._src.base.random_stream import Purpose, RandomStream
 from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.read.follower import StoreFollower
-from stitcher._src.read.host_sampler import HostSampler
+from stitcher._src.read.population import Population
 from stitcher._src.read.selectors.selector import Selection, Selector
+from stitcher._src.read.source import Source
+from stitcher._src.read.state import ReaderState
 from stitcher_storage import locate
 
 
@@ -34,9 +35,9 @@ class EndingsSelector(Selector):
 
 def test_a_selector_that_is_handed_in_decides_the_rows_of_every_form(tmp_path):
     filled(counting(0, 23), path=tmp_path).close()
-    stores = StoreFollower(locate(tmp_path), FUTURE, None)
-    sampler = HostSampler(stores, EndingsSelector(unfinished=False), FUTURE)
-    reader = Reader(Engine(sampler, RandomStream(0, Purpose.BATCHES)))
+    stores = StoreFollower(locate(tmp_path), FUTURE, None, {})
+    population = Population(stores, EndingsSelector(unfinished=False), FUTURE)
+    reader = Reader(Source({0: population}, ReaderState(RandomStream(0, Purpose.BATCHES))))
     check_counting_batch(reader.sample(64))
     for form in ({}, {"n_step": 3}, {"window": 2}):
         rows = set(map(tuple, draw(reader, gamma=1, **form).index.tolist()))

@@ -11,6 +11,7 @@ import pytest
 
 import stitcher
 from helpers import assert_same_bits, draw, filled, with_masks
+from stitcher._src.api.reader import source_of
 from stitcher._src.relabel import mask_history
 from stitcher.packing import Bits
 
@@ -206,7 +207,7 @@ def changing(steps, seed=0):
 
 
 def snapshot_of(reader):
-    return reader._engine.sampler.provider.stores()[0].snapshot
+    return source_of(reader).members[0].provider.stores()[0].snapshot
 
 
 def some_goals(relabel, snapshot, rng, size=64, newest=10**9):
@@ -297,7 +298,7 @@ def test_a_batch_reads_as_few_masks_of_long_running_episodes_as_of_short_ones(
             for start in range(length, length + 32, 8):
                 buffer.add(running(masks[start : start + 8]))
                 buffer.flush()
-                reader._engine.catch_up()
+                reader.refresh() if follow else reader.wait()
                 decoded.clear()
                 some_goals(SHARED, snapshot_of(reader), rng)
                 assert 0 < sum(read.rows for read in decoded) < 500

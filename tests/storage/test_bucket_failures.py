@@ -9,6 +9,7 @@ import tensorstore as ts
 
 import stitcher
 from helpers import check_counting, counting, filled, run_python
+from stitcher._src.api.reader import source_of
 from stitcher_storage import locate, patience
 from stitcher_storage.failures import ShortFile, as_os_errors
 from stitcher_storage.folder import COPY
@@ -170,7 +171,7 @@ def test_a_silent_shard_is_not_damage(s3, monkeypatch):
 
 def test_silence_is_not_taken_for_a_lack_of_data(s3):
     sampler = stitcher.Sampler(s3.spec("root"), refresh_seconds=None)
-    sampler._engine.sampler.provider.root._patience = 0.2
+    source_of(sampler).members[0].provider.root._patience = 0.2
     s3.stall("GET")
     with sampler.batches(4) as batches:
         fails(TimeoutError, next, batches, match="no answer in time")

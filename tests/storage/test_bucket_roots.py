@@ -8,6 +8,7 @@ import pytest
 
 import stitcher
 from helpers import counting, filled
+from stitcher._src.api.reader import source_of
 from stitcher._src.read import pace
 from stitcher_storage import locate
 from stitcher_storage.folder import COPY
@@ -42,7 +43,7 @@ def test_a_sampler_follows_its_stores_without_listing_them(s3, clock):
     s3.log.clear()
     s3.downloads.clear()
     assert not sampler.can_sample(41)
-    with sampler._engine.sampler.provider.retry():
+    with source_of(sampler).members[0].provider.retry():
         assert (s3.log, s3.downloads) == ([("GET", "root/a/zarr.json")] * 2, [])
     clock.now += 1
     assert sampler.can_sample(60)

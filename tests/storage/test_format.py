@@ -21,7 +21,6 @@ from stitcher_storage import (
     Directory,
     Layout,
     Store,
-    encoding,
     open_arrays,
     parallel,
     range_reads,
@@ -136,7 +135,6 @@ def test_work_may_be_cut_into_any_parts(tmp_path, monkeypatch, codec, batched, c
     monkeypatch.setattr(parallel, "_MOST_PART_BYTES", most)
     monkeypatch.setattr(range_reads, "_CACHE_BYTES", most)
     monkeypatch.setattr(range_reads, "_GAP_BYTES", 10 * cores)
-    monkeypatch.setattr(encoding, "_SMALL_PIECE_BYTES", 0)
     if not batched:  # As where zstandard is built on the system's zstd.
         monkeypatch.setattr(zstandard, "backend_features", set())
     rng, store = np.random.default_rng(0), Store()

@@ -14,6 +14,7 @@ from helpers import (
     counting,
     filled,
 )
+from stitcher._src.api.buffer import store_of
 from stitcher._src.write import arrival
 from stitcher.packing import Raw
 
@@ -62,7 +63,7 @@ def test_add_does_not_wait_for_the_device(pack):
 def test_a_rollout_that_is_gone_fails_the_writer_but_keeps_earlier_steps(go, tmp_path):
     buffer = filled(path=tmp_path)
     buffer.add(counting(0, 5))
-    while buffer._engine.writer.queue._items:
+    while store_of(buffer).writer.queue._items:
         time.sleep(0.001)
     buffer.add(counting(5, 10))
     handed_over = jax.tree.map(jnp.array, counting(10, 15))

@@ -39,17 +39,14 @@ def new_pool(source: Source, rows: int, like: Segment | None, form: Form) -> Poo
 
 
 def template(source: Source, rows: int, like: Segment | None, form: Form) -> Pool:
-    """An empty pool with the shapes of the last one, which may have been before a checkpoint."""
+    """An empty pool with the shapes of the last of its form, even from before a checkpoint."""
     if source.state.had_old_pool:
         raise ValueError(OLD_POOL)
-    rings, saved = {}, {int(i): shapes for i, shapes in source.state.pools.items()}
-    slots = {i: shapes["slots"] for i, shapes in saved.items()}
-    for i, layout in layouts_for([source], rows, like, form, can_grow=True, slots=slots).items():
-        rings[i] = empty_ring(layout)
-        if i in saved and saved[i]["spare"] and layout.with_slots(saved[i]["wide"]) != layout.plan:
-            rings[i] = overflow.resized(
-                rings[i], layout.with_slots(saved[i]["wide"]), saved[i]["spare"]
-            )
+    rings = {}
+    for i, layout in layouts_for([source], rows, like, form, can_grow=True, as_last=True).items():
+        rings[i], last = empty_ring(layout), filling.noted_shapes(source, i, layout.plan.spec)
+        if last and last["spare"]:
+            rings[i] = overflow.resized(rings[i], layout.with_slots(last["wide"]), last["spare"])
     return Pool(rings, source.shares)
 
 
@@ -60,13 +57,13 @@ def layouts_for(
     form: Form,
     *,
     can_grow: bool,
-    slots: dict[int, widths.Slots] | None = None,
+    as_last: bool = False,
 ) -> dict[int, Layout]:
     """Each member's, in a pool that serves any of these sources.
 
     Args:
         can_grow: Whether its rings may get an overflow.
-        slots: For some members, theirs. By default they are what the stores need now.
+        as_last: Whether to take the slots of the last such pool, and not those needed now.
 
     Raises:
         NotReady: Neither `like` nor a store gives the shapes.
@@ -103,8 +100,8 @@ def layouts_for(
         spec.check_schema(schema)
         plan = Plan(schema, member.relabel, spec, member.selector.weighted or is_global)
         Layout(share, sharding, plan, plan).check_source(known, member.relabel)
-        own = (slots or {}).get(i)
-        own = _slots(members, schema, is_global, can_grow) if own is None else own
+        last = as_last and filling.noted_shapes(source, i, spec)
+        own = last["slots"] if last else _slots(members, schema, is_global, can_grow)
         plan = replace(plan, schema=widths.with_slots(schema, own))
         layouts[i] = Layout(share, sharding, plan, plan)
     check_size(list(layouts.values()))
@@ -137,8 +134,8 @@ def _schema_of(like: Segment, member: Population) -> Schema:
     store = provider.published if isinstance(provider, LiveStore) else provider
 
     def infer(segment: Segment) -> None:
-        is_own = isinstance(store, OwnStore)
-        settings = store.stitcher.settings if is_own else _settings_like(segment, member)  # type: ignore[attr-defined]
+        own = store.stitcher.settings if isinstance(store, OwnStore) else None
+        settings = own or _settings_like(segment, member)
         schemas.append(validate(segment, None, settings, provider.known_schema()).schema)
 
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(like))

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,6 +21,7 @@ from stitcher._src.read.pool.layout import OLD_POOL, Layout, check_size
 from stitcher._src.read.pool.pool import Pool, check_usable
 from stitcher._src.read.pool.ring import NO_LINK, Ring, empty_ring, insert, recounted, with_surplus
 from stitcher._src.read.population import Planner
+from stitcher._src.read.request import BatchSpec
 from stitcher._src.read.rows import Rows
 from stitcher._src.read.source import Source
 
@@ -61,13 +63,14 @@ def refill(source: Source, pool: Pool, counts: Mapping[int, int], timeout: float
     counts, rings = _possible(source, pool, counts), dict(pool.rings)
     own_rows = {i: count * rings[i].layout.local_shards for i, count in counts.items()}
     with source.turns(own_rows, timeout):
-        for i in counts:  # A store with another plan for an "auto" leaf may have appeared.
-            layout = rings[i].layout.shared(source.members[i].provider.stores())
-            if layout is not rings[i].layout and not layout.is_global:
-                check_size([layout])
-                with _where(rings[i]):
+        for i, ring in pool.rings.items():
+            # A store with another plan for an "auto" leaf may have appeared.
+            layout = ring.layout.shared(source.members[i].provider.stores())
+            with _where(ring):
+                if i in counts and layout is not ring.layout and not layout.is_global:
+                    check_size([layout])
                     rings |= fill(source, Pool({i: empty_ring(layout)}, ())).rings
-        rings = {i: recounted(ring) for i, ring in rings.items()}
+                rings[i] = recounted(rings[i])
         return _written(source, Pool(rings, pool.shares), counts)
 
 
@@ -79,10 +82,8 @@ def source_rows(source: Source, i: int, layout: Layout) -> HostArray:
 
 def draw(source: Source, i: int, layout: Layout, count: int, planner: Planner) -> tuple[Plan, Rows]:
     """Flat rows of a member, `count` for each of this host's shards, as a ring holds them."""
-    member, numbers = (
-        source.members[i],
-        source.state.random.uniform(count * layout.local_shards, NUMBERS_A_ROW),
-    )
+    member = source.members[i]
+    numbers = source.state.random.uniform(count * layout.local_shards, NUMBERS_A_ROW)
     plan, rows = member.draw(layout.plan.spec, numbers, planner)
     if (chance := rows.origin.weight) is not None:
         # Against a uniform draw, so that rows of different refills compare. But a host that holds
@@ -96,7 +97,16 @@ def note_shapes(source: Source, i: int, layout: Layout, spare: int = 0) -> None:
     """Keeps those that depend on the data, for the template of a saved pool."""
     source.state.had_old_pool = False
     shapes = {"slots": widths.of(layout.plan.schema), "wide": widths.of(layout.wide.schema)}
-    source.state.pools[str(i)] = shapes | {"spare": spare}
+    source.state.pools[_name(i, layout.plan.spec)] = shapes | {"spare": spare}
+
+
+def noted_shapes(source: Source, i: int, spec: BatchSpec) -> Any:
+    """Those of the member's last ring of this form, or `None`."""
+    return source.state.pools.get(_name(i, spec))
+
+
+def _name(i: int, spec: BatchSpec) -> str:
+    return f"{i}: {spec}"
 
 
 def _possible(source: Source, pool: Pool, counts: Mapping[int, int]) -> dict[int, int]:
@@ -142,14 +152,9 @@ def _with_rows(ring: Ring, plan: Plan, rows: Rows) -> Ring:
         count, placement = len(rows.origin.relabeled) // shards, ring.layout.placement(piece)
         for start in range(0, count, piece):
             size = min(piece, count - start)
-            new = jax.tree.map(
-                partial(piece_of, shards, slice(start, start + size), piece, 0), rows
-            )
-            links = (
-                None
-                if link is None
-                else piece_of(shards, slice(start, start + size), piece, NO_LINK, link)
-            )
+            cut = partial(piece_of, shards, slice(start, start + size), piece)
+            new = jax.tree.map(partial(cut, 0), rows)
+            links = None if link is None else cut(NO_LINK, link)
             new, links = placement.put((new, links)) if placement else (new, links)
             ring = insert(ring, new, np.array(size, np.int32), links)
     return ring
@@ -157,7 +162,8 @@ def _with_rows(ring: Ring, plan: Plan, rows: Rows) -> Ring:
 
 def _where(ring: Ring) -> AbstractContextManager[object]:
     """A context in which new arrays go to the ring's device, if it has just one."""
-    devices = list(ring.held.devices()) if isinstance(ring.held, jax.Array) else []
+    rows = ring.rows.origin.index
+    devices = list(rows.devices()) if isinstance(rows, jax.Array) else []
     return jax.default_device(devices[0]) if len(devices) == 1 else contextlib.nullcontext()
 
 

@@ -93,10 +93,9 @@ class Layout:
         slots = own = widths.of(self.plan.schema)
         for snapshot, _, _ in stores if own else ():
             theirs = {x.name: x.patched and x.patched.packing for x in snapshot.schema.leaves}
-            ours = (x for x in self.plan.schema.leaves if x.patched)
-            slots = slots | {
-                x.name: 0 for x in ours if x.patched and x.patched.packing != theirs[x.name]
-            }
+            for leaf in self.plan.schema.leaves:
+                if leaf.patched and leaf.patched.packing != theirs[leaf.name]:
+                    slots = slots | {leaf.name: widths.UNPACKED}
         if slots == own:
             return self
         plan = replace(self.plan, schema=widths.with_slots(self.plan.schema, slots))
@@ -120,12 +119,14 @@ class Layout:
     def with_slots(self, *choices: widths.Slots) -> Plan:
         """`plan`, with the most slots that it or any of these gives each leaf."""
         own = widths.of(self.plan.schema)
-        slots = {name: max(x.get(name, 0) for x in (own, *choices)) for name in own}
+        slots = {
+            leaf.name: min(max(x.get(leaf.name, 0) for x in (own, *choices)), math.prod(leaf.shape))
+            for leaf in self.plan.schema.varying
+        }
         if slots == own:
             return self.plan
-        return replace(
-            self.plan, schema=widths.with_slots(self.plan.schema, slots, at_any_cost=True)
-        )
+        schema = widths.with_slots(self.plan.schema, slots, at_any_cost=True)
+        return replace(self.plan, schema=schema)
 
     def unwidened(self, stores: Stores) -> Plan:
         """`plan`, for a ring whose shapes cannot grow. It raises unless all rows fit."""
@@ -184,5 +185,5 @@ def _unmatched(leaves: list[Leaf], others: list[Leaf]) -> str:
 
 
 def __getattr__(name: str) -> NoReturn:
-    """The pickle of an earlier release's pool asks this module for `Stretches`."""
-    raise ValueError(OLD_POOL) if name == "Stretches" else AttributeError(name)
+    """The pickle of an earlier release's pool asks this module for a class that is gone."""
+    raise ValueError(OLD_POOL) if name in ("Stretches", "MixedPool") else AttributeError(name)

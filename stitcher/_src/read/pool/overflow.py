@@ -37,10 +37,12 @@ def make_room(ring: Ring, plan: Plan, rows: Rows) -> tuple[Ring, HostArray | Non
     arrays = jax.tree.leaves(rows)
     tails = [arrays[i][..., -row[-1] :] for i, row in _tails(ring, plan).items()]
     is_odd = np.any([x.reshape(len(x), -1).any(axis=1) for x in tails], axis=0)
-    is_odd, in_use = is_odd.reshape(layout.shards, -1), _links(ring).reshape(layout.shards, -1)
+    is_odd = is_odd.reshape(layout.shards, -1)
+    in_use = _links(ring, coming=is_odd.shape[1])
     needed = int(((in_use != NO_LINK).sum(axis=1) + is_odd.sum(axis=1)).max())
     if needed > spare(ring) or plan != layout.wide:
-        ring = resized(ring, plan, max(1 << (needed - 1).bit_length(), spare(ring), _FEWEST_SPARE))
+        room = max(1 << (needed - 1).bit_length(), spare(ring), _FEWEST_SPARE)
+        ring = resized(ring, plan, min(room, layout.capacity))
     link = np.full(is_odd.shape, NO_LINK)
     for shard, odd in enumerate(is_odd):
         link[shard, odd] = np.setdiff1d(np.arange(spare(ring)), in_use[shard])[: odd.sum()]
@@ -62,8 +64,8 @@ def resized(ring: Ring, plan: Plan, count: int) -> Ring:
             old = np.asarray(ring.overflow.tails[i])[..., : row[-1]]
             table[:, : spare(ring), ..., : old.shape[-1]] = old.reshape(shards, -1, *old.shape[1:])
         tails[i] = table.reshape(-1, *row)
-    placement = ring.layout.placement(1)
-    overflow = jax.device_put(Overflow(_links(ring), tails), placement and placement.sharding)
+    overflow, placement = Overflow(_links(ring).ravel(), tails), ring.layout.placement(1)
+    overflow = jax.device_put(overflow, placement and placement.sharding)
     return replace(ring, overflow=overflow, layout=replace(ring.layout, wide=plan))
 
 
@@ -77,6 +79,12 @@ def _tails(ring: Ring, plan: Plan) -> dict[int, tuple[int, ...]]:
     }
 
 
-def _links(ring: Ring) -> HostArray:
-    rows = len(ring.rows.origin.relabeled)
-    return np.asarray(ring.overflow.link) if ring.overflow else np.full(rows, NO_LINK)
+def _links(ring: Ring, coming: int = 0) -> HostArray:
+    """`[shards, capacity]`: those of the rows that can still be drawn once so many have come."""
+    shards, capacity = ring.layout.shards, ring.layout.capacity
+    if ring.overflow is None:
+        return np.full((shards, capacity), NO_LINK)
+    head, held, link = jax.device_get((ring.head, ring.held, ring.overflow.link))
+    age = (head[:, None] - 1 - np.arange(capacity)) % capacity
+    stays = age < np.minimum(held, capacity - coming)[:, None]
+    return np.where(stays, link.reshape(shards, capacity), NO_LINK)

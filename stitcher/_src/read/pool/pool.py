@@ -1,9 +1,7 @@
 """`Pool`: a ring for each member of a source, drawn from as one."""
 
-import gc
 import math
-import weakref
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,15 +12,12 @@ from stitcher._src.base.arrays import Array
 from stitcher._src.base.caller import is_compiling
 from stitcher._src.base.checks import check_share
 from stitcher._src.read import mixing, programs
+from stitcher._src.read.pool.closures import check_not_closed_over as check_not_closed_over
+from stitcher._src.read.pool.closures import noted
 from stitcher._src.read.pool.ring import Ring, draw, without_newest
 from stitcher._src.read.request import Request, Size, check_gamma
 
-# For each pool that `jit` has closed over: an array that lives as long as such a program does.
-_closed_over: "weakref.WeakKeyDictionary[Pool, list[weakref.ref[jax.Array]]]"
-_closed_over = weakref.WeakKeyDictionary()
 
-
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Pool:
     """Rows of a buffer on the device, still packed, with their goals. It is a pytree of arrays.
@@ -36,13 +31,14 @@ class Pool:
     """
 
     rings: dict[int, Ring]
-    shares: tuple[float, ...] = field(metadata={"static": True})
+    shares: tuple[float, ...]
 
     @property
     @jax.transfer_guard("allow")
     def ready(self) -> jax.Array:
         """Whether it holds a row of every source, as a boolean array. If not, a batch is zeros."""
-        return jnp.stack([(ring.held > 0).all(axis=-1) for ring in self.rings.values()]).all(axis=0)
+        rings = _watched(self).values()
+        return jnp.stack([(ring.held > 0).all(axis=-1) for ring in rings]).all(axis=0)
 
     @property
     def added(self) -> jax.Array:
@@ -112,7 +108,7 @@ class Pool:
         if not isinstance(key, jax.Array | np.ndarray):
             raise TypeError(f"A pool takes a PRNG key first, and then a size. Got {key!r}.")
         check_usable(self, "pool.take" if once else "pool.sample")
-        rings, layout = self._watched(), next(iter(self.rings.values())).layout
+        rings, layout = _watched(self, takes=once), next(iter(self.rings.values())).layout
         sharding = None if jax.sharding.get_abstract_mesh().manual_axes else layout.sharding
         request = Request.of(size, unpack=unpack, sharding=sharding)
         gamma = gamma if _is_traced(gamma) else check_gamma(gamma, layout.plan.spec.n_step)
@@ -131,18 +127,30 @@ class Pool:
         if self.shares:
             shifts = (jax.random.bits(keys[-1], (2,), np.uint32) % mixing.SHIFTS).astype(np.int32)
             batches[0] = mixing.mix(how, batches, shifts, ready)
-        rings |= {i: without_newest(rings[i], count, ready) for i, count in needed.items()}
-        return Pool(rings, self.shares), batches[0], ready.all()
+        left = {i: without_newest(rings[i], count, ready) for i, count in needed.items()}
+        return Pool(rings | left, self.shares), batches[0], ready.all()
 
-    def _watched(self) -> dict[int, Ring]:
-        """The rings. If `jit` is compiling them into a program, a refill will know."""
-        rings = dict(self.rings)
-        i, ring = next(iter(rings.items()))
-        if not _is_traced(ring.held) and is_compiling():
-            with jax.ensure_compile_time_eval():
-                rings[i] = replace(ring, held=jnp.copy(ring.held))
-            _closed_over.setdefault(self, []).append(weakref.ref(rings[i].held))
-        return rings
+
+def _watched(pool: Pool, *, takes: bool = False) -> dict[int, Ring]:
+    """Its rings. If `jit` is compiling them into a program, a refill will know."""
+    # Inside `shard_map`, and so inside `pmap`, JAX does not say what surrounds it.
+    in_program = is_compiling() or jax.sharding.get_abstract_mesh().manual_axes
+    if not in_program or not isinstance(pool.rings, dict):  # As a tree, it may hold anything.
+        return pool.rings
+    rings = dict(pool.rings)
+    for i, ring in rings.items():
+        held = getattr(ring, "held", None)
+        if isinstance(held, jax.Array | np.ndarray) and not _is_traced(held):
+            rings[i] = replace(ring, held=noted(pool, held, takes=takes))
+    return rings
+
+
+# JAX flattens a pool that a function closes over, and hands on to a `scan` or to another `jit`.
+jax.tree_util.register_pytree_with_keys(
+    Pool,
+    lambda pool: ([(jax.tree_util.GetAttrKey("rings"), _watched(pool))], pool.shares),
+    lambda shares, children: Pool(next(iter(children)), shares),
+)
 
 
 def check_usable(pool: Pool, call: str) -> None:
@@ -158,17 +166,6 @@ def check_usable(pool: Pool, call: str) -> None:
             raise ValueError(
                 f"{call} got a pool that was donated, as by refill. Go on with the one that came "
                 "back: pool = buffer.refill(pool, rows)."
-            )
-
-
-def check_not_closed_over(pool: Pool) -> None:
-    """Raises a `ValueError` if a jitted function that still exists has this pool's rows in it."""
-    if pool in _closed_over:
-        gc.collect()
-        if any(program() is not None for program in _closed_over[pool]):
-            raise ValueError(
-                "A jitted function closes over this pool, so it has the pool's rows compiled in, "
-                "and would never see a refill. Pass the pool as an argument: learn(pool, key)."
             )
 
 

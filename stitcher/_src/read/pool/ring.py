@@ -85,7 +85,8 @@ def with_surplus(ring: Ring, source_rows: Array) -> Ring:
 def without_newest(ring: Ring, count: int, ready: Array) -> Ring:
     """The ring without so many rows, in the shards that are `ready`."""
     gone = jnp.where(ready, count, 0).astype(np.int32)
-    return replace(ring, head=(ring.head - gone) % ring.layout.capacity, held=ring.held - gone)
+    head, surplus = (ring.head - gone) % ring.layout.capacity, _less(ring.surplus, gone)
+    return replace(ring, head=head, held=ring.held - gone, surplus=surplus)
 
 
 _less = jax.jit(lambda x, y: jnp.maximum(x - y, 0))  # Unlike a constant, it lies where `x` does.
@@ -119,17 +120,15 @@ def _insert(ring: Ring, new: Rows, count: Array, link: Array | None) -> Ring:
         written = (move(_put, pair, places) for pair in zip(old, arrays, strict=True))
         rows = jax.tree.unflatten(structure, written)
         gone = jnp.where(count > 0, ring.surplus, 0)
-        held = jnp.minimum(jnp.maximum(ring.held - gone, 0) + count, capacity)
+        held = jnp.minimum(ring.held - gone + count, capacity)
         head = (ring.head + count) % capacity
-        return Ring(
-            rows, overflow, head, held, ring.added + count, ring.surplus - gone, ring.layout
-        )
+        added, surplus = ring.added + count, ring.surplus - gone
+        return Ring(rows, overflow, head, held, added, surplus, ring.layout)
 
     split = PartitionSpec(ring.layout.axes or None)
     specs = split, split, PartitionSpec(), split
-    written: Ring = _on_each_shard(in_shard, ring.layout.sharding, specs, split)(
-        ring, new, count, link
-    )
+    write = _on_each_shard(in_shard, ring.layout.sharding, specs, split)
+    written: Ring = write(ring, new, count, link)
     return written
 
 
@@ -151,10 +150,8 @@ def draw(
             and `[shards]` flags, without which the batch is zeros.
     """
     layout = arrays[0].layout
-    plan, local = (
-        replace(layout.wide, relabel=relabel),
-        sharding.shard_shape(shape) if sharding else shape,
-    )
+    plan = replace(layout.wide, relabel=relabel)
+    local = sharding.shard_shape(shape) if sharding else shape
 
     def in_shard(ring: Ring, key: Array | None, gamma: Array, beta: Array, ready: Array) -> PyTree:
         if sharding and layout.axes and key is not None:
@@ -166,9 +163,8 @@ def draw(
             weight -= jax.lax.pmax(weight.max(), tuple(axes))
             rows = rows.with_weight(jnp.exp(weight * beta.astype(weight.dtype)))
         batch = plan.finish(rows, gamma)
-        return jax.tree.map(
-            partial(masked, jnp.all(ready)), unpack_tree(batch) if unpack else batch
-        )
+        batch = unpack_tree(batch) if unpack else batch
+        return jax.tree.map(partial(masked, jnp.all(ready)), batch)
 
     split, whole = PartitionSpec(layout.axes or None), PartitionSpec()
     specs = split, whole, whole, whole, split
