@@ -42,11 +42,11 @@ def prioritized(priorities):
         {"n_step": 3, "stack": 2, "pad": "first"},
         {"window": Window(7, across=True)},
         pytest.param({"window": Window(5, start="episode"), "stack": 3}, marks=pytest.mark.slow),
-        pytest.param({"window": Window(3, start="segment", full=True)}, marks=pytest.mark.slow),
+        pytest.param({"window": Window(3, start="segment", across=True)}, marks=pytest.mark.slow),
     ],
 )
 def test_a_refill_and_a_take_give_the_batch_of_sample(form):
-    relabel = None if form.get("window") == Window(7, across=True) else FUTURE
+    relabel = None if "window" in form and form["window"].across else FUTURE
     ours, theirs = (filled(capacity=60, relabel=relabel, prioritize=0.5) for _ in range(2))
     like = dataclasses.replace(counting(0, 1), state=np.zeros(2, np.int32))
     pool = ours.pool(40, like=like, **form)
