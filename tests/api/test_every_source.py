@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import stitcher
-from helpers import GUARDS, assert_same_bits, for_the_process
+from helpers import GUARDS, assert_same_bits
 from model_run import Run
 from stitcher._src.read import population
 
@@ -75,10 +75,9 @@ class Buffer:
 
     def add(self, steps):
         run = self.run
-        with for_the_process("jax_transfer_guard", "allow"):  # `test_transfer_guard.py` adds.
-            run.add(steps - 1, 0.15, seed=run.model.time + steps)
-            run.add(1, 1, seed=0)  # Every episode ends.
-            run.buffer.flush()
+        run.add(steps - 1, 0.15, seed=run.model.time + steps)
+        run.add(1, 1, seed=0)  # Every episode ends.
+        run.buffer.flush()
         run.floor = run.model.time - run.buffer.stats().steps // run.lanes
 
     def move_on(self):

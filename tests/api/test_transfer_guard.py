@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import stitcher
-from helpers import GUARDS, assert_same_bits, counting, filled, for_the_process, same_first_column
+from helpers import GUARDS, assert_same_bits, counting, filled, same_first_column
 from stitcher.packing import Bits, OneHot, Patched
 
 HINDSIGHT = stitcher.Hindsight(same_first_column, achieved="id")
@@ -39,9 +39,8 @@ def segment(start, kind):
 def use(path, options, segments, key, sharding):
     """What a run gets from every call that is not a plain draw."""
     with filled(path=path, prioritize=1, **options) as buffer:
-        with for_the_process("jax_transfer_guard", "allow"):  # The writer packs this one.
-            buffer.add(segments[0])
-            buffer.wait()
+        buffer.add(segments[0])
+        buffer.wait()
         buffer.add(segments[1])
         buffer.add(segments[2], copy=False)
         buffer.add(segments[3], device_axis=True)
@@ -90,10 +89,7 @@ def test_every_call_gives_the_same_under_a_guard(kind, tmp_path):
     assert_same_bits(guarded, [expected] * 2)
 
 
-WRITER_IS_GUARDED = pytest.mark.xfail(strict=True, reason="The writer's thread obeys the guard.")
-
-
-@pytest.mark.parametrize("kind", [pytest.param("packed", marks=WRITER_IS_GUARDED), "derived"])
+@pytest.mark.parametrize("kind", ["packed", "derived"])
 def test_numpy_segments_are_added_under_a_guard_for_the_process(kind):
     first = segment(0, kind)
     with GUARDS["process"](), filled(first, **KINDS[kind]) as buffer:

@@ -320,6 +320,15 @@ def test_a_pool_from_before_the_plan_is_restored_and_goes_on_alike(tmp_path):
     run.check_batch(expected)
 
 
+def test_a_pool_from_before_the_plan_that_only_jit_refills_has_its_template():
+    run, buffer = Run(), filled(pack="auto")
+    pool = buffer.pool(128, like=run.segment(0, 8), empty=True)
+    buffer.add(run.segment(0, 8))
+    pool = jax.block_until_ready(jax.jit(lambda pool: buffer.in_jit.refill(pool, 32))(pool))
+    shapes = [[x.shape for x in jax.tree.leaves(y)] for y in (pool, buffer.pool(128, empty=True))]
+    assert shapes[0] == shapes[1]
+
+
 @pytest.mark.parametrize("pack", ["auto", DECLARED])
 def test_pack_grows_when_it_can_and_otherwise_names_the_setting(pack):
     run = Run(odd=100)

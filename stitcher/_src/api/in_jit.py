@@ -28,7 +28,7 @@ from stitcher._src.packing.masking import masked
 from stitcher._src.packing.packed import is_packed, unpack_tree
 from stitcher._src.read import footprint, widths
 from stitcher._src.read.plan import Plan
-from stitcher._src.read.pool import filling
+from stitcher._src.read.pool import filling, overflow
 from stitcher._src.read.pool.layout import Layout
 from stitcher._src.read.pool.pool import Pool
 from stitcher._src.read.pool.ring import Ring, empty_ring, insert, recounted, with_surplus
@@ -174,6 +174,7 @@ class ReaderInJit:
         for source in self._sources:
             counts = filling.check_refill(source, pool, rows, "in_jit.refill")
         layouts = {i: _unsharded(ring.layout) for i, ring in pool.rings.items() if counts[i]}
+        spare = {i: overflow.spare(ring) for i, ring in pool.rings.items()}
         like = {i: (layout.plan.shapes(counts[i]), np.int32(0)) for i, layout in layouts.items()}
 
         def draw(source: Source, _: None) -> PyTree:
@@ -181,6 +182,7 @@ class ReaderInJit:
             found = {}
             for i, layout in layouts.items():
                 member, count = source.members[i], counts[i]
+                filling.note_shapes(source, i, layout, spare[i])
                 if member.provider.allows(count) is False or not member.can_draw(layout.plan.spec):
                     found[i] = _zeros(like[i])
                     continue

@@ -22,7 +22,8 @@ from stitcher._src.read.batches import Batches
 from stitcher._src.read.passes import Passes
 from stitcher._src.read.plan import unpack_on_device
 from stitcher._src.read.pool import filling
-from stitcher._src.read.pool.pool import Pool, check_not_closed_over
+from stitcher._src.read.pool.closures import check_not_closed_over
+from stitcher._src.read.pool.pool import Pool
 from stitcher._src.read.request import Form, Options, Pad, Size
 from stitcher._src.read.selectors.prioritized import PrioritizedSelector
 from stitcher._src.read.selectors.selector import Selector
@@ -241,8 +242,8 @@ class Reader:
     def checkpoint(self) -> dict[str, Any]:
         """A JSON-able token, with which `resume=` lets the draws go on from this point.
 
-        It holds the random state, where each iterator from `batches` stands, and the shapes of the
-        last pool. The steps and the priorities of a buffer are in that buffer's own checkpoint.
+        It holds the random state, where each iterator from `batches` stands, and the shapes of its
+        pools. The steps and the priorities of a buffer are in that buffer's own checkpoint.
 
         Raises:
             ValueError: A `Sampler` has priorities, which no token holds.

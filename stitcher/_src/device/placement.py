@@ -63,22 +63,13 @@ def split_axes(sharding: NamedSharding | None) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def no_mesh() -> Iterator[None]:
-    """Lifts the user's `jax.set_mesh`, which would bind our own programs to its devices."""
-    if jax.sharding.get_abstract_mesh().empty:
-        yield
-    elif is_tracing():  # There, `jax.set_mesh` raises.
-        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            yield
-    else:
-        with jax.set_mesh(None):
-            yield
-
-
-@contextlib.contextmanager
 def own_programs() -> Iterator[None]:
-    """`no_mesh`, and lets small arrays travel as arguments under the user's transfer guard."""
-    with no_mesh(), jax.transfer_guard("allow"):
+    """Lifts the user's transfer guard, and the mesh that would bind our programs to its devices."""
+    unbound: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    if not jax.sharding.get_abstract_mesh().empty:  # While tracing, `jax.set_mesh` raises.
+        no_mesh = AbstractMesh((), ())
+        unbound = jax.sharding.use_abstract_mesh(no_mesh) if is_tracing() else jax.set_mesh(None)
+    with unbound, jax.transfer_guard("allow"):
         yield
 
 

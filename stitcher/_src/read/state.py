@@ -35,8 +35,8 @@ class ReaderState:
     whether they keep an iterator or make a new one.
 
     Attributes:
-        pools: For each member, those shapes of its last pool that depend on the data. They go into
-            the template for a saved pool.
+        pools: For each member and form, those shapes of its last pool that depend on the data. They
+            go into the template for a saved pool.
         had_old_pool: Whether it was resumed from a token whose pool had another format.
     """
 

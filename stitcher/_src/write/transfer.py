@@ -14,7 +14,6 @@ from stitcher._src.base.arrays import Array, HostArray
 from stitcher._src.base.dtypes import is_prng_key, without_keys
 from stitcher._src.device.bundle import Bundle
 from stitcher._src.device.lanes import Device, is_spread
-from stitcher._src.device.placement import no_mesh
 from stitcher._src.index.boundaries import RUNNING, TERMINATED, TRUNCATED
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.packing.packed import Value, is_packed, pack
@@ -127,9 +126,9 @@ def send(
         if isinstance(x, jax.Array) and isinstance(packings[i], Patched)
     }
     if to_bundle:
-        with no_mesh():  # Joining leaves that lie on several devices would move them between those.
-            bundled = _pack_and_copy(to_bundle, packings, not is_spread(to_bundle))
-            spares = jax.tree.map(jnp.copy, spares) if copy else spares
+        # Joining leaves that lie on several devices would move them between those.
+        bundled = _pack_and_copy(to_bundle, packings, not is_spread(to_bundle))
+        spares = jax.tree.map(jnp.copy, spares) if copy else spares
     early = [x for x in jax.tree.leaves(direct) if x.nbytes >= _SMALL_BYTES or not writer_is_idle]
     for x in jax.tree.leaves([early, bundled]):
         if isinstance(x, jax.Array):

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
+
 from stitcher._src.base.errors import PackingError
 from stitcher._src.device import allocator
 from stitcher._src.write.arrival import HostSegment, receive
@@ -125,6 +127,7 @@ class Writer:
         if self._packing_error is not self._reported:
             self.check_packing()
 
+    @jax.transfer_guard("allow")  # It packs NumPy segments on the device, under any guard.
     def _run(self) -> None:
         try:
             while self._work():

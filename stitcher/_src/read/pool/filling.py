@@ -106,7 +106,7 @@ def noted_shapes(source: Source, i: int, spec: BatchSpec) -> Any:
 
 
 def _name(i: int, spec: BatchSpec) -> str:
-    return f"{i}: {spec}"
+    return f"{i}: {spec.describe()}"
 
 
 def _possible(source: Source, pool: Pool, counts: Mapping[int, int]) -> dict[int, int]:

@@ -12,7 +12,6 @@ from stitcher._src.base.arrays import Array
 from stitcher._src.base.caller import is_compiling
 from stitcher._src.base.checks import check_share
 from stitcher._src.read import mixing, programs
-from stitcher._src.read.pool.closures import check_not_closed_over as check_not_closed_over
 from stitcher._src.read.pool.closures import noted
 from stitcher._src.read.pool.ring import Ring, draw, without_newest
 from stitcher._src.read.request import Request, Size, check_gamma
