@@ -210,3 +210,18 @@ def test_batches_are_never_stale_for_long(added, within):
     buffer.wait()
     late = [next(batches) for _ in range(within + (within > 1))][-1]
     assert late.action.max() >= 1000
+
+
+def test_an_idle_writer_lets_segments_gather_unless_it_is_waited_for(monkeypatch):
+    monkeypatch.setattr("stitcher._src.write.queue._GATHER_SECONDS", 100)
+    buffer = filled(queue_bytes=60_000)
+    time.sleep(0.1)  # The writer falls idle.
+    buffer.add(counting(0, 5))
+    time.sleep(0.1)
+    assert len(buffer) == 0
+    buffer.wait(timeout=30)
+    assert len(buffer) == 10
+    for start in range(5, 200, 5):  # More than the queue holds.
+        buffer.add(counting(start, start + 5), timeout=30)
+    buffer.close(timeout=30)
+    assert check_counting(buffer.episodes) == 400

@@ -8,6 +8,10 @@ from typing import Any
 
 from stitcher._src.write.transfer import PendingSegment
 
+# An idle writer lets segments gather for so long, unless someone waits for it. Without that,
+# `in_jit.add` of single steps takes 1.8 times as long.
+_GATHER_SECONDS = 0.01
+
 
 @dataclass
 class Call:
@@ -56,7 +60,10 @@ class WorkQueue:
         segments: list[PendingSegment] = []
         room = self._limit // 2
         with self._changed:
-            self._changed.wait_for(lambda: self._items or self.closed, timeout)
+            if not self._items and self._changed.wait_for(
+                lambda: self._items or self.closed, timeout
+            ):
+                self._changed.wait_for(self._is_urgent, _GATHER_SECONDS)
             while self._items and len(segments) < most:
                 item = self._items[0]
                 if segments and (isinstance(item, Call) or item.nbytes > room):
@@ -98,3 +105,7 @@ class WorkQueue:
             self._items.clear()
             self.nbytes = 0
             self._changed.notify_all()
+
+    def _is_urgent(self) -> bool:
+        """Whether a caller waits for the work, or soon will."""
+        return self.closed or self.nbytes >= self._limit // 2 or isinstance(self._items[-1], Call)
