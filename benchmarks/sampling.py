@@ -21,7 +21,6 @@ def flashbax_buffer(segments: Sequence[stitcher.Segment]) -> tuple[Callable[...,
     """The `sample` and the state of a full flat buffer, filled with its state donated."""
     import flashbax
 
-    np.empty(2**24, np.uint8)  # Once glibc has freed so much, it reuses the pages of batches.
     steps, lanes = len(segments) * SEGMENT, segments[0].reward.shape[1]
     buffer = flashbax.make_flat_buffer(
         steps * lanes, lanes, BATCH, add_sequences=True, add_batch_size=lanes

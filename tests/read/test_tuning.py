@@ -1,11 +1,12 @@
 """What makes reading faster and changes no batch: threads and the length of chunks."""
 
+import platform
 import threading
 
 import pytest
 
 import stitcher
-from helpers import assert_same_bits, check_counting_batch, counting, draw, filled
+from helpers import assert_same_bits, check_counting_batch, counting, draw, filled, run_python
 from stitcher_storage import decoding, kernel
 
 
@@ -54,3 +55,23 @@ def test_bad_settings_are_named():
         stitcher.set_threads(0)
     with pytest.raises(ValueError, match="power of two"):
         filled(chunk_steps=12)
+
+
+FAULTS = """
+import resource, stitcher
+def faults():
+    for _ in range(3):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        batch = [bytearray(2**23) for _ in range(3)]
+        del batch
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+without = faults()
+with stitcher.EpisodeBuffer(100, autoreset="same_step"):
+    print(without, faults())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is about glibc's allocator.")
+def test_a_freed_batch_leaves_its_pages_to_the_next():
+    without, with_a_buffer = map(int, run_python(FAULTS).split())
+    assert with_a_buffer <= without / 10

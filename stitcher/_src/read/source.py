@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from stitcher._src.base.arrays import Array, Floats, HostArray
 from stitcher._src.base.errors import NotReady
 from stitcher._src.base.random_stream import RandomStream
+from stitcher._src.device import allocator
 from stitcher._src.device.placement import on_all_hosts, own_programs, own_rows
 from stitcher._src.read import mixing
 from stitcher._src.read.assemble import AnyBatch
@@ -54,6 +55,8 @@ class Source:
         self, members: Mapping[int, Population], state: ReaderState, shares: tuple[float, ...] = ()
     ) -> None:
         self.members, self.state, self.shares = members, state, shares
+        self._delivered = 0
+        allocator.reuse_large_blocks()
 
     def check_caller(self, call: str, *, may_trace: bool = False) -> None:
         """Refuses a call that comes from a forked process, or is being traced."""
@@ -162,6 +165,11 @@ class Source:
 
     def deliver(self, drawn: Drawn, request: Request) -> AnyBatch:
         """The batch on the device. It does not wait for it."""
+        # The compiler and the first batches leave holes that later ones do not use: 70 MB of them,
+        # for Craftax batches of 256. So the 4th trims, the 16th and so on, at less and less cost.
+        self._delivered = count = self._delivered + 1
+        if count > 1 and count.bit_count() == 1 and count.bit_length() % 2:
+            allocator.trim()
         with own_programs():
             parts = self.split(request).items()
             batches = {i: drawn.plans[i].deliver(drawn.rows[i], part) for i, part in parts}
