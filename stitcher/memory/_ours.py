@@ -13,6 +13,7 @@ from stitcher._src.base import trees
 from stitcher._src.base.arrays import DType, HostArray, Ints, Key, PyTree
 from stitcher._src.base.ranges import expand
 from stitcher._src.base.segment import Segment
+from stitcher._src.device import allocator
 from stitcher._src.index.chunking import CodecChoice
 from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.schema import Schema
@@ -120,6 +121,7 @@ class Ours:
         buffer, self._buffer = self._buffer, None
         assert buffer is not None
         buffer.close()
+        allocator.give_back()
         return buffer
 
     def stored_bytes(self, scratch: Path) -> int:

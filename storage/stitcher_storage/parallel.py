@@ -6,6 +6,7 @@ get it back then wait at the same time.
 
 import contextlib
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -16,8 +17,10 @@ T = TypeVar("T")
 _THREADS_BYTES = 2**20  # For less, waking a thread costs more than it saves.
 _MOST_PART_BYTES = 2**22  # The allocator keeps a part's scratch memory for each thread.
 _GIL_THREADS = 8  # Worth having on any machine, for jobs that wait for the GIL.
+_NAME = "stitcher-codec"
+_MEETING_SECONDS = 0.02
 # It starts threads as they are needed, for a writer and a few samplers at once.
-_POOL = ThreadPoolExecutor(2 * max(_GIL_THREADS, os.cpu_count() or 1), "stitcher-codec")
+_POOL = ThreadPoolExecutor(2 * max(_GIL_THREADS, os.cpu_count() or 1), _NAME)
 _limit: int | None = None
 
 
@@ -93,3 +96,22 @@ def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
 def run_waiting(jobs: Sequence[Callable[[], T]]) -> list[T]:
     """`run_all` for jobs that wait for a disk, and so gain from threads at any size."""
     return run_all(jobs, nbytes=_THREADS_BYTES)
+
+
+def on_each_helper(job: Callable[[], None]) -> None:
+    """Runs a job that cannot fail on every helper that is idle, and waits a moment for that."""
+    count = sum(thread.name.startswith(f"{_NAME}_") for thread in threading.enumerate())
+    all_done = threading.Barrier(count + 1, timeout=_MEETING_SECONDS)
+
+    def meet() -> None:
+        with contextlib.suppress(threading.BrokenBarrierError):
+            all_done.wait()
+
+    def run() -> None:
+        job()
+        meet()  # Or one helper could take all the turns.
+
+    with contextlib.suppress(RuntimeError):
+        for _ in range(count):
+            _POOL.submit(run)
+        meet()

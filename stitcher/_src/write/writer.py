@@ -141,7 +141,7 @@ class Writer:
             if folder := self.stitcher.store.folder:
                 folder.release()
             self.queue.finish()
-            allocator.trim()
+            allocator.give_back()
 
     def _work(self) -> bool:
         """Does the next piece of work. Gives `False` once there will be no more."""
