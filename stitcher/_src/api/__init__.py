@@ -1,1 +1,1 @@
-"""`EpisodeBuffer`, `Sampler` and `in_jit`, and the engines that they share."""
+"""The buffer, samplers and mixtures, and the calls that they share."""

@@ -53,6 +53,7 @@ class ReaderInJit:
     def __init__(self, sources: Sequence[Source], run: int | jax.Array | None = None) -> None:
         """Takes one source, or those of a `Runs` and which of them to call."""
         self._sources, self._run = sources, run
+        sources[0].check_caller("in_jit", may_trace=True)  # In a fork, JAX may hang.
         for member in (member for source in sources for member in source.members.values()):
             key = member.relabel.host_key if member.relabel else None
             if key is not None and key in member.provider.derive:

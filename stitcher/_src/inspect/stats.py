@@ -31,7 +31,7 @@ class Stats:
         stored_bytes: All chunks, shard indexes, remaps and episode records, and rows that wait
             for their chunk to fill. It leaves out a few kB of JSON on disk.
         checkpoint_bytes: What checkpoints take besides `stored_bytes`: evicted steps that they
-            keep, saved priorities, and what a pool had read ahead.
+            keep, and saved priorities.
         queued_bytes: The segments that wait for the writer.
         derived_bytes: The share of `raw_bytes` that is not stored, but computed again when read.
         exceptions: The values so far, held or evicted, that did not fit an `"auto"` or `Patched`
