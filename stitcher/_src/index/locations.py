@@ -7,6 +7,7 @@ import numpy as np
 
 from stitcher._src.base.arrays import HostArray, Ints, Mask
 from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.index.names import SEGMENTS
 from stitcher._src.index.patches import with_overflow
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
@@ -75,3 +76,11 @@ def read_leaves(snapshot: Snapshot, wanted: Sequence[tuple[Leaf, Locations]]) ->
         with_overflow(leaf, rows, arrays[leaf.patches_array]) if leaf.patched else rows
         for (leaf, _), rows in zip(wanted, values, strict=False)
     ]
+
+
+def read_recurrent_state(snapshot: Snapshot, time: Ints, lane: Ints) -> list[HostArray]:
+    """The states that were stored before these rows, each of which begins a segment."""
+    first = snapshot.arrays[SEGMENTS].stop - len(snapshot.segment_starts)
+    segment = first + np.searchsorted(snapshot.segment_starts, time)
+    arrays = (snapshot.arrays[leaf.recurrent_array] for leaf in snapshot.schema.state.leaves)
+    return [array.read(segment, lane) for array in arrays]

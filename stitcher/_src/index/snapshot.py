@@ -1,7 +1,7 @@
 """Everything that a store holds at one moment, as a value that never changes."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -102,6 +102,21 @@ class Snapshot:
     def slots(self, leaf: Leaf, least: int = 0) -> int:
         """The slots, `least` or more, with which a row has room for any held row's exceptions."""
         return self.tallies.get(leaf.name, Tally()).slots(self.oldest_step, max(leaf.slots, least))
+
+    def oldest(self, lane: Ints) -> Ints | int:
+        """The first time step that is held in each of these lanes."""
+        return self.oldest_step
+
+    def holds(self, time: Ints, lane: Ints) -> Mask:
+        """Whether it has these rows. Any numbers may be asked for."""
+        in_lanes = (lane >= 0) & (lane < self.schema.lanes)
+        return in_lanes & (time >= self.oldest_step) & (time < self.time)
+
+    def from_time(self, time: int) -> "Snapshot":
+        """This snapshot as if its rows before `time` were evicted."""
+        if time <= self.oldest_step:
+            return self
+        return replace(self, finished=self.finished.evict(time))
 
     def first_time(self, stack: int) -> int:
         """The first time step at which no frame of such a stack can have been evicted."""

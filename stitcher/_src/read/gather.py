@@ -7,8 +7,7 @@ import numpy as np
 
 from stitcher._src.base.arrays import Floats, HostArray, Ints
 from stitcher._src.index.episode_index import EpisodeRanges
-from stitcher._src.index.locations import Locations, locate, read_leaves
-from stitcher._src.index.names import SEGMENTS
+from stitcher._src.index.locations import Locations, locate, read_leaves, read_recurrent_state
 from stitcher._src.index.schema import FIELDS
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read import widths
@@ -51,7 +50,7 @@ def gather(
     if goals.ids is not None:
         others["goal_ids"] = goals.ids.astype(np.int32)
     if "state" in plan.fields:
-        others["state"] = _read_recurrent_state(snapshot, rows)
+        others["state"] = read_recurrent_state(snapshot, time, episode.lane)
     indices = _index(store, episode, time), _index(store, goals.episode, goals.time)
     leaves = _read(snapshot, plan, at, len(time))
     return Rows(Origin(goals.relabeled, *indices), info, **leaves, **others)
@@ -63,14 +62,6 @@ def _index(store: StoreSnapshot, episode: EpisodeRanges, time: Ints) -> HostArra
     index[:, 0], index[:, 1] = time, episode.lane + store.first_lane
     index[:, 2] = time - episode.start
     return index
-
-
-def _read_recurrent_state(snapshot: Snapshot, rows: Selection) -> list[HostArray]:
-    """The states that were stored before these rows, each of which begins a segment."""
-    first = snapshot.arrays[SEGMENTS].stop - len(snapshot.segment_starts)
-    segment = first + np.searchsorted(snapshot.segment_starts, rows.time)
-    arrays = (snapshot.arrays[leaf.recurrent_array] for leaf in snapshot.schema.state.leaves)
-    return [array.read(segment, rows.episode.lane) for array in arrays]
 
 
 def _read(

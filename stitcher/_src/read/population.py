@@ -220,7 +220,12 @@ class Population:
                 spec.check_schema(store.snapshot.schema)
                 if window.across is None:
                     store.snapshot.cached(check_resets_are_reached)
-        stores = [_from_time(store, safe_from.get(store.name, 0)) for store in held]
+        stores = [
+            store._replace(snapshot=store.snapshot.from_time(time))
+            if (time := safe_from.get(store.name))
+            else store
+            for store in held
+        ]
         first_times = [store.snapshot.first_time(spec.stack) for store in stores]
         return stores, self.selector.distributions(held, spec.start, first_times, self._full(spec))
 
@@ -235,11 +240,3 @@ class Population:
 def places_by_store(store_of_row: Ints) -> list[tuple[int, Ints]]:
     """Each store's number, with the places in a batch that are its."""
     return [(i, np.flatnonzero(store_of_row == i)) for i in sorted(set(store_of_row.tolist()))]
-
-
-def _from_time(store: StoreSnapshot, time: int) -> StoreSnapshot:
-    """The store as if its rows before `time` were evicted."""
-    snapshot = store.snapshot
-    if time <= snapshot.oldest_step:
-        return store
-    return store._replace(snapshot=replace(snapshot, finished=snapshot.finished.evict(time)))

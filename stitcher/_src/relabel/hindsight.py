@@ -143,7 +143,7 @@ class Hindsight(Relabeler):
         if REMAPS in snapshot.arrays:
             stored, remap = pick_remap(snapshot, episode, time, wanted, choice)
             goal_time = time + remap["offset"]
-            missing = wanted & (~stored | (goal_time < snapshot.oldest_step))
+            missing = wanted & (~stored | (goal_time < snapshot.oldest(episode.lane)))
         # A row with no stored goal, or an evicted one, gets one now.
         for strategy, chosen in split_rows(self.strategy, choice) if missing.any() else ():
             if not len(rows := np.flatnonzero(missing & chosen)):
@@ -155,7 +155,8 @@ class Hindsight(Relabeler):
                 columns[:, rows], goal_time[rows] = found
                 source = EpisodeRanges(*columns)
             else:
-                states = own.start, np.maximum(own.start, snapshot.oldest_step), own.last_state
+                first = np.maximum(own.start, snapshot.oldest(own.lane))
+                states = own.start, first, own.last_state
                 goal_time[rows] = goal_times(strategy, time[rows], *states, first_try[rows])
         return Goals(wanted, source, goal_time)
 
