@@ -23,6 +23,7 @@ from ._src.base.errors import NotReady as NotReady
 from ._src.base.errors import PackingError as PackingError
 from ._src.base.errors import SampleTimeout as SampleTimeout
 from ._src.base.segment import Batch as Batch
+from ._src.base.segment import GoalBatch as GoalBatch
 from ._src.base.segment import Segment as Segment
 from ._src.base.storage import DamagedStore as DamagedStore
 from ._src.base.storage import Evicted as Evicted

@@ -193,7 +193,7 @@ GOOD, LONG = episode(1, 4), episode(2, 60)
         ({"action": np.zeros(3, np.int32)}, r"action has shape \(3,\); expected 4 rows"),
         ({"truncated": np.zeros(3, bool)}, r"truncated has shape \(3,\); expected 4 rows"),
         ({"terminated": np.zeros((4, 2), bool)}, r"bool\[4, 2\]; expected \[L\].*go to add"),
-        ({"terminated": True}, "terminated is a bool; expected a JAX or NumPy array"),
+        ({"terminated": True}, "terminated is a bool; expected a JAX, NumPy or PyTorch array"),
         ({"terminated": np.zeros(0), "truncated": None}, "has no rows"),
         ({"action": [1, 2, 3, 4]}, r"action\[0\] is a int"),
         ({"action": np.zeros(4, np.float32)}, "action has dtype float32; expected int32"),

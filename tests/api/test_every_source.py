@@ -345,14 +345,14 @@ def test_every_way_to_draw_from_every_source(kind, way, prioritize, guard, tmp_p
 @pytest.mark.parametrize(
     "way", [pytest.param(x, marks=[pytest.mark.slow] * (x not in (sample, pool))) for x in WAYS]
 )
-@pytest.mark.parametrize("field", ["action", "next_obs", "goal_state"])
+@pytest.mark.parametrize("field", ["action", "next_obs", "goal 0"])
 def test_a_fault_in_the_gather_is_caught(way, field, tmp_path, monkeypatch):
     def gather(*args, **kwargs):
         """One row in eight gets a field of its neighbour."""
         rows = original(*args, **kwargs)
-        places = np.arange(len(rows.origin.index))
+        places = np.arange(len(rows.index))
         places[1::8] -= 1
-        return rows._replace(**{field: [x[places] for x in getattr(rows, field)]})
+        return rows._replace(values=rows.values | {field: [x[places] for x in rows.values[field]]})
 
     original = population.gather
     monkeypatch.setattr(population, "gather", gather)

@@ -51,7 +51,7 @@ def reads(monkeypatch):
     def spy(*arguments):
         time.sleep(0.02)
         drawn = draw(*arguments)
-        found.append(weakref.ref(drawn[-1].rows[0].obs[0]))
+        found.append(weakref.ref(drawn[-1].rows[0].values["obs"][0]))
         return drawn
 
     monkeypatch.setattr(Source, "draw", spy)

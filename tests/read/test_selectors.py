@@ -13,6 +13,7 @@ from stitcher._src.read.population import Population
 from stitcher._src.read.selectors.selector import Selection, Selector
 from stitcher._src.read.source import Source
 from stitcher._src.read.state import ReaderState
+from stitcher._src.relabel.relabelers import Relabelers
 from stitcher_storage import locate
 
 
@@ -36,7 +37,7 @@ class EndingsSelector(Selector):
 def test_a_selector_that_is_handed_in_decides_the_rows_of_every_form(tmp_path):
     filled(counting(0, 23), path=tmp_path).close()
     stores = StoreFollower(locate(tmp_path), FUTURE, None, {})
-    population = Population(stores, EndingsSelector(unfinished=False), FUTURE)
+    population = Population(stores, EndingsSelector(unfinished=False), Relabelers(FUTURE))
     reader = Reader(Source({0: population}, ReaderState(RandomStream(0, Purpose.BATCHES))))
     check_counting_batch(reader.sample(64))
     for form in ({}, {"n_step": 3}, {"window": 2}):

@@ -199,7 +199,7 @@ def tree_segment(start):
         ),
         (lambda s: replace(s, goal=s.action), "goal is new"),
         (lambda s: replace(s, final_obs=None), "final_obs: earlier segments had it"),
-        (lambda s: replace(s, action=3), "action is a int; expected a JAX or NumPy array"),
+        (lambda s: replace(s, action=3), "action is a int; expected a JAX, NumPy or PyTorch array"),
         (lambda s: replace(s, truncated=s.terminated[:1]), r"truncated has shape \(1, 2\)"),
         (lambda s: replace(s, reward=s.obs), r"reward has shape \(3, 2, 40\)"),
         (lambda s: replace(s, obs=s.obs.swapaxes(0, 1)), r"obs has .* looks like \[B, T\]"),

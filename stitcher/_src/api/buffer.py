@@ -1,6 +1,7 @@
 """`EpisodeBuffer`: checks its arguments and documents its calls. `OwnStore` does the adding."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -17,6 +18,7 @@ from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.checks import check_int, check_timeout
 from stitcher._src.base.random_stream import check_seed
 from stitcher._src.base.segment import Autoreset, Segment
+from stitcher._src.base.tensors import without_tensors
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.lanes import own_lanes
 from stitcher._src.device.placement import own_programs
@@ -31,6 +33,7 @@ from stitcher._src.read.population import Population
 from stitcher._src.read.source import Source
 from stitcher._src.read.state import ReaderState, check_token
 from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.relabel.relabelers import Relabelers
 from stitcher._src.write import opening
 from stitcher._src.write.pack import pack_segment
 from stitcher._src.write.settings import Settings
@@ -50,6 +53,8 @@ class EpisodeBuffer(Reader):
         autoreset: When the environments reset. `"same_step"`: the row after an ending begins
             the next episode. `"next_step"`: that row holds the final observation.
         relabel: How to draw new goals: a `Hindsight` or a `GoalSet`. `None` gives the stored ones.
+        goals: Further goals for the same rows, by name, each drawn independently when sampling.
+            They come as `batch.goals[name]`. With `stack`, all goals are then stacked as `obs` is.
         path: A folder for the store, or the URL or TensorStore spec of one in a bucket. `None`
             keeps it in RAM.
         resume: `False` refuses a store that exists. `True` continues it, and closes its running
@@ -97,6 +102,7 @@ class EpisodeBuffer(Reader):
         *,
         autoreset: Autoreset,
         relabel: Relabeler | None = None,
+        goals: Mapping[str, Relabeler] | None = None,
         path: Location | None = None,
         resume: bool | Mapping[str, Any] = False,
         pack: PyTree = None,
@@ -119,14 +125,15 @@ class EpisodeBuffer(Reader):
         settings = Settings(
             capacity, autoreset, relabel, pack, *sizes, derive, patch_slots, codec, *checks
         )
-        selector = make_selector(prioritize, relabel, unfinished=unfinished)
+        relabelers = Relabelers.of(relabel, goals)
+        selector = make_selector(prioritize, relabelers, unfinished=unfinished)
         check_rate_limit(rate_limit, settings.capacity)
         queue_bytes = check_int("queue_bytes", queue_bytes, 1)
         if isinstance(resume, Mapping) and "reader" in resume:
             check_token(resume, None)
         stitcher = opening.start(settings, path, load, resume, check_seed(seed))
         self._store = store = OwnStore(stitcher, selector, queue_bytes, rate_limit)
-        population = Population(store, selector, relabel, settings.patch_slots)
+        population = Population(store, selector, relabelers, settings.patch_slots)
         super().__init__(Source({0: population}, ReaderState(stitcher.random)))
         try:
             self._checkpoints = Checkpoints(store, population, self._source.state)
@@ -173,7 +180,9 @@ class EpisodeBuffer(Reader):
         self._store.writer.check_open()
         self._store.writer.check_packing()
         with own_programs():
-            valid = self._store.validate(own_lanes(segment, device_axis=device_axis))
+            valid = self._store.validate(
+                own_lanes(without_tensors(segment), device_axis=device_axis)
+            )
             if valid.length:
                 self._store.enqueue(valid, copy=copy, timeout=timeout)
 
@@ -199,7 +208,8 @@ class EpisodeBuffer(Reader):
         timeout = self._check_call("add_episode", timeout)
         self._store.writer.check_open()
         with own_programs():
-            self._store.add_episode(WholeEpisode.of(episode, self._store.derive), timeout)
+            whole = WholeEpisode.of(without_tensors(episode), self._store.derive)
+            self._store.add_episode(whole, timeout)
 
     @property
     def in_jit(self) -> InJit:
@@ -220,7 +230,7 @@ class EpisodeBuffer(Reader):
         snapshot, settings = self._store.stitcher.snapshot, self._store.stitcher.settings
         leaves, least = snapshot.schema.varying if snapshot else (), settings.patch_slots or 0
         slots = {leaf.name: snapshot.slots(leaf, least) for leaf in leaves if snapshot}
-        return pack_segment(segment, settings, self._store.schema, slots)
+        return pack_segment(without_tensors(segment), settings, self._store.schema, slots)
 
     def wait(self, timeout: float | None = TIMEOUT) -> None:
         """Waits until all that was added is stitched and can be drawn.
@@ -385,4 +395,5 @@ def store_of(buffer: EpisodeBuffer) -> OwnStore:
 
 def swap_relabeler(buffer: EpisodeBuffer, relabel: Relabeler) -> None:
     """Draws later goals with another relabeler. Both must store no remaps, and read one key."""
-    store_of(buffer).stitcher.settings.relabel = source_of(buffer).members[0].relabel = relabel
+    store_of(buffer).stitcher.settings.relabel, own = relabel, source_of(buffer).members[0]
+    own.relabelers = replace(own.relabelers, main=relabel)

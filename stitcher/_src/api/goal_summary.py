@@ -87,6 +87,8 @@ def _checked(source: object) -> tuple[Population, Relabeler]:
             "This source has no `relabel`, so it draws no goals. To try some on the same steps, "
             "give stitcher.Sampler(..., relabel=...)."
         )
+    if not population.relabel.gives_reward:
+        raise ValueError("goal_summary counts rewards, so give this `relabel` a reward_fn.")
     return population, population.relabel
 
 
@@ -109,7 +111,7 @@ def _draw(
     for store, places, (episode, time, _) in choice.shares:
         has_next, own = time < episode.last_state, numbers[places, 2:]
         has_goal[places] = relabel.draw_goals(store.snapshot, episode, time, has_next, own)[0]
-    batch = choice.plan.deliver(population.gather(choice, numbers).with_weight(None), request)
+    batch = choice.plan.deliver(population.gather(choice, numbers)._replace(weight=None), request)
     assert isinstance(batch, Batch)
     return batch, has_goal
 

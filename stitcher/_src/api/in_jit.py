@@ -4,7 +4,7 @@ A callback holds one of JAX's threads, which may be its only one. So nothing her
 that a callback waits for, may ask JAX for any work: both see small arguments or NumPy arrays alone.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack
@@ -12,6 +12,7 @@ from typing import Any, TypeVar, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stitcher._src.api import pools
 from stitcher._src.api.own_store import OwnStore
@@ -21,19 +22,20 @@ from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.callbacks import allow_callbacks
-from stitcher._src.device.narrowing import is_wide
+from stitcher._src.device.narrowing import is_wide, narrow
 from stitcher._src.device.per_run import call_host_per_run
 from stitcher._src.index.schema import Schema
 from stitcher._src.packing.masking import masked
 from stitcher._src.packing.packed import is_packed, unpack_tree
-from stitcher._src.read import footprint, widths
+from stitcher._src.read import by_index, footprint, widths
 from stitcher._src.read.plan import Plan
 from stitcher._src.read.pool import filling, overflow
 from stitcher._src.read.pool.layout import Layout
 from stitcher._src.read.pool.pool import Pool
 from stitcher._src.read.pool.ring import Ring, empty_ring, insert, recounted, with_surplus
-from stitcher._src.read.request import Form, Options, Request, Size
+from stitcher._src.read.request import Form, Options, ReadOptions, Request, Size
 from stitcher._src.read.source import Source
+from stitcher._src.relabel.relabelers import Relabelers
 from stitcher._src.write.transfer import pack_arrays, with_checks
 from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
@@ -55,8 +57,7 @@ class ReaderInJit:
         self._sources, self._run = sources, run
         sources[0].check_caller("in_jit", may_trace=True)  # In a fork, JAX may hang.
         for member in (member for source in sources for member in source.members.values()):
-            key = member.relabel.host_key if member.relabel else None
-            if key is not None and key in member.provider.derive:
+            for key in {x.host_key for x in member.relabelers} & member.provider.derive.keys():
                 raise ValueError(
                     f"in_jit cannot draw goals from the derived obs[{key!r}], since the host would "
                     "have to run JAX inside a callback. Store that leaf, or call the buffer "
@@ -100,7 +101,7 @@ class ReaderInJit:
             batch_size: A size, or a shape.
             wait: Whether to wait for all that was added, so that a seed always gives the same run.
             timeout: The seconds to wait for that, or `None` for no limit.
-            options: Those of `EpisodeBuffer.sample`, but `sharding` and `window="episode"`.
+            options: Those of `EpisodeBuffer.sample`, but `sharding`, `to` and `window="episode"`.
                 `gamma` and `beta` may be traced.
         """
         fixed, traced = _split_traced(options)
@@ -128,6 +129,37 @@ class ReaderInJit:
         batch = first.join(batches, plans, shifts, request)
         batch = unpack_tree(batch) if request.unpack else batch
         return jax.tree.map(partial(masked, ready), batch), ready
+
+    def read(self, index: jax.Array, offsets: ArrayLike = 0, **options: Unpack[ReadOptions]) -> Any:
+        """As `EpisodeBuffer.read`. With no step stored yet, no row is `valid`.
+
+        Args:
+            index: `[..., 3]`: the `index` or the `goal_index` of a batch.
+            offsets: One number, `[K]` or `[..., K]`. They may be traced.
+            options: Those of `EpisodeBuffer.read`, but `to`. `gamma` may be traced.
+        """
+        self._request("read")
+        fixed, traced = _split_traced(options)
+        at, steps = (
+            x if isinstance(x, jax.Array) else narrow(np.asarray(x)) for x in (index, offsets)
+        )
+        request = by_index.request_for(self._sources[0], at, steps, fixed)
+        plans = {i: self._plan(i, request) for i in self._sources[0].members}
+
+        def read(source: Source, arrays: tuple[HostArray, HostArray]) -> PyTree:
+            _refresh(source, False, None)
+            found = (by_index.read(source, i, request, *arrays, plan) for i, plan in plans.items())
+            return [plan.narrowed(rows) for plan, rows in found]
+
+        like = [plan.shapes(*request.shape) for plan in plans.values()]
+        rows = dict(
+            zip(plans, self._call("read", read, (at, steps), like, shares=True), strict=True)
+        )
+        gamma = jnp.asarray(traced.get("gamma", request.gamma), float)
+        batches: Any = {i: plan.finish(rows[i], gamma) for i, plan in plans.items()}
+        if self._sources[0].shares:
+            return by_index.join(batches, request.unpack)
+        return unpack_tree(batches[0]) if request.unpack else batches[0]
 
     def pool(
         self,
@@ -264,15 +296,17 @@ class ReaderInJit:
                 "The shapes of a batch are not known yet. Put in_jit.add before in_jit.sample in "
                 "your function, or add one segment to each buffer before you trace it."
             )
-        spec, relabel = request.spec, member.relabel
-        if request.placement or spec.length is None or (relabel and not relabel.jit):
+        spec = request.spec
+        relabel = Relabelers() if spec.by_index else member.relabelers
+        if request.placement or request.on_host or spec.length is None or not relabel.jit:
             raise ValueError(
-                "Inside jit, a batch takes no sharding, a window needs a length, and Hindsight "
-                "needs jit=True."
+                "Inside jit, a batch takes no sharding and no `to`, a window needs a length, and "
+                "Hindsight needs jit=True."
             )
         spec.check_schema(schema)
-        plan = Plan(widths.unpacked(schema), relabel, spec, member.selector.weighted)
-        footprint.check_fits(request.size, spec, plan.footprint[request.unpack])
+        weighted = member.selector.weighted and not spec.by_index
+        plan = Plan(widths.unpacked(schema), relabel, spec, weighted)
+        footprint.check_fits(request.size, spec, plan.footprint(request))
         return plan
 
     def _filled(self, i: int, layout: Layout, wait: bool, timeout: float | None) -> Ring:
@@ -395,7 +429,7 @@ def _unsharded(layout: Layout) -> Layout:
     return layout
 
 
-def _split_traced(options: Options) -> tuple[dict[str, Any], dict[str, jax.Array]]:
+def _split_traced(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, jax.Array]]:
     """The options with 1 for a `gamma` or `beta` that is traced, and those that are."""
     fixed: dict[str, Any] = dict(options)
     names = [name for name in ("gamma", "beta") if isinstance(fixed.get(name), jax.core.Tracer)]

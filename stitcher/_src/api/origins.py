@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stitcher._src.base.tensors import without_tensors
 from stitcher._src.inspect.episode import Episode, make_episode
 from stitcher._src.read.mixing import LANES_A_SOURCE
 from stitcher._src.read.source import Source
@@ -12,7 +13,7 @@ from stitcher_storage import Evicted
 
 def find_episode(source: Source, index: ArrayLike) -> tuple[Episode, int]:
     """The episode that has a state, and that state's position among the episode's held rows."""
-    row = np.asarray(jax.device_get(index))
+    row = np.asarray(jax.device_get(without_tensors(index)))
     if row.shape != (3,) or row.dtype.kind not in "iu":
         raise ValueError(
             f"index is {row.dtype} of shape {row.shape}; expected one row of a batch's index, such "

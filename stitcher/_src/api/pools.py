@@ -10,6 +10,7 @@ from stitcher._src.api.own_store import OwnStore
 from stitcher._src.base import trees
 from stitcher._src.base.checks import check_int
 from stitcher._src.base.segment import Segment, check_segment
+from stitcher._src.base.tensors import without_tensors
 from stitcher._src.device.placement import named
 from stitcher._src.index.schema import Schema
 from stitcher._src.read import widths
@@ -71,7 +72,7 @@ def layouts_for(
     if unknown := [name for name in form if name not in Form.__annotations__]:
         raise TypeError(
             f"pool takes {', '.join(Form.__annotations__)}, not {unknown[0]}. Give gamma and "
-            "unpack to pool.sample, and beta too."
+            "unpack to pool.sample, and beta too. Its batches are JAX arrays."
         )
     options: dict[str, Any] = dict(form)
     sharding = (given := options.pop("sharding", None)) and named(given)
@@ -87,7 +88,7 @@ def layouts_for(
     for i, share in source.split_rows(check_int("rows", rows, 1, MAX_ROWS)).items():
         members = [run.members[i] for run in runs]
         member = min(members, key=lambda member: member.provider.known_schema() is None)
-        if member.relabel and not member.relabel.jit:
+        if not member.relabelers.jit:
             raise ValueError(
                 "pool.sample scores rows inside your program, so Hindsight needs jit=True. With "
                 "jit=False, use sample or batches."
@@ -98,8 +99,8 @@ def layouts_for(
         if schema is None:
             raise source.named(i, member.not_ready(spec))
         spec.check_schema(schema)
-        plan = Plan(schema, member.relabel, spec, member.selector.weighted or is_global)
-        Layout(share, sharding, plan, plan).check_source(known, member.relabel)
+        plan = Plan(schema, member.relabelers, spec, member.selector.weighted or is_global)
+        Layout(share, sharding, plan, plan).check_source(known, member.relabelers)
         last = as_last and filling.noted_shapes(source, i, spec)
         own = last["slots"] if last else _slots(members, schema, is_global, can_grow)
         plan = replace(plan, schema=widths.with_slots(schema, own))
@@ -129,7 +130,7 @@ def _slots(
 
 def _schema_of(like: Segment, member: Population) -> Schema:
     """The schema that a store of such segments has. The example may be from `jax.eval_shape`."""
-    check_segment(like)
+    check_segment(like := without_tensors(like))
     provider, schemas = member.provider, []
     store = provider.published if isinstance(provider, LiveStore) else provider
 

@@ -1,8 +1,9 @@
 """`Reader`: the ways to draw, which a buffer, a `Sampler` and a `Mixture` share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeVar, Unpack, overload
 
+import numpy as np
 from jax.sharding import Sharding
 from numpy.typing import ArrayLike
 
@@ -13,22 +14,24 @@ from stitcher._src.api.own_store import OwnStore
 from stitcher._src.base.arrays import Array
 from stitcher._src.base.checks import check_int, check_share, check_timeout
 from stitcher._src.base.segment import Batch, Segment
+from stitcher._src.base.tensors import without_tensors
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.base.window import Window, WindowBatch
 from stitcher._src.device.callbacks import wait_for_callbacks
 from stitcher._src.device.placement import own_programs
 from stitcher._src.inspect.episode import Episode
+from stitcher._src.read import by_index
 from stitcher._src.read.batches import Batches
 from stitcher._src.read.passes import Passes
 from stitcher._src.read.plan import unpack_on_device
 from stitcher._src.read.pool import filling
 from stitcher._src.read.pool.closures import check_not_closed_over
 from stitcher._src.read.pool.pool import Pool
-from stitcher._src.read.request import Form, Options, Pad, Size
+from stitcher._src.read.request import Form, Options, Pad, ReadOptions, Size, To
 from stitcher._src.read.selectors.prioritized import PrioritizedSelector
 from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.read.source import Source
-from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.relabel.relabelers import Relabelers
 
 B = TypeVar("B", Batch, WindowBatch)
 
@@ -45,7 +48,7 @@ class Reader:
 
     @property
     def in_jit(self) -> ReaderInJit:
-        """`can_sample`, `sample`, `pool`, `refill` and `update_priorities` for a jitted function.
+        """`can_sample`, `sample`, `read`, `pool`, `refill` and `update_priorities` under `jit`.
 
         Over stores on disk with `derive`, these do not look for new commits. Call `refresh` between
         your programs.
@@ -68,8 +71,10 @@ class Reader:
         window: int | Literal["episode"] | Window | None = None,
         stack: int = 1,
         pad: Pad = "zeros",
+        only: Iterable[str] | None = None,
         beta: float = 1.0,
         sharding: Sharding | None = None,
+        to: To = "jax",
         timeout: float | None = TIMEOUT,
     ) -> Batch | WindowBatch:
         """Draws transitions with replacement, uniformly or by priority, onto the device.
@@ -94,10 +99,16 @@ class Reader:
                 axis after the batch's.
             pad: What stands in a stack before the episode's first frame: `"zeros"`, or `"first"`
                 for that frame.
+            only: The fields to give, such as `["obs", "action"]`, or leaves within them, such as
+                `"obs.position"`. The others are `None`, and are decoded only if a reward or a mask
+                follows from them. `index` and the masks always come.
             beta: From 0 to 1. A row that had the chance P has the `weight` P^-beta, divided by
                 the largest in its batch. That corrects for priorities and for uneven hosts.
             sharding: A `NamedSharding` of the batch's axes. Each device gets its own rows alone.
                 If it spans hosts, all must make this call, and each draws its devices' rows.
+            to: `"numpy"` gives the stored dtypes exactly, and `"torch"` the same as tensors on the
+                CPU, or on a `torch.device` that you pass instead. JAX then uses no accelerator,
+                and your relabeler's functions get NumPy arrays.
             timeout: The seconds to wait for a `RateLimit`, or `None` for no limit.
 
         Raises:
@@ -114,8 +125,10 @@ class Reader:
             window=window,
             stack=stack,
             pad=pad,
+            only=only,
             beta=beta,
             sharding=sharding,
+            to=to,
             timeout=timeout,
         )
         source.poll()
@@ -123,6 +136,30 @@ class Reader:
             source.check_ready(request.spec, is_global=True)
         with source.turn(request):
             return source.deliver(source.draw(request, source.state.random)[0], request)
+
+    def read(
+        self, index: ArrayLike, offsets: ArrayLike = 0, **options: Unpack[ReadOptions]
+    ) -> Batch:
+        """The rows that an index names, or those some steps from them in the same episodes.
+
+        They come as they are stored, with their own goals and rewards. Where there is no such row,
+        as past an episode's end or for an evicted index, `valid` is false and the values are zeros.
+        It waits for `index`, takes no random number, and does not count toward a `RateLimit`.
+
+        Args:
+            index: `[..., 3]`: the `index` or the `goal_index` of a batch.
+            offsets: Steps, which may be negative. One number gives leaves `[...]`. A list `[K]`,
+                such as `range(8)`, or an array `[..., K]` with each row's own, gives `[..., K]`.
+            options: `only`, `gamma`, `stack`, `pad`, `unpack` and `to`, as in `sample`.
+
+        Raises:
+            NotReady: No step has been stored yet.
+        """
+        self._source.check_caller("read")
+        with own_programs():
+            at, steps = map(np.asarray, without_tensors((index, offsets)))
+            batch: Batch = by_index.deliver(self._source, at, steps, options)
+        return batch
 
     def batches(
         self,
@@ -197,8 +234,8 @@ class Reader:
                 nothing to draw gives an empty pool, such as for the first carry of a scan.
             empty: With `True`, it draws nothing and has no effect, so it also works under
                 `jax.eval_shape`. That gives the template into which to restore a saved pool.
-            form: `n_step`, `window`, `stack`, `pad` and `sharding`, as in `sample`. They hold for
-                every batch of this pool. A window needs a length.
+            form: `n_step`, `window`, `stack`, `pad`, `only` and `sharding`, as in `sample`. They
+                hold for every batch of this pool. A window needs a length.
 
         Raises:
             NotReady: There is no `like`, and nothing to draw or, with `empty`, no segment yet.
@@ -306,10 +343,10 @@ def source_of(reader: Reader) -> Source:
 
 
 def make_selector(
-    prioritize: float | None, relabel: Relabeler | None, *, unfinished: bool | None
+    prioritize: float | None, relabelers: Relabelers, *, unfinished: bool | None
 ) -> Selector:
     """The selector that the arguments of a buffer or a `Sampler` ask for."""
-    running = relabel is None if unfinished is None else bool(unfinished)
+    running = not relabelers if unfinished is None else bool(unfinished)
     options = {"unfinished": running, "by_default": unfinished is None}
     if prioritize is None:
         return Selector(**options)

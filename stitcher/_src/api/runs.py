@@ -132,6 +132,7 @@ def _traced_settings(source: Source) -> list[tuple[str, Any]]:
         settings += [
             ("whether they are buffers", store is not None),
             ("relabel", member.relabel),
+            ("goals", dict(member.relabelers.named)),
             ("derive", member.provider.derive),
             ("whether they prioritize", member.selector.weighted),
         ]

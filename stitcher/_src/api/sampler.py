@@ -16,7 +16,9 @@ from stitcher._src.read.population import Population
 from stitcher._src.read.provider import SnapshotProvider
 from stitcher._src.read.source import Source
 from stitcher._src.read.state import ReaderState
-from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
+from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.relabel.relabelers import Relabelers
+from stitcher._src.relabel.trial import check_relabeling
 from stitcher_storage import Location, locate
 
 
@@ -41,6 +43,7 @@ class Sampler(Reader):
               goals, priorities, random state and rate limit play no part.
         relabel: Any way to draw goals, whatever the stores were written with. Goals are drawn when
             sampling, so `k` only sets the default `fraction`.
+        goals: As for `EpisodeBuffer`.
         unfinished: As for `EpisodeBuffer`, by this sampler's own `relabel`.
         seed: Makes its draws repeat. Without one, no two samplers draw alike.
         prioritize: Draws rows by their priority to this power. `None` is uniform.
@@ -65,6 +68,7 @@ class Sampler(Reader):
         path: Location | Iterable[Episode] | EpisodeBuffer,
         *,
         relabel: Relabeler | None = None,
+        goals: Mapping[str, Relabeler] | None = None,
         unfinished: bool | None = None,
         seed: int | None = None,
         prioritize: float | None = None,
@@ -75,8 +79,8 @@ class Sampler(Reader):
     ) -> None:
         if refresh_seconds is not None and not refresh_seconds >= 0:
             raise ValueError(f"refresh_seconds must be 0 or more, or None, not {refresh_seconds}.")
-        check_relabeler(relabel)
-        selector = make_selector(prioritize, relabel, unfinished=unfinished)
+        relabelers = Relabelers.of(relabel, goals)
+        selector = make_selector(prioritize, relabelers, unfinished=unfinished)
         derive = check_derive(derive, may_leave_out=True)
         slots = None if patch_slots is None else check_int("patch_slots", patch_slots, 1)
         purpose = Purpose.OTHER_GOALS if isinstance(path, EpisodeBuffer) else Purpose.BATCHES
@@ -93,7 +97,10 @@ class Sampler(Reader):
             provider = ChosenEpisodes(map(_chosen, path), relabel, derive)
         else:
             provider = StoreFollower(locate(path), relabel, refresh_seconds, derive)
-        super().__init__(Source({0: Population(provider, selector, relabel, slots)}, state))
+        for _, further in relabelers.named:
+            if schema := provider.known_schema():
+                check_relabeling(further, schema)
+        super().__init__(Source({0: Population(provider, selector, relabelers, slots)}, state))
 
     def refresh(self) -> None:
         """Takes in all that the writers have committed, and any new store. Chosen episodes stay.

@@ -13,6 +13,7 @@ import numpy as np
 
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import Array, HostArray, PyTree
+from stitcher._src.base.checks import check_not_text
 from stitcher._src.base.dtypes import is_prng_key, without_keys
 from stitcher._src.base.errors import PackingError
 from stitcher._src.base.segment import Segment
@@ -40,10 +41,13 @@ class _Rows:
     def of(cls, label: str, x: Any) -> Self:
         if isinstance(x, jax.core.Tracer):
             raise ValueError("The episode is being traced. Call add_episode outside jit.")
+        check_not_text(label, x)
         if isinstance(x, jax.Array) and is_prng_key(x):
             return cls(np.asarray(jax.random.key_data(x)), jax.random.key_impl(x))
         if not all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__", "__array__")):
-            raise ValueError(f"{label} is a {type(x).__name__}; expected a JAX or NumPy array.")
+            raise ValueError(
+                f"{label} is a {type(x).__name__}; expected a JAX, NumPy or PyTorch array."
+            )
         return cls(np.asarray(x) if isinstance(x, jax.Array | np.generic) else x)
 
     def in_lane(self, rows: slice) -> Array:

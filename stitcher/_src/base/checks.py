@@ -45,3 +45,17 @@ def check_shape(name: str, value: object) -> tuple[int, ...]:
     """Gives a size or a shape as a shape."""
     sizes = value if isinstance(value, tuple | list) and value else [value]
     return tuple(check_int(name, size, 1) for size in sizes)
+
+
+def check_not_text(label: str, x: object) -> None:
+    """Refuses a leaf of strings, which no device can hold."""
+    if isinstance(x, np.ndarray):
+        if x.dtype.kind not in "OSUT":
+            return
+        x = x.flat[0] if x.size else None
+    if isinstance(x, str | bytes):
+        raise ValueError(
+            f"{label} holds strings, and a batch holds only numbers. Store token ids, or each "
+            "string's place in a list of your own, or its bytes at a fixed width: np.char.encode(x"
+            ').astype("S256")[..., None].view(np.uint8). What repeats takes almost no room.'
+        )

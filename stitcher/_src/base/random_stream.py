@@ -51,3 +51,14 @@ class RandomStream:
     def split(self) -> "RandomStream":
         """A new stream for an iterator, seeded by one number of this stream."""
         return RandomStream(int(self.uniform(1, 1)[0, 0] * 2**53), Purpose.ITERATOR)
+
+
+def further_numbers(numbers: Floats, salt: int) -> Floats:
+    """As many again, independent of these and of those of another salt, by SplitMix64's hash.
+
+    They take nothing from a stream, so a seed gives the same rows whoever else needs numbers.
+    """
+    bits = (numbers * 2**53).astype(np.uint64) + np.uint64(salt * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    return (bits >> np.uint64(11)) * 2.0**-53

@@ -1,7 +1,8 @@
 """What goes into a buffer, and what comes out."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import jax
 
@@ -10,10 +11,22 @@ from stitcher._src.base.arrays import Array, PyTree
 Autoreset: TypeAlias = Literal["same_step", "next_step"]
 
 
+class Record:
+    """A frozen dataclass that is a pytree."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values for some fields, as in `batch.replace(obs=augmented)`.
+
+        Args:
+            changes: The new values, by field.
+        """
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Segment:
-    """A few steps of a rollout. Every leaf is a JAX or NumPy array `[T, B, ...]`.
+class Segment(Record):
+    """A few steps of a rollout. Every leaf is a JAX, NumPy or PyTorch array `[T, B, ...]`.
 
     Time comes first, and there is one lane for each environment: the layout that `lax.scan`
     gives. Row `t` holds s_t, a_t, the reward for that action, and whether the environment ended
@@ -47,20 +60,54 @@ class Segment:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class Batch:
-    """Transitions on the device. The target is always `reward + discount * V(next_obs)`.
+class GoalBatch(Record):
+    """One of `batch.goals`: a further goal for each row, and what the row is worth under it.
+
+    Without a `reward_fn` there is no `reward`, and without a `done_fn` as well, all from `reward`
+    on are `None`. For windows, those have the time axis.
+
+    Attributes:
+        goal: The new goal, or the row's own. A row that has no next state and no goal of its own
+            gets its own state.
+        relabeled: Whether `goal` is a new one.
+        goal_index: `[..., 3]`: the index of the state that became the goal.
+        reward: That of `reward_fn`, under `goal`.
+        terminated: Whether the episode ends here, under `goal`.
+        truncated: Whether it is cut off here.
+        discount: `gamma` to the power of the steps taken, or 0 where `terminated`.
+        next_obs: With `n_step`, the state to bootstrap from, since a return stops where its own
+            goal is reached. Otherwise `None`: it is the batch's.
+        valid: For windows, the rows that can be scored under `goal`. Otherwise `None`.
+    """
+
+    goal: PyTree
+    relabeled: jax.Array
+    goal_index: jax.Array
+    reward: PyTree = None
+    terminated: jax.Array | None = None
+    truncated: jax.Array | None = None
+    discount: jax.Array | None = None
+    next_obs: PyTree = None
+    valid: jax.Array | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Batch(Record):
+    """Transitions. The target is always `reward + discount * V(next_obs)`.
 
     Every leaf starts with the shape that was asked for, and the structure is the same on every
-    call.
+    call. What `only` leaves out is `None`.
 
     Attributes:
         obs: s_t.
         action: a_t.
         reward: The stored reward or, for a relabeled row, that of `reward_fn`. It has the stored
-            tree and shapes, while `discount` and the flags are one for each row.
+            tree and shapes, while `discount` and the flags are one for each row. It is `None` if
+            `relabel` has no `reward_fn`.
         next_obs: s_{t+1}, or zeros where it is not known.
-        has_next: Whether s_{t+1} is known. Only `passes` gives a row without it that is not
-            terminated.
+        has_next: Whether s_{t+1} is known. Only `passes` and `read` give a row without it that is
+            not terminated.
         terminated: Whether the episode ends here, under the row's goal.
         truncated: Whether the episode is cut off here. Such a row bootstraps.
         discount: `gamma` to the power of the steps taken, or 0 where `terminated`.
@@ -71,6 +118,9 @@ class Batch:
         goal_index: The same for the state that became the goal; `index` for a row's own goal.
         weight: With priorities or several hosts, the importance weight. Otherwise `None`.
         source: From a `Mixture`, each row's place in its list. Otherwise `None`.
+        goals: With `goals=`, a `GoalBatch` for each name. Otherwise `None`.
+        valid: From `read`, whether there is such a row. If not, its values are zeros and its
+            `index` is -1. Otherwise `None`.
     """
 
     obs: PyTree
@@ -88,6 +138,8 @@ class Batch:
     goal_index: jax.Array
     weight: jax.Array | None = None
     source: jax.Array | None = None
+    goals: dict[str, GoalBatch] | None = None
+    valid: jax.Array | None = None
 
 
 def check_segment(segment: object) -> None:

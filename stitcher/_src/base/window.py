@@ -7,6 +7,7 @@ import jax
 
 from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.checks import check_choice, check_int
+from stitcher._src.base.segment import GoalBatch, Record
 
 Start: TypeAlias = Literal["any", "segment", "episode"]
 
@@ -49,8 +50,8 @@ class Window:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class WindowBatch:
-    """N windows of L rows, on the device. Row `i` leads from `obs[:, i]` to `obs[:, i + 1]`.
+class WindowBatch(Record):
+    """N windows of L rows. Row `i` leads from `obs[:, i]` to `obs[:, i + 1]`.
 
     An episode's final state has its own position in `obs`, and the row that leaves it is not
     valid. So even across episodes, a valid row never leads to the state after a reset. A row that
@@ -77,6 +78,7 @@ class WindowBatch:
         goal_index: The same for the state that became the goal.
         weight: `[N]`: with priorities, the importance weight. Otherwise `None`.
         source: `[N]`: from a `Mixture`, each window's place in its list. Otherwise `None`.
+        goals: With `goals=`, a `GoalBatch` for each name. Otherwise `None`.
     """
 
     obs: PyTree
@@ -99,3 +101,4 @@ class WindowBatch:
     goal_index: jax.Array
     weight: jax.Array | None
     source: jax.Array | None = None
+    goals: dict[str, GoalBatch] | None = None

@@ -73,6 +73,12 @@ def own_programs() -> Iterator[None]:
         yield
 
 
+def on_cpu() -> contextlib.AbstractContextManager[object]:
+    """Keeps work on NumPy arrays off an accelerator, unless `JAX_PLATFORMS` allows nothing else."""
+    allowed = jax.config.values["jax_platforms"]
+    return jax.default_device("cpu" if not allowed or "cpu" in allowed else None)  # type: ignore[no-any-return]
+
+
 @own_programs()
 def on_all_hosts(*flags: bool) -> list[bool]:
     """For each flag, whether it is true on every host. All hosts must call this together."""

@@ -19,15 +19,23 @@ from stitcher_storage import floor_pow2
 _FEW_ROWS, _MOST_ROWS, _BLOCK_BYTES = 8, 2**12, 2**24
 
 
-def to_tree(field: Field, arrays: Sequence[Array], present: Array | None, known: Array) -> PyTree:
+def to_tree(
+    field: Field, arrays: Sequence[Array | None], present: Array | None, known: Array
+) -> PyTree:
     """A field's stored rows as a tree. Packed leaves stay packed, and derived ones wait.
 
     Args:
+        arrays: `None` stays so, and so does a leaf that is derived from it.
         present: The rows outside this mask are zero bytes, and must unpack to zeros.
         known: The rows of a derived leaf outside this mask are zeros.
     """
-    values = [to_value(*pair, present) for pair in zip(field.leaves, arrays, strict=True)]
-    return field.build_all(values, lambda leaf, xs: Derived(xs, known, leaf.checked_recipe()))
+
+    def derive(leaf: DerivedLeaf, sources: list[Value]) -> Derived | None:
+        recipe = leaf.checked_recipe()
+        return None if any(x is None for x in sources) else Derived(sources, known, recipe)
+
+    pairs = zip(field.leaves, arrays, strict=True)
+    return field.build_all([x if x is None else to_value(y, x, present) for y, x in pairs], derive)
 
 
 def to_value(leaf: Leaf, rows: Array, present: Array | None = None) -> Value:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import jax
+import numpy as np
 
 from stitcher._src.base.arrays import Array, PyTree
 from stitcher._src.base.selecting import or_zeros, where
@@ -14,9 +15,12 @@ def masked(mask: Array, tree: PyTree) -> PyTree:
     """The tree with zeros in the rows outside `mask`. Every leaf starts with the mask's axes."""
 
     def mask_leaf(x: Value | Derived) -> Value | Derived:
-        if isinstance(x, Packed | Derived):
-            return replace(x, present=mask if x.present is None else mask & x.present)
-        return or_zeros(mask, x)
+        if not isinstance(x, Packed | Derived):
+            return or_zeros(mask, x)
+        if x.present is not None:
+            return replace(x, present=or_zeros(mask, x.present))
+        assert isinstance(x, Packed)
+        return replace(x, present=or_zeros(mask, np.ones(x.data.shape[:-1], bool)))
 
     return jax.tree.map(mask_leaf, tree, is_leaf=is_deferred)
 

@@ -20,10 +20,13 @@ _READ_BYTES = 2**24  # The most that one read holds on the host, unless it is of
 
 
 class _Read(NamedTuple):
-    """Batches that were drawn together, and the steps that each member had had by then."""
+    """Batches that were drawn together, and the steps that each member had had by then.
+
+    One that stays on the host is finished too, since no device would do that meanwhile.
+    """
 
     added: list[int]
-    batches: deque[Drawn]
+    batches: deque[tuple[Drawn, Any]]
 
 
 class Batches(Iterator[Any]):
@@ -78,9 +81,9 @@ class Batches(Iterator[Any]):
             self._random, self._read, self._size = random, _Read([], deque()), 1
         if not self._read.batches or self._is_stale(self._read):
             self._read = self._collect()
-        drawn = self._read.batches.popleft()
+        drawn, batch = self._read.batches.popleft()
         self._source.state.move(self._cursor, drawn.position)
-        return self._source.deliver(drawn, self._request)
+        return batch or self._source.deliver(drawn, self._request)
 
     def _collect(self) -> _Read:
         """Waits for the read that is under way, and orders the next."""
@@ -94,8 +97,9 @@ class Batches(Iterator[Any]):
             except NotReady:
                 continue
             if waited:  # What was drawn while the consumer waited is as fresh as can be had.
-                row_bytes = max(plan.row_bytes for plan in read.batches[0].plans.values())
-                fit = _READ_BYTES // (row_bytes * self._request.size)
+                request, plans = self._request, read.batches[0][0].plans.values()
+                sizes = (x.footprint(request) if request.on_host else x.row_bytes for x in plans)
+                fit = _READ_BYTES // (max(sizes) * request.size)
                 self._size = min(self._size * 2, self._most, max(fit, 1))
             elif self._is_stale(read):
                 self._size = 1
@@ -150,4 +154,6 @@ class Batches(Iterator[Any]):
 def _read(source: Source, request: Request, random: RandomStream, count: int) -> _Read:
     stores = [member.provider.stores() for member in source.members.values()]
     added = [sum(store.snapshot.added_steps for store in each) for each in stores]
-    return _Read(added, deque(source.draw(request, random, count)))
+    drawn = source.draw(request, random, count)
+    finished = (source.deliver(x, request) if request.on_host else None for x in drawn)
+    return _Read(added, deque(zip(drawn, finished, strict=True)))

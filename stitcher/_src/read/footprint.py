@@ -6,7 +6,8 @@ import jax
 
 from stitcher._src.base.units import format_bytes
 from stitcher._src.device import memory
-from stitcher._src.index.schema import Field, Leaf, Schema
+from stitcher._src.index.schema import Leaf
+from stitcher._src.read.contents import Contents
 from stitcher._src.read.request import BatchSpec
 
 ALWAYS_FITS = 2**26  # For less, the system need not be asked.
@@ -28,24 +29,35 @@ def check_fits(rows: int, spec: BatchSpec, row_bytes: int) -> None:
         )
 
 
-def bytes_a_row(schema: Schema, goal_field: Field | None, spec: BatchSpec, *, unpack: bool) -> int:
+def bytes_a_row(contents: Contents, spec: BatchSpec, *, unpack: bool, on_host: bool) -> int:
     """The peak memory for each row of a batch. Measured peaks were 0.5 to 1.3 times this."""
-    obs, length = schema.obs.leaves, spec.length or 1
-    goal = goal_field.leaves if goal_field else ()
-    rest = schema.leaves[len(obs) :]
+
+    def stored(*names: str) -> list[Leaf]:
+        fields = (contents.leaves(name) for name in names if name in contents.fields)
+        return list({x.name: x for leaves in fields for x in leaves if x}.values())
+
+    def derived(*names: str) -> int:
+        fields = {name: contents.fields[name].derived for name in names if name in contents.fields}
+        leaves = {x for name, each in fields.items() for x in each if x.name in contents.read[name]}
+        return sum(leaf.raw_bytes for leaf in leaves)
+
+    obs, length = stored("obs", "next_obs"), spec.length or 1
+    goal = [leaf for x in contents.goals for leaf in stored(x.key) * x.stack]
+    rest = stored("action", "reward", "goal", "extras")
     read = (length + spec.stack) * _read(obs) + length * _read(rest) + _read(goal)
     indices = _ROW_BYTES
     if not spec.is_plain:
         indices += (length + 1) * (_STEP_BYTES + spec.stack * _FRAME_BYTES)
-    if jax.default_backend() != "cpu":  # The rest is the device's, and JAX refuses it at once.
-        return read + indices
+    if not on_host and jax.default_backend() != "cpu":
+        return read + indices  # The rest is the device's, and JAX refuses it at once.
 
     frames = spec.stack * (length + 1 if spec.window else 2)
     made = frames * sum(x.raw_bytes for x in obs if not x.packing) if spec.stack > 1 else 0
     if unpack:
         frames += frames if spec.window else spec.stack  # Scratch, on some versions of JAX.
         made += frames * _unpacked(obs) + _unpacked(goal)
-        made += frames * _derived(schema.obs) + (_derived(goal_field) if goal_field else 0)
+        made += frames * derived("obs", "next_obs")
+        made += sum(derived(x.key) * x.stack for x in contents.goals)
         made += (length if spec.window else 1) * _unpacked(rest)
     return read + max(indices, made)
 
@@ -57,7 +69,3 @@ def _read(leaves: Iterable[Leaf]) -> int:
 def _unpacked(leaves: Iterable[Leaf]) -> int:
     """Other leaves reach the batch as they were read."""
     return sum(leaf.raw_bytes for leaf in leaves if leaf.packing)
-
-
-def _derived(field: Field) -> int:
-    return sum(leaf.raw_bytes for leaf in field.derived)

@@ -10,7 +10,7 @@ Shapes must not depend on chance, so each source draws the most rows that a slic
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -21,7 +21,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.base.arrays import Array, PyTree, namespace
 from stitcher._src.base.dtypes import move
 from stitcher._src.base.window import WindowBatch
 from stitcher._src.device.placement import split_axes
@@ -106,7 +106,7 @@ def mix(
     Raises:
         ValueError: The batches differ in a leaf.
     """
-    here: Callable[..., AnyBatch] = partial(_mix_here, how)
+    here: Callable[..., AnyBatch] = partial(mix_here, how)
     if how.sharding:
         rows, shards = how.sharding.spec, PartitionSpec(how.axes or None)
         specs: Any = {"in_specs": (rows, PartitionSpec(), shards), "out_specs": rows}
@@ -115,7 +115,7 @@ def mix(
 
 
 def check_schemas(schemas: Mapping[int, Schema], *, relabels: bool) -> None:
-    """`_check_alike`, before any row is drawn. A PRNG key counts as its data."""
+    """`check_alike`, before any row is drawn. A PRNG key counts as its data."""
     names = ["obs", "action", "extras"] + ["reward", "goal"] * (not relabels)
 
     def rows(schema: Schema) -> dict[str, Any]:
@@ -123,10 +123,10 @@ def check_schemas(schemas: Mapping[int, Schema], *, relabels: bool) -> None:
         dtype = jax.dtypes.canonicalize_dtype
         return {x.label: jax.ShapeDtypeStruct(x.host_shape, dtype(x.host_dtype)) for x in leaves}
 
-    _check_alike({i: rows(schema) for i, schema in schemas.items()})
+    check_alike({i: rows(schema) for i, schema in schemas.items()})
 
 
-def _check_alike(sources: Mapping[int, Mapping[str, Any]], leading: int = 0) -> None:
+def check_alike(sources: Mapping[int, Mapping[str, Any]], leading: int = 0) -> None:
     """Raises a `ValueError` that names the first leaf in which two sources differ.
 
     Args:
@@ -151,20 +151,20 @@ def _check_alike(sources: Mapping[int, Mapping[str, Any]], leading: int = 0) -> 
                 )
 
 
-def _mix_here(
-    how: Split, batches: Mapping[int, AnyBatch], shifts: Array, ready: Array | None
+def mix_here(
+    how: Split, batches: Mapping[int, AnyBatch], shifts: Array, ready: Array | None = None
 ) -> AnyBatch:
-    """The rows of one device."""
+    """`mix` for the rows of one device, or for NumPy arrays."""
     batches, axis = _of_one_length(batches, len(how.shape)), len(how.shape) - 1
     if weighted := any(batch.weight is not None for batch in batches.values()):
         batches = {i: _with_weight(batch) for i, batch in batches.items()}
-    leaves = {i: _by_label(batch) for i, batch in batches.items()}
-    _check_alike(leaves, axis + 1)
+    leaves = {i: by_label(batch) for i, batch in batches.items()}
+    check_alike(leaves, axis + 1)
 
     model = batches.get(how.trees_from) or next(iter(batches.values()))
     source, row = _places(how, (*model.relabeled.shape[:-1], how.slice_rows), shifts)
     sizes = [x.relabeled.shape[-1] if (x := batches.get(i)) else 0 for i in range(len(how.shares))]
-    row += jnp.cumsum(np.array([0, *sizes], np.int32))[source]
+    row += namespace(source).asarray(np.cumsum([0, *sizes], dtype=np.int32))[source]
     index = (*np.indices(source.shape, np.int32, sparse=True)[:axis], row)
 
     def join(label: str) -> PyTree:
@@ -173,20 +173,24 @@ def _mix_here(
             parts = unpack_tree(parts)
         return jax.tree.map(lambda *xs: move(_join_and_take, xs, index), *parts)
 
-    batch: AnyBatch = trees.flatten(model)[1].unflatten(map(join, _by_label(model)))
-    offset = jnp.stack([0 * source, source * LANES_A_SOURCE, 0 * source], axis=-1)
+    batch: AnyBatch = trees.flatten(model)[1].unflatten(map(join, by_label(model)))
+    offset = namespace(source).stack([0 * source, source * LANES_A_SOURCE, 0 * source], axis=-1)
+    goals = batch.goals and {
+        name: replace(x, goal_index=x.goal_index + offset) for name, x in batch.goals.items()
+    }
     batch = replace(
         batch,
         index=batch.index + offset,
         goal_index=batch.goal_index + offset,
         weight=_balanced(how, batch.weight, source) if weighted else None,
         source=source,
+        goals=goals,
     )
     batch = unpack_tree(batch) if how.unpack else batch
     return batch if ready is None else jax.tree.map(partial(masked, jnp.all(ready)), batch)
 
 
-def _places(how: Split, shape: tuple[int, ...], shifts: Array) -> tuple[jax.Array, jax.Array]:
+def _places(how: Split, shape: tuple[int, ...], shifts: Array) -> tuple[Any, Any]:
     """For each row on this device: its source, and its number among that source's in its slice."""
     whole, rest = np.array([divmod(x, SHIFTS) for x in how.borders[:-1]], np.int32).T
     starts = whole + (rest + shifts[0]) // SHIFTS
@@ -198,7 +202,8 @@ def _places(how: Split, shape: tuple[int, ...], shifts: Array) -> tuple[jax.Arra
     golden = np.arange(how.slice_rows) * (5**0.5 - 1) / 2 % 1
     order = np.argsort(np.argsort(golden)).astype(np.int32)
     place = order[in_slice] * how.slices + (number + shifts[1]) % how.slices
-    source = jnp.searchsorted(starts, place, "right", method="compare_all").astype(np.int32) - 1
+    place = namespace(shifts).broadcast_to(place, shape)
+    source = (place[..., None] >= starts.reshape(*[1] * len(shape), -1)).sum(-1, np.int32) - 1
     return source, (place - starts[source]) // how.slices
 
 
@@ -209,10 +214,10 @@ def _device_along(how: Split, axis: int) -> Any:
 
 def _join_and_take(*arguments: Any) -> Array:
     *parts, index = arguments
-    return jnp.concatenate(parts, axis=len(index) - 1)[index]
+    return namespace(index[-1]).concatenate(parts, axis=len(index) - 1)[index]
 
 
-def _by_label(batch: AnyBatch) -> dict[str, Any]:
+def by_label(batch: AnyBatch) -> dict[str, Any]:
     return {path[1:]: x for path, x in trees.by_path(batch).items()}
 
 
@@ -220,30 +225,34 @@ def _of_one_length(batches: Mapping[int, AnyBatch], axis: int) -> Mapping[int, A
     """Pads windows of whole episodes to the longest. Time is at `axis`."""
     lengths = {i: x.valid.shape[axis] for i, x in batches.items() if isinstance(x, WindowBatch)}
 
-    def padded(batch: Any, more: int) -> AnyBatch:
+    def padded(batch: Any, more: int) -> Any:
         def pad(x: Array) -> Array:
-            zeros = jnp.zeros_like(x, shape=(*x.shape[:axis], more, *x.shape[axis + 1 :]))
-            return jnp.concatenate([x, zeros], axis)
+            zeros = namespace(x).zeros_like(x, shape=(*x.shape[:axis], more, *x.shape[axis + 1 :]))
+            return namespace(x).concatenate([x, zeros], axis)
 
         timed = {x.name: getattr(batch, x.name) for x in fields(batch)}
+        goals = timed.pop("goals", None)
         timed = unpack_tree({name: x for name, x in timed.items() if name not in _WITHOUT_TIME})
-        return replace(batch, **jax.tree.map(lambda x: move(pad, (x,)), timed))  # type: ignore[no-any-return]
+        timed = jax.tree.map(lambda x: move(pad, (x,)), timed)
+        timed |= {"goals": {name: padded(x, more) for name, x in goals.items()}} if goals else {}
+        return replace(batch, **timed)
 
     missing = {i: max(lengths.values()) - length for i, length in lengths.items()}
     return {i: padded(x, missing[i]) if missing.get(i) else x for i, x in batches.items()}
 
 
 def _with_weight(batch: AnyBatch) -> AnyBatch:
-    ones = jnp.ones(batch.relabeled.shape, np.float32)
+    ones: Any = namespace(batch.relabeled).ones(batch.relabeled.shape, np.float32)
     return replace(batch, weight=ones) if batch.weight is None else batch
 
 
-def _balanced(how: Split, weight: Any, source: jax.Array) -> jax.Array:
+def _balanced(how: Split, weight: Any, source: Array) -> Any:
     """Weights whose mean is the same in every source, so that a weighted loss keeps the shares."""
-    totals: Sequence[jax.Array] = [
-        jnp.zeros(len(how.shares), weight.dtype).at[source].add(x) for x in (1, weight)
-    ]
-    rows, mass = jax.lax.psum(totals, how.axes)
-    weight *= (rows / jnp.where(mass > 0, mass, 1))[source]
-    balanced: jax.Array = weight / jax.lax.pmax(weight.max(), how.axes)
-    return balanced
+    xp = namespace(source)
+    is_from = (source.reshape(-1, 1) == np.arange(len(how.shares), dtype=np.int32)[None]).astype(
+        weight.dtype
+    )
+    totals = is_from.sum(axis=0), (is_from * weight.reshape(-1, 1)).sum(axis=0)
+    rows, mass = jax.lax.psum(totals, how.axes) if how.axes else totals
+    weight = weight * (rows / xp.where(mass > 0, mass, 1))[source]
+    return weight / (jax.lax.pmax(weight.max(), how.axes) if how.axes else weight.max())

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -129,8 +129,10 @@ def _padded_size(request: Request, rows: int) -> int:
     return min(request.size, devices << (-(-rows // devices) - 1).bit_length())
 
 
-def _first_rows(size: int, x: jax.Array) -> jax.Array:
+def _first_rows(size: int, x: Any) -> Any:
     """`x[:size]`, by way of the host: on the device, each size would compile."""
+    if not isinstance(x, jax.Array):
+        return x[:size]
     if is_prng_key(x):
         data = _first_rows(size, jax.random.key_data(x))
         keys: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))

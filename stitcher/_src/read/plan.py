@@ -12,16 +12,18 @@ from jax.sharding import NamedSharding, PartitionSpec
 from stitcher._src.base.arrays import Array, PyTree
 from stitcher._src.device.bundle import Bundle
 from stitcher._src.device.narrowing import narrow
-from stitcher._src.index.schema import Field, Leaf, Schema
+from stitcher._src.device.placement import on_cpu
+from stitcher._src.index.schema import FIELDS, Leaf, Schema
 from stitcher._src.packing.packed import unpack_tree
-from stitcher._src.read import programs
+from stitcher._src.read import on_host, programs
 from stitcher._src.read.assemble import AnyBatch, assemble, to_trees
+from stitcher._src.read.contents import Contents, contents_of
 from stitcher._src.read.footprint import bytes_a_row
 from stitcher._src.read.request import BatchSpec, Request
-from stitcher._src.read.rows import Rows
+from stitcher._src.read.rows import GoalRows, Rows
 from stitcher._src.read.sequences import SequenceInfo, StepFlags, frame_count
-from stitcher._src.relabel.relabeler import Relabeler
-from stitcher._src.relabel.transitions import Origin, RowFlags
+from stitcher._src.relabel.relabelers import Relabelers
+from stitcher._src.relabel.transitions import RowFlags
 
 # Cutting a leaf out of a joined array is a kernel of its own, which takes 25 ms to compile. Leaves
 # that come apart pass through or share their kernels: 200 compile in 0.4 s, not in 11.
@@ -39,7 +41,7 @@ class Plan:
     """
 
     schema: Schema
-    relabel: Relabeler | None
+    relabel: Relabelers
     spec: BatchSpec
     weighted: bool
 
@@ -54,8 +56,8 @@ class Plan:
 
     @cached_property
     def bare(self) -> "Plan":
-        """Without its relabeler, which the static arguments of a program would keep alive."""
-        return replace(self, relabel=None)
+        """Without its relabelers, which the static arguments of a program would keep alive."""
+        return replace(self, relabel=Relabelers())
 
     @cached_property
     def length(self) -> int:
@@ -64,101 +66,119 @@ class Plan:
         return self.spec.length
 
     @cached_property
-    def fields(self) -> dict[str, Field]:
-        """Those of `Rows` that hold the user's leaves."""
-        fields = dict(self.schema.fields)
-        if self.spec.is_plain:
-            fields["next_obs"] = self.schema.obs
-        if self.relabel and (goal_field := self.relabel.goal_field(self.schema)):
-            fields["goal_state"] = goal_field
-        if self.spec.start == "segment":
-            fields["state"] = self.schema.state
-        return fields
+    def contents(self) -> Contents:
+        return contents_of(self.schema, self.relabel, self.spec)
 
     @cached_property
     def uses(self) -> list[tuple[Leaf, list[tuple[str, int]]]]:
-        """Each leaf of the schema, with the fields that hold it, and its position in each."""
+        """Each leaf of the schema, with the fields that read it, and its position in each."""
         uses: dict[str, list[tuple[str, int]]] = {leaf.name: [] for leaf in self.schema.leaves}
-        for name, field in self.fields.items():
-            for position, leaf in enumerate(field.leaves if name != "state" else ()):
-                uses[leaf.name].append((name, position))
+        for name in self.contents.fields:
+            for position, leaf in enumerate(self.contents.leaves(name) if name != "state" else ()):
+                if leaf:
+                    uses[leaf.name].append((name, position))
         return [(leaf, uses[leaf.name]) for leaf in self.schema.leaves]
+
+    @cached_property
+    def time_axes(self) -> dict[str, tuple[int]]:
+        """For the fields that have several steps for each row, how many."""
+        axes = {goal.key: (goal.stack,) for goal in self.contents.goals if goal.stack > 1}
+        if not self.spec.is_plain:
+            axes |= dict.fromkeys(FIELDS, (self.length,))
+            axes["obs"] = (frame_count(self.length, self.spec.stack),)
+        return axes
 
     @cached_property
     def row_bytes(self) -> int:
         """Those of one row, still packed."""
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes(1)))
 
-    @cached_property
-    def footprint(self) -> dict[bool, int]:
-        """The host memory that each row of a batch takes at its peak, by `unpack`."""
-        options = self.schema, self.fields.get("goal_state"), self.spec
-        return {unpack: bytes_a_row(*options, unpack=unpack) for unpack in (False, True)}
+    def footprint(self, request: Request) -> int:
+        """The host memory that each row of such a batch takes at its peak."""
+        if (key := (request.unpack, request.on_host)) not in self._footprints:
+            options = {"unpack": request.unpack, "on_host": request.on_host}
+            self._footprints[key] = bytes_a_row(self.contents, self.spec, **options)
+        return self._footprints[key]
 
-    def shapes(self, *shape: int) -> Any:
+    def shapes(self, *shape: int, narrow: bool = True) -> Any:
         """`Rows` of `jax.ShapeDtypeStruct`: those of a batch of this shape, once `narrowed`."""
 
         def array(dtype: Any, *row: int) -> Any:
-            return jax.ShapeDtypeStruct((*shape, *row), jax.dtypes.canonicalize_dtype(dtype))
+            dtype = jax.dtypes.canonicalize_dtype(dtype) if narrow else dtype
+            return jax.ShapeDtypeStruct((*shape, *row), dtype)
 
-        mask, index, length = array(bool), array(np.int32, 3), self.length
+        def frames(name: str) -> Any:
+            is_stacked = name in self.time_axes and name in contents.fields
+            return array(bool, *self.time_axes[name]) if is_stacked else None
+
+        mask, index, length, contents = array(bool), array(np.int32, 3), self.length, self.contents
         info: RowFlags | SequenceInfo = RowFlags(mask, mask, mask)
-        time: dict[str, tuple[int]] = {}
         if not self.spec.is_plain:
             flags = StepFlags._make(array(bool, length) for _ in StepFlags._fields)
             stacks = array(np.int32, length + 1, self.spec.stack)
             info = SequenceInfo(flags, array(bool, length + 1), stacks)
-            time = dict.fromkeys(self.schema.fields, (length,))
-            time["obs"] = (frame_count(length, self.spec.stack),)
-        leaves: dict[str, Any] = {
+        values = {
             name: [
-                array(x.stored_dtype, *time.get(name, ()), *x.stored_shape) for x in field.leaves
+                x and array(x.stored_dtype, *self.time_axes.get(name, ()), *x.stored_shape)
+                for x in contents.leaves(name)
             ]
-            for name, field in self.fields.items()
+            for name in contents.fields
         }
-        return Rows(
-            Origin(mask, index, index, array(np.float32) if self.weighted else None),
-            info,
-            has_frame=array(bool, *time["obs"]) if time else None,
-            goal_ids=array(np.int32) if self.relabel and "goal_state" not in leaves else None,
-            **leaves,
-        )
+        goals = []
+        for goal in contents.goals:
+            ids = None if goal.relabel.goal_field(self.schema) else array(np.int32)
+            goals.append(GoalRows(mask, index, ids, frames(goal.key)))
+        weight = array(np.float32) if self.weighted else None
+        valid = mask if self.spec.by_index else None
+        return Rows(index, info, values, tuple(goals), frames("obs"), weight, valid)
 
     def narrowed(self, rows: Rows) -> Rows:
         """The rows in the dtypes that JAX would give them. An error names the user's leaf."""
-        for name, labels in self._wide.items():
-            leaves: Any = list(map(narrow, getattr(rows, name), labels))
-            rows = rows._replace(**{name: leaves})
-        return rows
+        if not self._wide:
+            return rows
+        wide = {x: list(map(narrow, rows.values[x], labels)) for x, labels in self._wide.items()}
+        return rows._replace(values=rows.values | wide)
 
     def trees(self, rows: Rows) -> Rows:
-        return to_trees(rows, self.fields, self.relabel)
+        return to_trees(rows, self.contents)
 
     def finish(self, rows: Rows, gamma: Array) -> AnyBatch:
         """The batch, with packed leaves still packed. It is pure."""
         return self.score(self.trees(rows), gamma)
 
     def score(self, trees: Rows, gamma: Array) -> AnyBatch:
-        return assemble(trees, gamma, self.relabel, self.spec, stale=self.schema.stale_rewards)
+        goals, stale = self.contents.goals, self.schema.stale_rewards
+        return assemble(trees, gamma, goals, self.spec, stale=stale)
 
     def deliver(self, rows: Rows, request: Request) -> Any:
         """Sends rows to the device, and has it finish them. It does not wait for the batch."""
+        if request.on_host:
+            return self._deliver_on_host(rows, request)
         gamma = np.asarray(request.gamma, jax.dtypes.canonicalize_dtype(np.float64))
         relabel, unpack, placement = self.relabel, request.unpack, request.placement
-        on_host = relabel is not None and not relabel.jit
-        tree = narrow(self.finish(rows, gamma)) if on_host else self.narrowed(rows)
+        tree = self.narrowed(rows) if relabel.jit else narrow(self.finish(rows, gamma))
         if placement:
-            static = None if on_host else relabel, self.bare, placement.sharding, unpack
+            static = relabel if relabel.jit else None, self.bare, placement.sharding, unpack
             return programs.run(_finish_shards, (placement.put(tree), gamma), *static)
-        if on_host:
+        if not relabel.jit:
             return unpack_on_device(jax.device_put(tree)) if unpack else jax.device_put(tree)
         bundle = Bundle.of((tree, gamma), join=self._is_joined).to_device()
         # In one program, XLA would unpack again inside `reward_fn`, at ten times the cost.
         if first := unpack and self._has_packed_goals:
             bundle = programs.run(_unpack_first, bundle, relabel, self.bare, self._is_joined)
-        if (key := (rows.origin.relabeled.shape, unpack)) not in self._programs:
+        if (key := (rows.index.shape, unpack)) not in self._programs:
             self._programs[key] = programs.find(_finish, bundle, relabel, self.bare, unpack, first)
         return self._programs[key](bundle)
+
+    def _deliver_on_host(self, rows: Rows, request: Request) -> Any:
+        with on_cpu():
+            gamma = np.asarray(request.gamma, on_host.sum_dtype(self.schema.reward))
+            batch = on_host.with_stored_dtypes(self.finish(rows, gamma), self.schema.reward)
+            return on_host.hand_over(unpack_tree(batch) if request.unpack else batch, request.to)
+
+    @cached_property
+    def _footprints(self) -> dict[tuple[bool, bool], int]:
+        return {}
 
     @cached_property
     def _programs(self) -> dict[Hashable, programs.Program]:
@@ -181,7 +201,7 @@ class Plan:
         """The labels of the fields that have a leaf of 64 bits."""
         return {
             name: [leaf.label for leaf in field.leaves]
-            for name, field in self.fields.items()
+            for name, field in self.contents.fields.items()
             if any(leaf.stored_dtype.itemsize >= 8 for leaf in field.leaves)
         }
 
@@ -192,8 +212,8 @@ class Plan:
 
     @cached_property
     def _has_packed_goals(self) -> bool:
-        field = self.fields.get("goal_state")
-        return field is not None and any(leaf.packing for leaf in field.leaves)
+        fields = (self.contents.fields.get(goal.key) for goal in self.contents.goals)
+        return any(leaf.packing for field in fields if field for leaf in field.leaves)
 
 
 def unpack_on_device(tree: PyTree) -> PyTree:
@@ -204,13 +224,13 @@ def _unpack(tree: PyTree, _: None) -> PyTree:
     return unpack_tree(tree)
 
 
-def _unpack_first(bundle: Bundle, relabel: Relabeler, plan: Plan, join: bool) -> Bundle:
+def _unpack_first(bundle: Bundle, relabel: Relabelers, plan: Plan, join: bool) -> Bundle:
     rows, gamma = bundle.open()
     return Bundle.of((unpack_tree(replace(plan, relabel=relabel).trees(rows)), gamma), join=join)
 
 
 def _finish(
-    bundle: Bundle, relabel: Relabeler | None, plan: Plan, unpack: bool, has_trees: bool
+    bundle: Bundle, relabel: Relabelers, plan: Plan, unpack: bool, has_trees: bool
 ) -> PyTree:
     plan = replace(plan, relabel=relabel)
     batch = (plan.score if has_trees else plan.finish)(*bundle.open())
@@ -219,7 +239,7 @@ def _finish(
 
 def _finish_shards(
     inputs: tuple[Rows | AnyBatch, Array],
-    relabel: Relabeler | None,
+    relabel: Relabelers,
     plan: Plan,
     sharding: NamedSharding,
     unpack: bool,

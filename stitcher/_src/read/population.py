@@ -26,6 +26,7 @@ from stitcher._src.read.selectors.selection import RowDistribution, Selection
 from stitcher._src.read.selectors.selector import Selector
 from stitcher._src.read.sequences import check_resets_are_reached
 from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.relabel.relabelers import Relabelers
 from stitcher_storage import Evicted
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ SafeFrom: TypeAlias = Mapping[Hashable, int]  # By store: a time before which a 
 
 _RETRIES = 9
 _MOST_PLANS = 64
+_NO_GOALS = Relabelers()
 
 
 class Share(NamedTuple):
@@ -59,7 +61,7 @@ class Population:
     Args:
         provider: Where the stores come from.
         selector: How their rows are picked.
-        relabel: How those get their goals.
+        relabelers: How those get their goals.
         patch_slots: The fewest slots that a `Patched` row has on the device.
 
     Attributes:
@@ -70,10 +72,10 @@ class Population:
         self,
         provider: SnapshotProvider,
         selector: Selector,
-        relabel: Relabeler | None,
+        relabelers: Relabelers,
         patch_slots: int | None = None,
     ) -> None:
-        self.provider, self.selector, self.relabel = provider, selector, relabel
+        self.provider, self.selector, self.relabelers = provider, selector, relabelers
         self.patch_slots, self.lock = patch_slots or 0, threading.Lock()
         self._plans: dict[Hashable, tuple[Schema, Plan]] = {}
         self._agreed: set[BatchSpec] = set()
@@ -89,6 +91,10 @@ class Population:
     def __len__(self) -> int:
         """The transitions that can be drawn."""
         return self.selector.drawable(self.provider.stores())
+
+    @property
+    def relabel(self) -> Relabeler | None:
+        return self.relabelers.main
 
     def has_enough(self, rows: int) -> bool:
         """Whether there are so many or, under a rate limit, whether they may be drawn now."""
@@ -130,15 +136,16 @@ class Population:
             )
             length = 1 << (longest - 1).bit_length()
             spec = replace(spec, window=replace(spec.window, length=length))
-        weighted = self.selector.weighted or request.is_global
-        key = spec, weighted, jax.enable_x64.value, id(self.relabel), id(schema), *slots.values()
+        weighted = (self.selector.weighted or request.is_global) and not spec.by_index
+        relabelers = _NO_GOALS if spec.by_index else self.relabelers
+        key = spec, weighted, jax.enable_x64.value, id(relabelers), id(schema), *slots.values()
         if not (known := self._plans.get(key)):
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = Plan(widths.with_slots(schema, slots), self.relabel, spec, weighted)
+            plan = Plan(widths.with_slots(schema, slots), relabelers, spec, weighted)
             known = self._plans[key] = schema, plan  # While it holds the schema, that keeps its id.
-        if request.size * known[1].footprint[request.unpack] > footprint.ALWAYS_FITS:
-            footprint.check_fits(request.size, spec, known[1].footprint[request.unpack])
+        if request.size * (row_bytes := known[1].footprint(request)) > footprint.ALWAYS_FITS:
+            footprint.check_fits(request.size, spec, row_bytes)
         return known[1]
 
     def draw(self, spec: BatchSpec, numbers: Floats, planner: Planner) -> tuple[Plan, Rows]:
@@ -186,7 +193,7 @@ class Population:
         for store, places, rows in shares:
             part = gather(plan, store, rows, numbers[places], unfinished=self.selector.unfinished)
             if plan.weighted:
-                part = part.with_weight(np.broadcast_to(rows.mass / total, len(rows.time)))
+                part = part._replace(weight=np.broadcast_to(rows.mass / total, len(rows.time)))
             parts.append(part)
 
         def merge(*arrays: HostArray) -> HostArray:
@@ -234,7 +241,7 @@ class Population:
             return None
         if spec.length is None and self.selector.by_default and self.selector.unfinished:
             return WHOLE_EPISODES
-        return Full.of(spec.window, relabels=self.relabel is not None)
+        return Full.of(spec.window, relabels=bool(self.relabelers))
 
 
 def places_by_store(store_of_row: Ints) -> list[tuple[int, Ints]]:

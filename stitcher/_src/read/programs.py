@@ -18,7 +18,9 @@ import jax
 from stitcher._src.base.arrays import PyTree
 from stitcher._src.device.bundle import Bundle, is_small
 from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.relabel.relabelers import Relabelers
 
+Owner: TypeAlias = Relabeler | Relabelers | None
 Program: TypeAlias = Callable[[PyTree], PyTree]
 
 SPARE_PROGRAMS = 8  # So many outlive their relabelers, for the next run of a sweep.
@@ -35,15 +37,13 @@ class _Input:
     index: int
 
 
-def run(
-    function: Callable[..., PyTree], tree: PyTree, relabel: Relabeler | None, *static: Hashable
-) -> PyTree:
+def run(function: Callable[..., PyTree], tree: PyTree, relabel: Owner, *static: Hashable) -> PyTree:
     """`function(tree, relabel, *static)`, jitted."""
     return find(function, tree, relabel, *static)(tree)
 
 
 def find(
-    function: Callable[..., PyTree], like: PyTree, relabel: Relabeler | None, *static: Hashable
+    function: Callable[..., PyTree], like: PyTree, relabel: Owner, *static: Hashable
 ) -> Program:
     """`run` for trees like this one.
 
@@ -63,7 +63,7 @@ def find(
 
 
 def _mark(
-    tree: PyTree, relabel: Relabeler | None, function: Callable[..., PyTree], *static: Hashable
+    tree: PyTree, relabel: Owner, function: Callable[..., PyTree], *static: Hashable
 ) -> PyTree:
     leaves, from_host = enumerate(jax.tree.leaves(tree)), isinstance(tree, Bundle)
     inputs = {id(x): _Input(i) for i, x in leaves if not (from_host and is_small(x))}
@@ -72,9 +72,9 @@ def _mark(
 
 
 def _jitted(
-    function: Callable[..., PyTree], tree: PyTree, relabel: Relabeler | None, *static: Hashable
+    function: Callable[..., PyTree], tree: PyTree, relabel: Owner, *static: Hashable
 ) -> Program:
-    if relabel is None or jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
+    if not relabel or jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
         return partial(_run_plain, function, relabel, static)
     leaves, structure = jax.tree.flatten(tree)
     call = function, static, structure, *((x.shape, x.dtype) for x in leaves)

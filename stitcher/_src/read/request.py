@@ -1,6 +1,7 @@
 """The options of `sample`, checked."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args
@@ -14,12 +15,15 @@ from stitcher._src.base.checks import (
     check_share,
     check_timeout,
 )
+from stitcher._src.base.tensors import is_torch_device
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.base.window import Start, Window
 from stitcher._src.device.placement import Placement
 from stitcher._src.index.schema import Schema
+from stitcher._src.read.only import Only, check_only
 
 Pad: TypeAlias = Literal["zeros", "first"]
+To: TypeAlias = Literal["jax", "numpy", "torch"] | Any  # Or a `torch.device`.
 Size: TypeAlias = int | tuple[int, ...]
 
 _MAX_STEPS = 2**12  # In a return or a stack.
@@ -32,6 +36,7 @@ class Form(TypedDict, total=False):
     window: int | Literal["episode"] | Window | None
     stack: int
     pad: Pad
+    only: Iterable[str] | None
     sharding: Sharding | None
 
 
@@ -41,6 +46,18 @@ class Options(Form, total=False):
     gamma: float | None
     unpack: bool
     beta: float
+    to: To
+
+
+class ReadOptions(TypedDict, total=False):
+    """See `read`."""
+
+    only: Iterable[str] | None
+    gamma: float | None
+    stack: int
+    pad: Pad
+    unpack: bool
+    to: To
 
 
 def check_gamma(gamma: Any, n_step: int) -> float:
@@ -55,12 +72,18 @@ def check_gamma(gamma: Any, n_step: int) -> float:
 
 @dataclass(frozen=True)
 class BatchSpec:
-    """The options that decide what a batch looks like. Each spec compiles its own program."""
+    """The options that decide what a batch looks like. Each spec compiles its own program.
+
+    Attributes:
+        by_index: Whether it is for `read`, whose rows keep their own goals, and may not exist.
+    """
 
     n_step: int = 1
     window: Window | None = None
     stack: int = 1
     pad: Pad = "zeros"
+    only: Only = None
+    by_index: bool = False
 
     @cached_property
     def is_plain(self) -> bool:
@@ -83,7 +106,8 @@ class BatchSpec:
         if window:
             steps = f"window={window.length} start={window.start} across={bool(window.across)}"
             steps += " full" * bool(window.full)
-        return f"{steps} stack={self.stack} pad={self.pad}"
+        only = "" if self.only is None else f" only={list(self.only)}"
+        return f"{steps} stack={self.stack} pad={self.pad}{only}"
 
     def check_schema(self, schema: Schema) -> None:
         """Raises a `ValueError` if segments like these can never give such a batch."""
@@ -101,6 +125,7 @@ class Request:
     Attributes:
         shape: Of the rows that this process draws.
         placement: Where they go, if `sample` was given a sharding.
+        to: What its arrays are.
     """
 
     shape: tuple[int, ...]
@@ -110,6 +135,12 @@ class Request:
     unpack: bool
     placement: Placement | None
     timeout: float | None
+    to: To = "jax"
+
+    @cached_property
+    def on_host(self) -> bool:
+        """Whether it is finished in NumPy."""
+        return bool(self.to != "jax")
 
     @cached_property
     def is_global(self) -> bool:
@@ -124,7 +155,8 @@ class Request:
         """This request for a batch of another shape, over all hosts, that is left packed."""
         placement = self.placement and Placement.of(self.placement.sharding, shape)
         shape = placement.local_shape if placement else shape
-        return replace(self, shape=shape, placement=placement, unpack=False)
+        to = "numpy" if self.on_host else "jax"
+        return replace(self, shape=shape, placement=placement, unpack=False, to=to)
 
     def describe(self) -> str:
         """A name that equal requests share. Checkpoints hold it, so it must not change."""
@@ -142,8 +174,10 @@ class Request:
         window: int | str | Window | None = None,
         stack: int = 1,
         pad: Pad = "zeros",
+        only: Iterable[str] | None = None,
         beta: float = 1.0,
         sharding: Sharding | None = None,
+        to: To = "jax",
         timeout: float | None = TIMEOUT,
     ) -> Self:
         if isinstance(window, str):
@@ -160,15 +194,27 @@ class Request:
             )
         shape = check_shape("batch_size", batch_size)
         placement = None if sharding is None else Placement.of(sharding, shape)
+        _check_to(to, unpack=unpack, sharded=sharding is not None)
+        stack = check_int("stack", stack, 1, _MAX_STEPS)
         request = cls(
             placement.local_shape if placement else shape,
-            BatchSpec(n_step, window, check_int("stack", stack, 1, _MAX_STEPS), pad),
+            BatchSpec(n_step, window, stack, pad, check_only(only, windows=bool(window))),
             check_gamma(gamma, n_step),
             check_share("beta", beta),
             bool(unpack),
             placement,
             check_timeout(timeout),
+            to,
         )
         if request.is_global and window and not window.length:
             raise ValueError('Hosts must agree on a length: use Window(length, start="episode").')
         return request
+
+
+def _check_to(to: To, *, unpack: bool, sharded: bool) -> None:
+    if not is_torch_device(to):
+        check_choice("to, unless it is a torch.device,", to, ["jax", "numpy", "torch"])
+    if sharded and to != "jax":
+        raise ValueError(f"A sharding is for JAX arrays, so leave it out with to={to!r}.")
+    if not unpack and to not in ("jax", "numpy"):
+        raise ValueError("PyTorch cannot unpack a batch, so leave unpack=False out.")

@@ -4,37 +4,41 @@ from typing import NamedTuple
 
 from stitcher._src.base.arrays import Array, PyTree
 from stitcher._src.read.sequences import SequenceInfo
-from stitcher._src.relabel.transitions import Origin, RowFlags
+from stitcher._src.relabel.transitions import RowFlags
+
+
+class GoalRows(NamedTuple):
+    """One goal for each row. What was read of its state is among the `values` of `Rows`.
+
+    Attributes:
+        goal_index: That of the state.
+        ids: The new goals, if those are ids.
+        has_frame: `[..., stack]`: if goals are stacked, which of their frames exist.
+    """
+
+    relabeled: Array
+    goal_index: Array
+    ids: Array | None = None
+    has_frame: Array | None = None
 
 
 class Rows(NamedTuple):
     """Every array starts with the batch's shape. For sequences, time comes next.
 
-    Each of the user's fields is a list with an array for each stored leaf, still packed, until
-    `assemble.to_trees` builds its tree.
-
     Attributes:
         info: `RowFlags` for single transitions, and `SequenceInfo` for sequences.
-        obs: s_t or, for sequences, all their frames.
-        has_frame: For sequences, which of those frames exist.
-        next_obs: For single transitions, s_{t+1}.
-        goal_state: The relabeler's `goal_field` in the states that become goals.
-        goal_ids: The new goals, if those are ids.
-        state: The recurrent state, for windows that start at a segment.
+        values: For each of `Contents.fields`, a list with an array for each stored leaf, still
+            packed, or `None` where it is not read. `assemble.to_trees` makes trees of them. For
+            sequences, `"obs"` has all their frames.
+        goals: For each of `Contents.goals`.
+        has_frame: For sequences, which of their frames exist.
+        valid: For rows that were asked for by index, which exist. The others are zero bytes.
     """
 
-    origin: Origin
+    index: Array  # type: ignore[assignment]  # It hides `tuple.index`.
     info: RowFlags | SequenceInfo
-    obs: PyTree
-    action: PyTree
-    reward: PyTree
-    goal: PyTree
-    extras: PyTree
+    values: dict[str, PyTree]
+    goals: tuple[GoalRows, ...] = ()
     has_frame: Array | None = None
-    next_obs: PyTree = None
-    goal_state: PyTree = None
-    goal_ids: Array | None = None
-    state: PyTree = None
-
-    def with_weight(self, weight: Array | None) -> "Rows":
-        return self._replace(origin=self.origin._replace(weight=weight))
+    weight: Array | None = None
+    valid: Array | None = None

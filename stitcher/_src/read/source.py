@@ -14,9 +14,10 @@ from numpy.typing import ArrayLike
 from stitcher._src.base.arrays import Array, Floats, HostArray
 from stitcher._src.base.errors import NotReady
 from stitcher._src.base.random_stream import RandomStream
+from stitcher._src.base.tensors import without_tensors
 from stitcher._src.device import allocator
-from stitcher._src.device.placement import on_all_hosts, own_programs, own_rows
-from stitcher._src.read import mixing
+from stitcher._src.device.placement import on_all_hosts, on_cpu, own_programs, own_rows
+from stitcher._src.read import mixing, on_host
 from stitcher._src.read.assemble import AnyBatch
 from stitcher._src.read.gather import NUMBERS_A_ROW
 from stitcher._src.read.plan import Plan
@@ -66,6 +67,8 @@ class Source:
 
     def request(self, batch_size: Size, **options: Any) -> Request:
         """The options of `sample`, checked. It refuses those that this source can never serve."""
+        if type(options.get("only")) is list:
+            options["only"] = tuple(options["only"])
         try:
             request = _checked_once(batch_size, **options)
         except TypeError:  # Some option is an array or a list, or is unknown.
@@ -185,15 +188,18 @@ class Source:
         """One batch of those that the members drew. It is pure."""
         if not self.shares:
             return batches[0]
-        mixed: AnyBatch = mixing.mix(mixing.Split.of(self.shares, request, plans), batches, shifts)
-        return mixed
+        how = mixing.Split.of(self.shares, request, plans)
+        if not request.on_host:
+            return mixing.mix(how, batches, shifts)  # type: ignore[no-any-return]
+        with on_cpu():
+            return on_host.hand_over(mixing.mix_here(how, batches, shifts), request.to)  # type: ignore[no-any-return]
 
     def update_priorities(self, index: Array, priorities: ArrayLike) -> None:
         weighted = {i: x for i, x in self.members.items() if x.selector.weighted}
         if not weighted:
             lack = "No source has priorities" if self.shares else "There are no priorities"
             raise ValueError(f"{lack}. Pass prioritize=0.6, or another exponent.")
-        index, values = own_rows(index, priorities)
+        index, values = own_rows(*without_tensors((index, priorities)))
         if index.shape != (*values.shape, 3) or index.dtype.kind not in "iu":
             raise ValueError(
                 f"index is {index.dtype} of shape {index.shape}, and priorities have the shape "
@@ -216,8 +222,8 @@ class Source:
 
 def _as_batches(rows: Rows, request: Request, count: int) -> list[Rows]:
     """Cuts flat rows into `count` batches, and turns their chances into importance weights."""
-    if (chance := rows.origin.weight) is not None:
-        rows = rows.with_weight(_weights(np.asarray(chance).reshape(count, -1), request))
+    if (chance := rows.weight) is not None:
+        rows = rows._replace(weight=_weights(np.asarray(chance).reshape(count, -1), request))
     if count == len(request.shape) == 1:
         return [rows]
     arrays, structure = jax.tree.flatten(rows)

@@ -133,6 +133,10 @@ class GoalSet(Relabeler):
         return ID_REMAP
 
     @property
+    def counts_goals(self) -> bool:
+        return bool(self.rarity)
+
+    @property
     def host_key(self) -> Key:
         return self.achieved
 

@@ -23,6 +23,7 @@ from stitcher._src.relabel.relabeler import (
     Goals,
     Relabeler,
     Remaps,
+    RewardAt,
     Trajectories,
     TrajectoryGoals,
 )
@@ -46,6 +47,7 @@ class Hindsight(Relabeler):
     Attributes:
         reward_fn: `(achieved, goal, extras) -> [N]`. Each argument has leaves `[N, ...]`. If the
             stored reward has a shape or a tree, it must return the same, with leaves `[N, ...]`.
+            Without one, as for an actor's goals, a batch has no `reward`.
         achieved: A key of `obs`, or a function of a batch of observations. `None` makes the
             whole observation the goal. With a key, only that part is read for a goal.
         desired: The key of `obs` that holds the row's own goal, in place of `Segment.goal`.
@@ -67,9 +69,11 @@ class Hindsight(Relabeler):
         goal_ends_episode: Whether the environment terminates on reaching the goal. Under a new
             goal that is not reached, such an ending becomes a truncation. Needs `done_fn`.
         jit: Whether the functions run jitted on the device, or on NumPy arrays.
+        reward_at: `"current"` gives `reward_fn` and `done_fn` s_t in place of s_{t+1}, as OGBench
+            does. The strategy `"current"` is then the one whose goals are always reached.
     """
 
-    reward_fn: GoalFunction
+    reward_fn: GoalFunction | None = None
     _: KW_ONLY
     achieved: Key | Callable[[PyTree], PyTree] | None = None
     desired: Key | None = None
@@ -80,6 +84,7 @@ class Hindsight(Relabeler):
     done_fn: GoalFunction | None = None
     goal_ends_episode: bool = False
     jit: bool = True
+    reward_at: RewardAt = "next"
 
     def __post_init__(self) -> None:
         if isinstance(self.strategy, Mapping):
@@ -93,7 +98,7 @@ class Hindsight(Relabeler):
         object.__setattr__(self, "k", check_int("k", self.k, 1, MAX_K))
         if self.fraction is not None:
             check_share("fraction", self.fraction)
-        if not callable(self.reward_fn) or not (self.done_fn is None or callable(self.done_fn)):
+        if not all(x is None or callable(x) for x in (self.reward_fn, self.done_fn)):
             raise TypeError("reward_fn and done_fn must be functions of (achieved, goal, extras).")
         if not (callable(self.achieved) or isinstance(self.achieved, str | int | None)):
             raise TypeError(f"achieved must be a key of obs or a function, not {self.achieved!r}.")
@@ -106,6 +111,24 @@ class Hindsight(Relabeler):
             raise ValueError(
                 "goal_ends_episode=True needs done_fn, which says whether a goal is reached."
             )
+        check_choice("reward_at", self.reward_at, get_args(RewardAt))
+        if self.goal_ends_episode and self.reward_at == "current":
+            raise ValueError(
+                'With goal_ends_episode=True, a goal holds only in s_{t+1}, so reward_at="current" '
+                'would never see it. Use reward_at="next".'
+            )
+
+    @property
+    def gives_reward(self) -> bool:
+        return self.reward_fn is not None
+
+    @property
+    def ends_at_goal(self) -> bool:
+        return self.done_fn is not None
+
+    @property
+    def reads_own_goal(self) -> bool:
+        return self.goal_ends_episode
 
     @property
     def strategy_name(self) -> str:

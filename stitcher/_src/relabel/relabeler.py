@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 
@@ -24,6 +24,8 @@ from stitcher._src.index.schema import Field, Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.relabel.scoring import Outcome, ScoredRows, call_on_rows
 from stitcher._src.relabel.values import setting_value
+
+RewardAt: TypeAlias = Literal["next", "current"]
 
 MAX_K = 256
 GOAL_NUMBERS = 3  # The random numbers that `draw_goals` gets for each row.
@@ -104,6 +106,7 @@ class Relabeler(ABC):
         k: The goals stored for each row.
         fraction: The chance that a row with a goal of its own is relabeled, if the user set it.
         jit: Whether `score` runs on the device, or on NumPy arrays.
+        reward_at: Whether `score` looks at s_{t+1} or at s_t.
     """
 
     achieved: Key | Callable[[PyTree], PyTree] | None
@@ -111,6 +114,7 @@ class Relabeler(ABC):
     k: int
     fraction: float | None
     jit: bool
+    reward_at: RewardAt = "next"
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Relabeler):
@@ -206,6 +210,26 @@ class Relabeler(ABC):
     @abstractmethod
     def score(self, rows: ScoredRows) -> Outcome:
         """The rows' rewards and endings under the goals that they were drawn with. It is pure."""
+
+    @property
+    def gives_reward(self) -> bool:
+        """Whether `score` does. It gives none where the stored reward is `None`."""
+        return True
+
+    @property
+    def ends_at_goal(self) -> bool:
+        """Whether `score` may change how a row ends."""
+        return True
+
+    @property
+    def reads_own_goal(self) -> bool:
+        """Whether it needs a row's own goal even where that is replaced."""
+        return True
+
+    @property
+    def counts_goals(self) -> bool:
+        """Whether its draws depend on `Snapshot.goal_counts`."""
+        return False
 
     @property
     def achieved_key(self) -> Key | None:

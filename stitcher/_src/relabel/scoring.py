@@ -29,14 +29,15 @@ class ScoredRows(NamedTuple):
 
     Attributes:
         stored: Their outcome under their own goals.
-        achieved: The goal that s_{t+1} achieves.
+        achieved: The goal that s_{t+1} achieves or, by `reward_at`, that s_t does.
+        known: Whether that state is known.
         goal: The goal to score under.
         changed: Whether that is another goal than the one that `stored` is for.
     """
 
     stored: Outcome
     achieved: PyTree
-    has_next: Array
+    known: Array
     extras: PyTree
     own_goal: PyTree
     goal: PyTree
@@ -45,13 +46,13 @@ class ScoredRows(NamedTuple):
 
 def score_with(
     rows: ScoredRows,
-    reward_fn: GoalFunction,
+    reward_fn: GoalFunction | None,
     done_fn: GoalFunction | None,
     *,
     goal_ends_episode: bool,
 ) -> Outcome:
     """Scores rows by functions of `(achieved, goal, extras)`. `Hindsight` says what each means."""
-    shape = rows.has_next.shape
+    shape = rows.known.shape
 
     def call(name: str, function: GoalFunction, goal: PyTree) -> PyTree:
         return call_on_rows(name, function, shape, rows.achieved, goal, rows.extras)
@@ -60,10 +61,11 @@ def score_with(
         return _one_for_each_row("done_fn", call("done_fn", done_fn, goal), shape).astype(bool)
 
     reward, terminated, truncated = rows.stored
-    new = _like_stored(call("reward_fn", reward_fn, rows.goal), reward, shape)
-    reward = jax.tree.map(partial(where, rows.changed), new, reward)
+    if reward_fn and reward is not None:
+        new = _like_stored(call("reward_fn", reward_fn, rows.goal), reward, shape)
+        reward = jax.tree.map(partial(where, rows.changed), new, reward)
     if done_fn:
-        reached = rows.has_next & reaches(done_fn, rows.goal)
+        reached = rows.known & reaches(done_fn, rows.goal)
         if goal_ends_episode and jax.tree.leaves(rows.own_goal):
             # The environment ended for the old goal. Under the new one, that only cut it off.
             cut = terminated & rows.changed & reaches(done_fn, rows.own_goal)

@@ -12,6 +12,7 @@ import numpy as np
 from stitcher._src.base.checks import check_choice, check_share
 from stitcher._src.base.dtypes import move
 from stitcher._src.base.segment import Autoreset, Batch, Segment, check_segment
+from stitcher._src.base.tensors import without_tensors
 from stitcher._src.device.narrowing import narrow
 from stitcher._src.packing.masking import masked, select
 from stitcher._src.packing.packed import unpack_tree
@@ -54,7 +55,7 @@ def relabel(
     if not isinstance(hindsight, Relabeler) or not hindsight.jit:
         raise TypeError(f"Expected a GoalSet, or a Hindsight with jit=True, not {hindsight!r}.")
     gamma = _checked_gamma(gamma)
-    shape, data = _flattened(trajectories, autoreset)
+    shape, data = _flattened(without_tensors(trajectories), autoreset)
     rows, flags = _find_episodes(data, hindsight, autoreset)
 
     uniform = jax.random.uniform(key, (3, *rows.time.shape))

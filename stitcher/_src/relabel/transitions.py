@@ -3,7 +3,7 @@
 These functions are pure. They are traced for the device, or with `jit=False` run on NumPy arrays.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -38,7 +38,8 @@ class Transitions(NamedTuple):
 
     Attributes:
         goal_source: What new goals are made from: ids, or the relabeler's `goal_field`.
-        stale: True for every row, if stored rewards do not hold even for the rows' own goals.
+        flags: `RowFlags`, for single transitions.
+        stale: The rows to score anew, if stored rewards do not hold even for their own goals.
     """
 
     obs: PyTree
@@ -48,7 +49,7 @@ class Transitions(NamedTuple):
     extras: PyTree
     next_obs: PyTree
     goal_source: PyTree
-    flags: RowFlags
+    flags: Any
     origin: Origin
     stale: Array | None = None
 
@@ -60,10 +61,11 @@ def to_batch(rows: Transitions, gamma: Array, relabel: Relabeler | None) -> Batc
     goal = own = own_goal(relabel, rows.obs, rows.goal)
     if relabel:
         goal = drawn_goal(relabel, rows.goal_source, own, relabeled)
-        achieved = relabel.make_goal(relabel.achieved_part(rows.next_obs), has_next.shape)
         changed = relabeled if rows.stale is None else rows.stale
-        outcome = relabel.score(
-            ScoredRows(outcome, achieved, has_next, rows.extras, own, goal, changed)
+        at_next = relabel.reward_at == "next"
+        state, known = (rows.next_obs, has_next) if at_next else (rows.obs, has_next | True)
+        outcome = scored(
+            relabel, ScoredRows(outcome, state, known, rows.extras, own, goal, changed)
         )
     fields: dict[str, PyTree] = {
         "obs": with_goal(relabel, rows.obs, goal),
@@ -75,6 +77,15 @@ def to_batch(rows: Transitions, gamma: Array, relabel: Relabeler | None) -> Batc
         "extras": rows.extras,
     }
     return Batch(**fields, **outcome._asdict(), **rows.origin._asdict())
+
+
+def scored(relabel: Relabeler, rows: ScoredRows) -> Outcome:
+    """`relabel.score`, of rows that have whole observations as `achieved`. It may need none."""
+    stored = rows.stored if relabel.gives_reward else rows.stored._replace(reward=None)
+    if stored.reward is None and not relabel.ends_at_goal:
+        return stored
+    achieved = relabel.make_goal(relabel.achieved_part(rows.achieved), rows.known.shape)
+    return relabel.score(rows._replace(stored=stored, achieved=achieved))
 
 
 def own_goal(relabel: Relabeler | None, obs: PyTree, goal: PyTree) -> PyTree:
@@ -97,7 +108,7 @@ def with_goal(
     relabel: Relabeler | None, obs: PyTree, goal: PyTree, known: Array | None = None
 ) -> PyTree:
     """Observations with `goal` at the key `desired`. Those that are not `known` stay zeros."""
-    if relabel is None or relabel.desired is None:
+    if relabel is None or relabel.desired is None or obs is None:
         return obs
     return trees.with_child(obs, relabel.desired, goal if known is None else masked(known, goal))
 

@@ -21,7 +21,7 @@ def _check_rewards(relabel: Relabeler, schema: Schema) -> None:
 
     It traces the user's functions, and runs none. So with `jit=False`, the first batch must tell.
     """
-    if has_one_reward(schema) or not relabel.jit:
+    if has_one_reward(schema) or not (relabel.jit and relabel.gives_reward):
         return
     # More than any axis of a reward has, so that `[agents, N]` cannot pass for `[N, agents]`.
     rows = 1 + max(max(leaf.shape, default=1) for leaf in schema.reward.leaves)

@@ -12,6 +12,7 @@ from jax.tree_util import PyTreeDef
 
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.base.checks import check_not_text
 from stitcher._src.base.dtypes import dtype_name
 from stitcher._src.base.segment import Segment, check_segment
 from stitcher._src.device.deriving import with_functions
@@ -251,8 +252,11 @@ def _check_real(label: str, x: Array) -> None:
 
 def _check_array(label: str, x: object) -> None:
     data = x.data if is_packed(x) else x
+    check_not_text(label, data)
     if not isinstance(data, np.ndarray | jax.Array):
-        raise ValueError(f"{label} is a {type(x).__name__}; expected a JAX or NumPy array.")
+        raise ValueError(
+            f"{label} is a {type(x).__name__}; expected a JAX, NumPy or PyTorch array."
+        )
 
 
 def _check_storable(label: str, x: Value, leading: int) -> None:

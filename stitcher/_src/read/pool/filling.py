@@ -41,7 +41,7 @@ def check_refill(source: Source, pool: object, rows: int, call: str) -> dict[int
     check_usable(pool, call)
     for i, member in source.members.items():
         layout = pool.rings[i].layout
-        layout.check_source(member.provider.known_schema(), member.relabel)
+        layout.check_source(member.provider.known_schema(), member.relabelers)
         if layout.plan.weighted != (member.selector.weighted or layout.is_global):
             raise ValueError(
                 "This pool and this buffer differ in `prioritize`. Make a pool from it."
@@ -85,11 +85,11 @@ def draw(source: Source, i: int, layout: Layout, count: int, planner: Planner) -
     member = source.members[i]
     numbers = source.state.random.uniform(count * layout.local_shards, NUMBERS_A_ROW)
     plan, rows = member.draw(layout.plan.spec, numbers, planner)
-    if (chance := rows.origin.weight) is not None:
+    if (chance := rows.weight) is not None:
         # Against a uniform draw, so that rows of different refills compare. But a host that holds
         # more rows for each of its shards stands for more of them.
         among = layout.local_shards if layout.is_global else len(member)
-        rows = rows.with_weight(-np.log(chance * max(among, 1)).astype(np.float32))
+        rows = rows._replace(weight=-np.log(chance * max(among, 1)).astype(np.float32))
     return plan, plan.narrowed(rows)
 
 
@@ -149,7 +149,7 @@ def _with_rows(ring: Ring, plan: Plan, rows: Rows) -> Ring:
     with _where(ring):
         ring, link = overflow.make_room(ring, plan, rows)
         shards, piece = ring.layout.local_shards, ring.layout.piece
-        count, placement = len(rows.origin.relabeled) // shards, ring.layout.placement(piece)
+        count, placement = len(rows.index) // shards, ring.layout.placement(piece)
         for start in range(0, count, piece):
             size = min(piece, count - start)
             cut = partial(piece_of, shards, slice(start, start + size), piece)
@@ -162,7 +162,7 @@ def _with_rows(ring: Ring, plan: Plan, rows: Rows) -> Ring:
 
 def _where(ring: Ring) -> AbstractContextManager[object]:
     """A context in which new arrays go to the ring's device, if it has just one."""
-    rows = ring.rows.origin.index
+    rows = ring.rows.index
     devices = list(rows.devices()) if isinstance(rows, jax.Array) else []
     return jax.default_device(devices[0]) if len(devices) == 1 else contextlib.nullcontext()
 

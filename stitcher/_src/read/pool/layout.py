@@ -16,7 +16,7 @@ from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.read import widths
 from stitcher._src.read.plan import Plan
 from stitcher._src.read.population import Stores
-from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.relabel.relabelers import Relabelers
 from stitcher_storage import floor_pow2
 
 OLD_POOL = (
@@ -140,12 +140,12 @@ class Layout:
                 )
         return self.plan
 
-    def check_source(self, schema: Schema | None, relabel: Relabeler | None) -> None:
+    def check_source(self, schema: Schema | None, relabel: Relabelers) -> None:
         """Raises a `ValueError` unless such a buffer's rows can go into such a ring."""
         if relabel != self.plan.relabel:
             raise ValueError(
-                "This pool was made by a buffer with another `relabel`, which would score the new "
-                "rows. Make a pool from this buffer."
+                "This pool was made by a buffer with another `relabel` or other `goals`, which "
+                "would score the new rows. Make a pool from this buffer."
             )
         if schema is None or schema is self.plan.schema:
             return

@@ -160,7 +160,7 @@ def check_usable(pool: Pool, call: str) -> None:
                 f"{call} got {ring.held.shape[:-1]} pools in one, as from vmap. Call it under vmap "
                 "too, or take one with jax.tree.map(lambda x: x[i], pool)."
             )
-        x = ring.rows.origin.index
+        x = ring.rows.index
         if isinstance(x, jax.Array) and not _is_traced(x) and x.is_deleted():
             raise ValueError(
                 f"{call} got a pool that was donated, as by refill. Go on with the one that came "

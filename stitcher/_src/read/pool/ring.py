@@ -17,7 +17,7 @@ from stitcher._src.packing.masking import masked
 from stitcher._src.packing.packed import unpack_tree
 from stitcher._src.read.pool.layout import Layout
 from stitcher._src.read.rows import Rows
-from stitcher._src.relabel.relabeler import Relabeler
+from stitcher._src.relabel.relabelers import Relabelers
 
 NO_LINK = np.int32(2**31 - 1)  # It lies outside any table, so it reads zeros and writes nothing.
 
@@ -107,7 +107,7 @@ def _insert(ring: Ring, new: Rows, count: Array, link: Array | None) -> Ring:
     capacity = ring.layout.capacity
 
     def in_shard(ring: Ring, new: Rows, count: Array, link: Array | None) -> Ring:
-        number = jnp.arange(len(new.origin.relabeled), dtype=np.int32)
+        number = jnp.arange(len(new.index), dtype=np.int32)
         places = jnp.where(number < count, (ring.head + number) % capacity, capacity + number)
         (old, structure), arrays = jax.tree.flatten(ring.rows), jax.tree.leaves(new)
         if overflow := ring.overflow:
@@ -138,7 +138,7 @@ def _put(old: Array, new: Array, places: Array) -> Array:
 
 def draw(
     arrays: tuple[Ring, Array | None, Array, Array, Array],
-    relabel: Relabeler | None,
+    relabel: Relabelers,
     shape: tuple[int, ...],
     sharding: NamedSharding | None,
     unpack: bool,
@@ -158,10 +158,10 @@ def draw(
             key = jax.random.fold_in(key, jax.lax.axis_index(layout.axes))
         rows = _pick(ring, key, math.prod(local))
         rows = jax.tree.map(lambda x: x.reshape(*local, *x.shape[1:]), rows)
-        if (weight := rows.origin.weight) is not None:
+        if (weight := rows.weight) is not None:
             axes = [x for x in layout.axes if x in jax.sharding.get_abstract_mesh().manual_axes]
             weight -= jax.lax.pmax(weight.max(), tuple(axes))
-            rows = rows.with_weight(jnp.exp(weight * beta.astype(weight.dtype)))
+            rows = rows._replace(weight=jnp.exp(weight * beta.astype(weight.dtype)))
         batch = plan.finish(rows, gamma)
         batch = unpack_tree(batch) if unpack else batch
         return jax.tree.map(partial(masked, jnp.all(ready)), batch)

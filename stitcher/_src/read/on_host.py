@@ -1,0 +1,52 @@
+"""`to="numpy"` and `to="torch"`: batches that are finished in NumPy, and touch no accelerator."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stitcher._src.base.arrays import Array, DType, HostArray, PyTree
+from stitcher._src.base.dtypes import without_keys
+from stitcher._src.base.tensors import to_tensors
+from stitcher._src.index.schema import Field
+from stitcher._src.read.assemble import AnyBatch
+
+
+def sum_dtype(reward: Field) -> DType:
+    """That of discounts, and of sums of such rewards."""
+    return np.dtype(np.float64 if any(x.dtype == "float64" for x in reward.leaves) else np.float32)
+
+
+def with_stored_dtypes(batch: AnyBatch, reward: Field) -> AnyBatch:
+    """Undoes what NumPy's promotion did to the rewards: `mask - 1.0` is a float64 there."""
+
+    def cast(x: Array | None, stored: Any) -> Array | None:
+        if x is None or x.dtype == stored.host_dtype or x.dtype.kind != "f":
+            return x
+        is_float = jnp.issubdtype(stored.host_dtype, jnp.floating)
+        return x.astype(stored.host_dtype if is_float else sum_dtype(reward))
+
+    def fixed(record: Any) -> Any:
+        if record.reward is None:
+            return record
+        rewards = jax.tree.map(cast, record.reward, reward.outline(), is_leaf=lambda x: x is None)
+        return replace(record, reward=rewards)
+
+    goals = batch.goals and {name: fixed(x) for name, x in batch.goals.items()}
+    return replace(fixed(batch), goals=goals)  # type: ignore[no-any-return]
+
+
+def hand_over(batch: PyTree, to: Any) -> PyTree:
+    """The batch as NumPy arrays or tensors, each contiguous, writable and unshared."""
+    seen = set()
+
+    def own(x: Array) -> HostArray:
+        array = np.require(np.asarray(without_keys(x)), requirements=["C", "W"])
+        is_shared = (address := array.__array_interface__["data"][0]) in seen
+        seen.add(address)
+        return array.copy() if is_shared else array
+
+    batch = jax.tree.map(own, batch)
+    return batch if to == "numpy" else to_tensors(batch, "cpu" if to == "torch" else to)
