@@ -22,6 +22,7 @@ nav:
       - glossary.md
       - migrating.md
       - sb3.md
+      - pytorch.md
   - Guides:
       - Store steps:
           - rollouts.md

@@ -19,6 +19,7 @@ RUN_BY = {
     "README.md": ["project/test_docs.py"],
     "docs/derive.md": ["project/test_docs.py"],
     "docs/migrating.md": ["project/test_migrating.py"],
+    "docs/pytorch.md": ["project/test_docs.py"],
     "docs/rollouts.md": ["tools/test_rollouts_craftax.py"],
     "docs/sb3.md": ["tools/test_sb3.py"],
     "docs/scaling.md": ["device/test_hosts.py", "storage/test_buckets.py"],
@@ -75,6 +76,13 @@ def test_the_guide_s_scenes_give_pixels():
     stats, pixels = names["buffer"].stats(), names["buffer"].sample(8).obs["pixels"]
     assert stats.derived_bytes == stats.steps * pixels[0].nbytes
     assert (pixels.std(axis=(1, 2, 3)) > 0.05).all()
+
+
+@pytest.mark.slow
+def test_the_pytorch_page_gives_tensors():
+    torch = pytest.importorskip("torch")
+    batch = manual.run(*manual.blocks("docs/pytorch.md", "py"))["batch"]
+    assert torch.equal(batch.next_obs, batch.obs + batch.action)
 
 
 def commands(page):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from examples import bit_flipping, demonstrations, jit_dqn
+from examples import bit_flipping, demonstrations, gciql, jit_dqn
 from helpers import assert_same_bits
 from stitcher.rollouts import Collector
 
@@ -43,6 +43,22 @@ def test_dqn_in_one_program_learns_to_balance(capsys, monkeypatch):
     jit_dqn.main()
     returns = [int(x) for x in re.findall(r"mean return +(\d+)", capsys.readouterr().out)]
     assert returns[0] < 30 < 100 < max(returns)
+
+
+@pytest.mark.long
+@pytest.mark.optimized
+def test_iql_with_two_goals_stitches_random_walks(capsys, monkeypatch):
+    random, *_, learned = successes(gciql, capsys, monkeypatch, "--rounds=6")
+    assert random < 20 < 45 < learned
+
+
+@pytest.mark.slow
+def test_action_chunks_are_cloned_in_pytorch(capsys, monkeypatch):
+    pytest.importorskip("torch")
+    from examples import action_chunks
+
+    random, *_, learned = successes(action_chunks, capsys, monkeypatch, "--updates=200")
+    assert random < 20 < 90 < learned
 
 
 @pytest.mark.slow
