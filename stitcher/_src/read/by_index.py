@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Array, HostArray, Ints, namespace
+from stitcher._src.base.arrays import Array, HostArray, Ints, Mask, namespace
 from stitcher._src.device.placement import on_cpu
+from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.packing.masking import select
 from stitcher._src.packing.packed import unpack_tree
 from stitcher._src.read import mixing, on_host
-from stitcher._src.read.gather import gather, has_stack
+from stitcher._src.read.gather import gather
 from stitcher._src.read.plan import Plan
 from stitcher._src.read.provider import StoreSnapshot
 from stitcher._src.read.request import ReadOptions, Request
@@ -63,7 +64,7 @@ def deliver(
     if not request.on_host:
         return _join_on_device(batches, request.unpack)
     with on_cpu():
-        return on_host.hand_over(join(batches, request.unpack), request.to)
+        return on_host.hand_over(join(batches, unpack=False), request)
 
 
 def read(
@@ -85,22 +86,21 @@ def read(
     steps = steps.reshape(-1, offsets.shape[-1] if offsets.ndim else 1)
 
     def attempt(_: object) -> tuple[Plan, Rows]:
-        stores, valid, parts = member.provider.stores(), np.zeros(request.size, bool), []
+        stores, parts = member.provider.stores(), []
         plan = fixed or member.plan(request, stores)
         for store in stores:
-            places, rows = _find(store, own, steps, plan.spec.stack)
+            places, rows, valid = _find(store, own, steps, plan.spec.stack)
             if len(places):
-                no_numbers = np.zeros((len(places), 0))
-                parts.append((places, gather(plan, store, rows, no_numbers, unfinished=True)))
-                valid[places] = True
-        if len(parts) == 1 and valid.all():
-            return plan, parts[0][1]._replace(valid=valid)
-        like = parts[0][1] if parts else plan.shapes(1, narrow=False)._replace(valid=None)
-        merged: Rows = jax.tree.map(lambda x: np.zeros((len(valid), *x.shape[1:]), x.dtype), like)
+                part = gather(plan, store, rows, np.zeros((valid.size, 0)), unfinished=True)
+                parts.append((places, part._replace(valid=valid.ravel())))
+        if len(parts) == 1 and len(parts[0][0]) == len(own):
+            return plan, parts[0][1]
+        like = plan.shapes(len(own), steps.shape[1], narrow=False)
+        merged = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
         for places, part in parts:
             for into, x in zip(jax.tree.leaves(merged), jax.tree.leaves(part), strict=True):
-                into[places] = x
-        return plan, merged._replace(valid=valid)
+                into[places] = x.reshape(len(places), *into.shape[1:])
+        return plan, jax.tree.map(lambda x: x.reshape(request.size, *x.shape[2:]), merged)
 
     plan, rows = member.retrying(attempt)
     return plan, jax.tree.map(lambda x: x.reshape((*request.shape, *x.shape[1:])), rows)
@@ -134,18 +134,29 @@ def _either(mask: Array, yes: Any, no: Any) -> Any:
     return jax.tree.map(lambda a, b: select(mask, a, b), yes, no)
 
 
-def _find(store: StoreSnapshot, index: Ints, steps: Ints, stack: int) -> tuple[Ints, Selection]:
-    """The flat places in the batch whose rows this store holds, and those rows."""
+def _find(
+    store: StoreSnapshot, index: Ints, steps: Ints, stack: int
+) -> tuple[Ints, Selection, Mask]:
+    """The N indices from which this store has any row, `N * K` rows, and which `[N, K]` are those.
+
+    One that does not exist is replaced by one that does, to be masked with the rest of the batch.
+    """
     snapshot, (time, lane, step) = store.snapshot, index.T
     lane = lane - store.first_lane
     # An index may name a final state, which is no row. The row before it is in its episode.
-    probe = np.where((step > 0) & snapshot.holds(time - 1, lane), time - 1, time)
-    known = np.flatnonzero((step >= 0) & snapshot.holds(probe, lane))
-    episode = snapshot.episode_at(probe[known], lane[known])
-    is_own = (episode.start == (time - step)[known]) & (time[known] <= episode.stop)
+    probe = time - ((step > 0) & ~snapshot.holds(time, lane))
+    at = np.flatnonzero((step >= 0) & snapshot.holds(probe, lane))
+    start = (time - step)[at]
+    first = np.maximum(start, snapshot.oldest(lane[at]))
+    episode = snapshot.episode_at(first, lane[at])
+    is_own = (episode.start == start) & (time[at] <= episode.stop)
 
-    times = time[known, None] + (steps if len(steps) == 1 else steps[known])
-    columns = episode.take(np.s_[:, None])
-    valid = is_own[:, None] & (times >= columns.start) & (times < columns.stop)
-    row, column = np.nonzero(valid & has_stack(snapshot, columns, times, stack))
-    return known[row] * steps.shape[1] + column, Selection(episode.take(row), times[row, column])
+    lowest = np.where(first > start, first + stack - 1, start)  # With no frame of a stack evicted.
+    times = time[at, None] + (steps if len(steps) == 1 else steps[at])
+    valid = (times >= lowest[:, None]) & (times < episode.stop[:, None])
+    if not (has_any := is_own & valid.any(axis=1)).all():
+        at, times, valid, lowest = at[has_any], times[has_any], valid[has_any], lowest[has_any]
+        episode = episode.take(has_any)
+    columns = np.repeat(episode, steps.shape[1], axis=1)
+    times = np.where(valid, times, lowest[:, None])
+    return at, Selection(EpisodeRanges(*columns), times.ravel()), valid

@@ -77,7 +77,10 @@ def _draw_goal(
     if may_keep:
         wanted &= numbers[:, 0] < relabel.relabel_chance
     goals = relabel.draw_goals(snapshot, episode, time, wanted, numbers[:, 1:])
-    if plan.stack == 1 or not (lost := ~has_stack(snapshot, *goals[1:3], plan.stack)).any():
+    if plan.stack == 1:
+        return goals
+    first_frame = np.maximum(goals.time - (plan.stack - 1), goals.episode.start)
+    if not (lost := first_frame < snapshot.oldest(goals.episode.lane)).any():
         return goals
     # The first of those numbers chose the strategy, which stays.
     numbers = np.concatenate([numbers[:, 1:2], further_numbers(numbers[:, 2:], _AGAIN)], axis=1)
@@ -102,11 +105,6 @@ def _locate_goal(
     has_frame = (time >= episode.start) | (pad == "first") | ~wanted[:, None]
     time = np.maximum(time, episode.start)
     return locate(snapshot, episode, time, has_frame & wanted[:, None]), has_frame
-
-
-def has_stack(snapshot: Snapshot, episode: EpisodeRanges, time: Ints, stack: int) -> Mask:
-    """Whether no frame is evicted of the stacks that end at these states."""
-    return np.maximum(time - (stack - 1), episode.start) >= snapshot.oldest(episode.lane)
 
 
 def _index(store: StoreSnapshot, episode: EpisodeRanges, time: Ints) -> HostArray:

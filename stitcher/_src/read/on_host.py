@@ -11,7 +11,11 @@ from stitcher._src.base.arrays import Array, DType, HostArray, PyTree
 from stitcher._src.base.dtypes import without_keys
 from stitcher._src.base.tensors import to_tensors
 from stitcher._src.index.schema import Field
+from stitcher._src.packing.packed import is_deferred, unpack_tree
 from stitcher._src.read.assemble import AnyBatch
+from stitcher._src.read.request import Request
+
+_unpack = jax.jit(unpack_tree)
 
 
 def sum_dtype(reward: Field) -> DType:
@@ -38,15 +42,17 @@ def with_stored_dtypes(batch: AnyBatch, reward: Field) -> AnyBatch:
     return replace(fixed(batch), goals=goals)  # type: ignore[no-any-return]
 
 
-def hand_over(batch: PyTree, to: Any) -> PyTree:
+def hand_over(batch: PyTree, request: Request) -> PyTree:
     """The batch as NumPy arrays or tensors, each contiguous, writable and unshared."""
-    seen = set()
+    to, seen = request.to, set()
 
-    def own(x: Array) -> HostArray:
+    def own(x: Any) -> HostArray:
+        if is_deferred(x):  # For Craftax, XLA is three times as fast as NumPy, with the copy.
+            x = _unpack(x)
         array = np.require(np.asarray(without_keys(x)), requirements=["C", "W"])
         is_shared = (address := array.__array_interface__["data"][0]) in seen
         seen.add(address)
         return array.copy() if is_shared else array
 
-    batch = jax.tree.map(own, batch)
+    batch = jax.tree.map(own, batch, is_leaf=is_deferred if request.unpack else None)
     return batch if to == "numpy" else to_tensors(batch, "cpu" if to == "torch" else to)

@@ -174,7 +174,7 @@ class Plan:
         with on_cpu():
             gamma = np.asarray(request.gamma, on_host.sum_dtype(self.schema.reward))
             batch = on_host.with_stored_dtypes(self.finish(rows, gamma), self.schema.reward)
-            return on_host.hand_over(unpack_tree(batch) if request.unpack else batch, request.to)
+            return on_host.hand_over(batch, request)
 
     @cached_property
     def _footprints(self) -> dict[tuple[bool, bool], int]:

@@ -32,7 +32,7 @@ class Rows(NamedTuple):
             sequences, `"obs"` has all their frames.
         goals: For each of `Contents.goals`.
         has_frame: For sequences, which of their frames exist.
-        valid: For rows that were asked for by index, which exist. The others are zero bytes.
+        valid: For rows that were asked for by index, which exist. The others may hold anything.
     """
 
     index: Array  # type: ignore[assignment]  # It hides `tuple.index`.

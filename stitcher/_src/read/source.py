@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -192,7 +193,8 @@ class Source:
         if not request.on_host:
             return mixing.mix(how, batches, shifts)  # type: ignore[no-any-return]
         with on_cpu():
-            return on_host.hand_over(mixing.mix_here(how, batches, shifts), request.to)  # type: ignore[no-any-return]
+            packed = mixing.mix_here(replace(how, unpack=False), batches, shifts)
+            return on_host.hand_over(packed, request)  # type: ignore[no-any-return]
 
     def update_priorities(self, index: Array, priorities: ArrayLike) -> None:
         weighted = {i: x for i, x in self.members.items() if x.selector.weighted}
