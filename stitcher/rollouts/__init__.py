@@ -1,5 +1,6 @@
 """Collectors: an environment and a policy in, short segments out and into a buffer."""
 
+from stitcher.rollouts._brax import BraxEnv
 from stitcher.rollouts._device import Collector, Environment
 from stitcher.rollouts._host import GymnasiumCollector
 from stitcher.rollouts._rows import Act, Step
@@ -7,6 +8,7 @@ from stitcher.rollouts._vector import OptimisticResetVecEnvWrapper
 
 __all__ = [
     "Act",
+    "BraxEnv",
     "Collector",
     "Environment",
     "GymnasiumCollector",

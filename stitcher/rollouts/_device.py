@@ -15,8 +15,9 @@ from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
 from stitcher._src.device.narrowing import narrow
 from stitcher._src.write.pack import pack_segment
+from stitcher.rollouts._brax import adapted
 from stitcher.rollouts._endings import step_lane
-from stitcher.rollouts._lanes import hand_out, in_lanes, new_episodes, own_copy
+from stitcher.rollouts._lanes import hand_out, in_lanes, map_lanes, new_episodes, own_copy, restart
 from stitcher.rollouts._lease import BufferLease
 from stitcher.rollouts._rows import Agent, Policy, StepFunction, by_lane
 from stitcher.rollouts._vector import OptimisticResetVecEnvWrapper
@@ -53,8 +54,8 @@ class Collector:
 
     Args:
         buffer: With `autoreset="same_step"`. `None` stores nothing, as for an evaluation.
-        env: A gymnax environment, a `stitcher.craftax.Env`, or any other `Environment`, such
-            as Craftax with `auto_reset=False` under a logging wrapper.
+        env: One of gymnax, Brax or MuJoCo Playground, a `stitcher.craftax.Env`, or any other
+            `Environment`, such as Craftax with `auto_reset=False` under a logging wrapper.
         policy: `(params, obs, state, key) -> action`, or `-> Act`, for all lanes at once.
         lanes: The number of environments, B.
         key: For the environments and the policy.
@@ -108,7 +109,7 @@ class Collector:
         self._resets = None if resets is None else check_int("resets", resets, 1)
         policy_state = narrow(policy_state, "policy_state")
         self._agent = Agent(self._lanes, policy, policy_state, record_state, reward_fn, extras_fn)
-        self._env, self._env_params = env, () if env_params is None else (env_params,)
+        self._env, self._env_params = adapted(env), () if env_params is None else (env_params,)
         # A reset can take as long to compile as a step, so `reset` and `collect` share this one.
         self._new_pool = jax.jit(self._make_pool)
         self._scan = jax.jit(self._run, donate_argnums=0)
@@ -192,7 +193,7 @@ class Collector:
         return self._new_episodes(pool_key, self._resets or self._lanes), next_key
 
     def _first_carry(self, pool: PyTree, key: jax.Array) -> Carry:
-        obs, env_state = jax.tree.map(lambda x: x[jnp.arange(self._lanes) % len(x)], pool)
+        obs, env_state = map_lanes(lambda x: x[jnp.arange(self._lanes) % len(x)], pool)
         return Carry(*own_copy((obs, env_state, self._agent.policy_state, key)))
 
     def _run(self, carry: Carry, params: PyTree, pool: PyTree) -> tuple[Carry, Segment]:
@@ -225,7 +226,7 @@ class Collector:
         elif self._resets:
             after, used = hand_out(pool, used, done, after)
         else:
-            after = by_lane(done, self._new_episodes(reset_key, self._lanes), after)
+            after = restart(done, self._new_episodes(reset_key, self._lanes), after)
         row = narrow(self._agent.row(obs, act, next_obs, reward, terminated, truncated, info))
         if self._lease.buffer is not None:
             store = store_of(self._lease.buffer)
@@ -236,7 +237,7 @@ class Collector:
 @functools.partial(jax.jit, donate_argnums=0)
 def _fill(carry: Carry, first: int, pool: PyTree, key: jax.Array) -> Carry:
     """Starts the pool's episodes in the lanes from `first` on, as far as there are lanes."""
-    obs, env_state = jax.tree.map(
+    obs, env_state = map_lanes(
         lambda x, new: x.at[first + jnp.arange(len(new))].set(new, mode="drop"), carry[:2], pool
     )
     return Carry(obs, env_state, carry.policy_state, key)

@@ -34,9 +34,9 @@ def new_episodes(env: Any, params: tuple[PyTree, ...], key: jax.Array, count: in
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"env.reset must give the pair (obs, state), not {describe_result(result)}. If "
-                "the state holds the observation, as in Brax, wrap the environment: reset gives "
-                "(state.obs, state), and step(key, state, action) gives (state.obs, state, "
-                "reward, terminated, truncated, info)."
+                "the state holds the observation, wrap the environment: reset gives (state.obs, "
+                "state), and step(key, state, action) gives (state.obs, state, reward, terminated, "
+                "truncated, info). For Brax, stitcher.rollouts.BraxEnv(env) does that."
             )
         return result
 
@@ -65,7 +65,23 @@ def hand_out(
         The new `lanes` and `used`.
     """
     turn = used + jnp.cumsum(done, dtype=jnp.int32)
-    return by_lane(done, jax.tree.map(lambda x: x[(turn - 1) % len(x)], pool), lanes), turn[-1]
+    return restart(done, map_lanes(lambda x: x[(turn - 1) % len(x)], pool), lanes), turn[-1]
+
+
+def restart(done: jax.Array, new: PyTree, lanes: PyTree) -> PyTree:
+    """The `(obs, state)` of `lanes`, with those of `new` where `done`."""
+    return map_lanes(lambda old, x: by_lane(done, x, old), lanes, new)
+
+
+def map_lanes(function: Callable[..., jax.Array], tree: PyTree, *others: PyTree) -> PyTree:
+    """`jax.tree.map`, but a leaf of `tree` to which `vmap` gives no lane axis stays as it is.
+
+    MuJoCo Warp keeps the contacts of all lanes in such leaves, and finds them anew in each step.
+    """
+    mapped = jax.eval_shape(jax.vmap(lambda: tree, axis_size=1))
+    return jax.tree.map(
+        lambda y, x, *rest: x if y.ndim == x.ndim else function(x, *rest), mapped, tree, *others
+    )
 
 
 def own_copy(tree: PyTree) -> PyTree:

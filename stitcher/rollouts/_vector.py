@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.checks import check_int
+from stitcher.rollouts._brax import adapted
 from stitcher.rollouts._endings import step_lane
 from stitcher.rollouts._lanes import hand_out, in_lanes, new_episodes, own_copy
 from stitcher.rollouts._rows import check_lanes
@@ -26,7 +27,7 @@ class OptimisticResetVecEnvWrapper:
     Args:
         env: One lane that does not reset itself, such as Craftax with `auto_reset=False`, under
             any wrappers. Its `step` gives `(obs, state, reward, done, info)`, or the six values of
-            an `Environment`.
+            an `Environment`. Or one of Brax or MuJoCo Playground, as `BraxEnv` takes it.
         num_envs: The number of lanes, B.
         reset_ratio: The lanes for each new episode that a step makes. If more lanes end in one
             step than there are new episodes, some start alike. 1 gives each its own.
@@ -44,8 +45,8 @@ class OptimisticResetVecEnvWrapper:
                 f"env must have reset(key) and step(key, state, action) in JAX, unlike {env!r}. "
                 "For Craftax, pass make_craftax_env_from_name(name, auto_reset=False)."
             )
-        refuse_resetting_class(env)
-        self._env = env
+        self._env = adapted(env)
+        refuse_resetting_class(self._env)
         self.num_envs = check_int("num_envs", num_envs, 1)
         self.reset_ratio = check_int("reset_ratio", reset_ratio, 1)
         self.num_resets = -(-self.num_envs // self.reset_ratio)

@@ -9,7 +9,7 @@ from stitcher._src.base.arrays import PyTree
 FINAL_KEYS = ("final_observation", "final_obs", "terminal_observation")
 _FIX = (
     "Pass an environment that does not: for Craftax, make_craftax_env_from_name(name, "
-    "auto_reset=False), under no wrapper that resets."
+    "auto_reset=False), and for Brax, its own environment, under no other wrapper that resets."
 )
 
 
