@@ -32,6 +32,7 @@ nav:
       - Feed a learner:
           - drawing.md
           - sampling.md
+          - world-models.md
           - pool.md
           - jit.md
           - mixing.md

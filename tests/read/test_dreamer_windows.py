@@ -80,6 +80,7 @@ def test_windows_are_dreamer_s_from_the_first_steps_on(dreamer_rows, autoreset):
             segment, reached = step(autoreset, time)
             buffer.add(segment)
             buffer.wait()
+            assert buffer.can_sample(1, window=WINDOW) == (time > LENGTH)
             if time <= LENGTH:
                 with pytest.raises(stitcher.NotReady):
                     buffer.sample(1, window=WINDOW)

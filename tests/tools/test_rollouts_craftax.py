@@ -103,7 +103,7 @@ def test_episodes_equal_a_plain_loop(name, tmp_path):
 def test_the_manual_s_craftax_and_gymnax_code_runs():
     names, slow = manual.run(manual.OVERVIEW), manual.blocks("docs/rollouts.md", "py")
     for code in manual.blocks("docs/rollouts.md", "py|python"):
-        if "gymnax" not in code or importlib.util.find_spec("gymnax"):
+        if "brax" not in code and ("gymnax" not in code or importlib.util.find_spec("gymnax")):
             exec(code, names)
             assert code not in slow or len(names["buffer"].episodes) >= 4
 

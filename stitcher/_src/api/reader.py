@@ -318,19 +318,27 @@ class Reader:
         unpacked: B = unpack_on_device(batch)
         return unpacked
 
-    def can_sample(self, batch_size: Size = 1, *, sharding: Sharding | None = None) -> bool:
+    def can_sample(
+        self,
+        batch_size: Size = 1,
+        *,
+        window: int | Literal["episode"] | Window | None = None,
+        sharding: Sharding | None = None,
+    ) -> bool:
         """Whether there are at least as many transitions to draw as such a batch has rows.
 
         Under a `RateLimit`, whether `sample` would not have to wait.
 
         Args:
             batch_size: A size, or a shape.
+            window: As in `sample`. There must then be such a window too.
             sharding: If it spans hosts, all must make this call. They get the same answer: whether
                 each has enough for its share.
         """
         self._source.check_caller("can_sample")
         self._source.poll()
-        return self._source.has_enough(self._source.request(batch_size, sharding=sharding))
+        request = self._source.request(batch_size, window=window, sharding=sharding)
+        return self._source.has_enough(request)
 
     def __len__(self) -> int:
         """The transitions that can be drawn."""

@@ -110,6 +110,7 @@ class Source:
     def has_enough(self, request: Request) -> bool:
         """`can_sample`. For a batch that spans hosts, all must call it, and get one answer."""
         enough = all(self.members[i].has_enough(x.size) for i, x in self.split(request).items())
+        enough = enough and (not request.spec.window or self.can_draw(request.spec))
         return on_all_hosts(enough)[0] if request.is_global else enough
 
     def turn(self, request: Request) -> AbstractContextManager[None]:
