@@ -48,13 +48,24 @@ def atari_dqn(game: str, kind: type | None, size: int, learning_starts: int) -> 
     return DQN("CnnPolicy", env, replay_buffer_class=kind, **options)
 
 
+def resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def one_torch_thread() -> None:
+    """PyTorch's threads spin while they wait, which would count as CPU time."""
+    import torch
+
+    torch.set_num_threads(1)
+
+
 def fill(game: str, sizes: Sizes) -> dict[str, float]:
     """Bytes a step that the process grows by, and the seconds that a buffer takes of an update.
 
     A uniform policy fills SB3's buffer. Ours gets those steps lap after lap, which gains it
     nothing: it compresses no more than 32 steps together.
     """
-    resident = lambda: psutil.Process().memory_info().rss  # noqa: E731
+    one_torch_thread()
     model = atari_dqn(game, None, sizes.played, MILLION)
     theirs, start = model.replay_buffer, resident()
     model.learn(sizes.played)
@@ -139,6 +150,7 @@ def on_vectors(algorithm: str, env: str, kind: type | None, size: int, learning_
 
 def figures(sizes: Sizes) -> Iterator[Figure]:
     yield from memory(sizes)
+    one_torch_thread()
     yield from speed("DQN on MsPacman", partial(atari_dqn, "MsPacman"), sizes.timed, sizes)
     sac, dqn = partial(on_vectors, "SAC", "Pendulum-v1"), partial(on_vectors, "DQN", "CartPole-v1")
     yield from speed("SAC on Pendulum", sac, sizes.timed // 4, sizes)

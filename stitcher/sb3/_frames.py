@@ -17,8 +17,8 @@ from stitcher.sb3._stacks import Stacking, same, slides
 from stitcher_storage import Array, Cells, Layout, encoding, read_all
 from stitcher_storage.shard import Shard
 
-# Against chunks of 16 kB, which hold two Atari frames, these store a game in a third of the bytes
-# or less. They are for frames that compress well: others would only be slower to read.
+# Against chunks of 16 kB, which hold two Atari frames, these store a game in a half to a quarter
+# of the bytes. They are for frames that compress well: others would only be slower to read.
 _LONG_CHUNK_BYTES, _LONG_CHUNK_STEPS, _COMPRESSES_WELL = 2**18, 32, 4
 _ARRAYS = "newest", "others", "links"
 
@@ -160,4 +160,5 @@ def _to_plain(array: Array) -> dict[str, Any]:
 def _from_plain(plain: dict[str, Any]) -> Array:
     layout = Layout.from_json(plain["layout"])
     shards = tuple(Shard.from_file(file, layout.shard_chunks) for file in plain["shards"])
-    return Array(**plain | {"layout": layout, "shards": shards})
+    rows = plain["start"], plain["stop"], plain["tail"]
+    return Array(layout, *rows, resident=plain["resident"], shards=shards)

@@ -8,9 +8,11 @@ import numpy as np
 from stitcher._src.base.arrays import DType, HostArray, Ints, Mask
 from stitcher.sb3._frames import Frames
 from stitcher.sb3._stacks import Stacking, find_stacking
+from stitcher_storage import floor_pow2
 
 _TINY_BYTES = 64  # Under this, a million steps take at most 128 MB, and are not worth decoding.
 _SEGMENT_STEPS, _SEGMENT_BYTES = 256, 2**22  # The most that is gathered to be compressed at once.
+_FEWEST_STEPS = 16  # Even if they take more bytes: each append copies the rows of an open chunk.
 
 
 class History:
@@ -24,7 +26,8 @@ class History:
         nbytes, steps = math.prod(shape) * dtype.itemsize, held_steps
         self._stays_raw = nbytes < _TINY_BYTES or dtype.itemsize > 8
         if not self._stays_raw:
-            steps = min(_SEGMENT_BYTES // (2 * lanes * nbytes) or 1, _SEGMENT_STEPS, held_steps)
+            steps = max(_SEGMENT_BYTES // (2 * lanes * nbytes), _FEWEST_STEPS)
+            steps = floor_pow2(min(steps, _SEGMENT_STEPS, held_steps))
         self._raw = np.zeros((2, steps, lanes, *shape), dtype)  # A ring of `obs` and `next_obs`.
         self._parts: list[Frames] = []  # A new one begins where the stacking changes.
         self._next_look = 0  # The time from which the stacking is looked for again.

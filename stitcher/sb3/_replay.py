@@ -82,8 +82,8 @@ class ReplayBuffer(BaseReplayBuffer):
     @property
     def nbytes(self) -> int:
         """The bytes that it holds, with the arrays that are allocated for all of `buffer_size`."""
-        held = self.actions, self.rewards, self.dones, self.timeouts, *self._histories.values()
-        return sum(x.nbytes for x in held)
+        raw = sum(x.nbytes for x in (self.actions, self.rewards, self.dones, self.timeouts))
+        return raw + sum(history.nbytes for history in self._histories.values())
 
     def reset(self) -> None:
         """Empties the buffer."""
@@ -128,7 +128,8 @@ class ReplayBuffer(BaseReplayBuffer):
         """
         if not self.size():
             raise NotReady("The buffer is empty. Add a step first, or raise learning_starts.")
-        return super().sample(check_int("batch_size", batch_size, 0), env)  # type: ignore[no-any-return, unused-ignore]
+        places = np.random.randint(0, self.size(), size=check_int("batch_size", batch_size, 0))
+        return self._get_samples(places, env)
 
     def __getstate__(self) -> dict[str, Any]:
         plain = {key: history.to_plain(self._time) for key, history in self._histories.items()}
@@ -160,10 +161,9 @@ class ReplayBuffer(BaseReplayBuffer):
         tensor = partial(self.to_torch, copy=False)  # Every array here is new.
 
         def observations(half: slice) -> Any:
-            if None in both:
-                return tensor(self._normalize_obs(both[None][half], env))
-            obs: Any = self._normalize_obs({key: x[half] for key, x in both.items()}, env)
-            return {key: tensor(x) for key, x in obs.items()}
+            rows = {key: x[half] for key, x in both.items()}
+            obs: Any = self._normalize_obs(rows.get(None, rows), env)
+            return tensor(obs) if None in rows else {key: tensor(x) for key, x in obs.items()}
 
         return (ReplayBufferSamples if None in both else DictReplayBufferSamples)(
             observations=observations(slice(count)),

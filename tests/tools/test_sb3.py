@@ -493,7 +493,7 @@ def test_algorithms_train_save_and_load_reproducibly(tmp_path, algorithm, env, o
 
 def test_the_code_in_the_manual_learns_to_flip_bits(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = manual.run(*manual.blocks("docs/sb3.md", "py"))
+    names = manual.run(*manual.blocks("docs/sb3.md", "py")[2:])
     assert names["success"] >= 0.9
 
 

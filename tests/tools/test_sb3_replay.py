@@ -184,6 +184,13 @@ def test_n_step_returns_of_dict_observations_are_those_of_each_key():
     assert len(a.discounts.unique()) == 4
 
 
+def bytes_a_step(buffer):
+    """Beyond those that it takes when empty."""
+    empty = copy.copy(buffer)
+    empty.reset()
+    return (buffer.nbytes - empty.nbytes) / buffer.size() / buffer.n_envs
+
+
 def noisy(shape):
     """An environment whose frames do not compress, so that bytes count the frames stored."""
 
@@ -246,7 +253,7 @@ def test_each_frame_of_a_stack_is_stored_once_and_old_ones_go(kind):
     models = [collector(x, stacked(kind), 4000).learn(9000) for x in (ReplayBuffer, None)]
     ours, theirs = (model.replay_buffer for model in models)
     assert_same(ours, theirs)
-    assert (ours.nbytes - 2**22) / 4000 < 1.4 * 1296  # SB3 takes 8 frames a step.
+    assert bytes_a_step(ours) < 1.4 * 1296  # SB3 takes 8 frames a step.
 
 
 @pytest.mark.parametrize("before", [0, 1, 2], ids=["still", "no stack", "another stack"])
@@ -256,7 +263,7 @@ def test_stacks_are_found_though_the_first_steps_do_not_show_them(before):
     for step in stream(rng, (4, 500), space.dtype, 1, [(600, 1, before, 0), (4500, 0, 4, 0)]):
         add(both, *step, rng)
     assert_same(*both)
-    assert (both[0].nbytes - 2 * 256 * 2000) / 3000 < 1.3 * 500
+    assert bytes_a_step(both[0]) < 1.3 * 500
 
 
 @pytest.mark.parametrize("game", ["Breakout", "MsPacman"])
@@ -272,7 +279,7 @@ def test_atari_with_its_lives_as_episodes_is_exact_in_under_500_bytes_a_step(gam
     ours = filled(ReplayBuffer)
     assert_same(ours, filled(None))
     assert ours.dones.sum() > 5
-    assert (ours.nbytes - 2**22) / 2000 < 500
+    assert bytes_a_step(ours) < 500
 
 
 def weights(model):
