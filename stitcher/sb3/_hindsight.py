@@ -21,9 +21,10 @@ from stitcher._src.base.arrays import HostArray, PyTree
 from stitcher._src.base.checks import check_choice, check_share
 from stitcher._src.base.errors import NotReady
 from stitcher._src.base.segment import Segment
+from stitcher._src.device.placement import on_cpu
 from stitcher._src.relabel.hindsight import Hindsight
 from stitcher.sb3._base import BaseReplayBuffer
-from stitcher.sb3._host import Rewards, jumps, on_the_host
+from stitcher.sb3._rewards import Rewards
 
 _SEGMENT_STEPS, _SEGMENT_BYTES = 64, 2**24  # The most that is gathered for one `add`.
 _SLIGHT = 0.05  # A jump of an observation by less than this looks like noise, not like a reset.
@@ -161,7 +162,7 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
             final_obs=step.next_obs,
             goal=step.obs["desired_goal"],
         )
-        if self._last is not None and (jumped := jumps(self._last, row)):
+        if self._last is not None and (jumped := _jumps(self._last, row)):
             self._cut(jumped)
         self._ends_since_cut += bool(done.any())
         self._gather(row, infos)
@@ -182,9 +183,7 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
         stale = self._stale or (self._rows and store_of(self._buffer).unfinished)
         buffer = self.buffer if stale else self._buffer
         try:
-            with on_the_host():
-                batch = buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps)
-                batch = jax.device_get(batch)
+            batch = buffer.sample(batch_size, gamma=self.gamma, n_step=self.n_steps, to="numpy")
         except NotReady as error:
             raise NotReady(
                 "Unable to sample before the end of the first episode. Make learning_starts "
@@ -289,7 +288,7 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
 
     def _hand_over(self) -> None:
         if self._rows:
-            with on_the_host():
+            with on_cpu():  # Packing must not take the GPU, whose memory is PyTorch's.
                 segment = jax.tree.map(lambda *rows: np.stack(rows), *self._rows)
                 self._buffer.add(segment, copy=False)
             self._rows = []
@@ -327,6 +326,17 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
         self._hand_over()
         self._buffer.truncate()
         self._last = None
+
+
+def _jumps(last: Segment, row: Segment) -> dict[str, float]:
+    """The keys of `obs` in which a running episode is not where it was left, and by how much."""
+    running, found = ~np.logical_or(last.terminated, np.asarray(last.truncated)), {}
+    for key, x in row.obs.items():
+        now, before = x[running], last.final_obs[key][running]
+        if now.tobytes() != before.tobytes():
+            with np.errstate(all="ignore"):
+                found[key] = float(np.nan_to_num(np.abs(now.astype(float) - before)).max())
+    return found
 
 
 def _new_seed(source: Any = np.random) -> int:

@@ -144,6 +144,11 @@ def test_batches_are_those_of_sb3_s_own_buffer(options):
     assert ours.replay_buffer.size() == theirs.replay_buffer.size() == 15
 
 
+def test_packed_64_bit_values_stay_whole():
+    ours = collector(HindsightReplayBuffer, pack="auto").learn(45)
+    assert_same_draws(ours, collector(sb3.HerReplayBuffer).learn(45))
+
+
 def test_goals_and_rewards_are_normalized_after_relabeling():
     def env():
         return vec_env.VecNormalize(counters(), norm_obs_keys=["achieved_goal", "desired_goal"])

@@ -1,15 +1,11 @@
-"""The parts of `stitcher.sb3` that need no PyTorch."""
+"""The rewards of `HindsightReplayBuffer`'s relabeled rows, which the environment computes."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from stitcher._src.base.arrays import HostArray, PyTree
-from stitcher._src.base.segment import Segment
 
 
 class Rewards:
@@ -47,21 +43,3 @@ class Rewards:
         rewards = np.zeros(len(real), np.float32)
         rewards[real] = result.ravel()
         return rewards
-
-
-def jumps(last: Segment, row: Segment) -> dict[str, float]:
-    """The keys of `obs` in which a running episode is not where it was left, and by how much."""
-    running, found = ~np.logical_or(last.terminated, np.asarray(last.truncated)), {}
-    for key, x in row.obs.items():
-        now, before = x[running], last.final_obs[key][running]
-        if now.tobytes() != before.tobytes():
-            with np.errstate(all="ignore"):
-                found[key] = float(np.nan_to_num(np.abs(now.astype(float) - before)).max())
-    return found
-
-
-@contextlib.contextmanager
-def on_the_host() -> Iterator[None]:
-    """Keeps JAX off the GPU, whose memory is PyTorch's, and keeps 64-bit values whole."""
-    with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
-        yield
