@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
     rounds: int
 
 
-FULL = Sizes(("Breakout", "MsPacman", "Enduro"), 10_000, MILLION, 400, 7)
+FULL = Sizes(("Breakout", "MsPacman", "Enduro"), 10_000, MILLION, 300, 5)
 QUICK = Sizes(("Breakout",), 400, 2000, 20, 1)
 
 
@@ -108,7 +108,8 @@ def memory(sizes: Sizes) -> Iterator[Figure]:
         name = f"{game}: resident, SB3's buffer at {sizes.played:,} steps"
         yield Figure(name, found["their bytes"], "B/step")
         name = f"{game}: resident, ours at {sizes.filled:,} steps"
-        yield Figure(name, found["our bytes"], "B/step", ("<=", 500) if sizes is FULL else None)
+        target = ("<=", 500) if sizes.filled == MILLION else None
+        yield Figure(name, found["our bytes"], "B/step", target)
         name = f"{game}: CPU time of {TRAIN_FREQ} adds and a batch of {BATCH}"
         yield Figure(f"{name}, SB3's", 1e3 * found["their seconds"], "ms")
         yield Figure(f"{name}, ours", 1e3 * found["our seconds"], "ms")
@@ -164,7 +165,10 @@ def beside_sb3(work: "Workload") -> Iterator[Figure]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.sb3", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few steps of one game")
-    for figure in figures(QUICK if parser.parse_args().quick else FULL):
+    parser.add_argument("--games", nargs="+", help="the memory alone, in games such as Seaquest")
+    args = parser.parse_args()
+    sizes = QUICK if args.quick else FULL
+    for figure in memory(sizes._replace(games=args.games)) if args.games else figures(sizes):
         print(figure, flush=True)
 
 
