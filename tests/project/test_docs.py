@@ -21,7 +21,7 @@ RUN_BY = {
     "docs/migrating.md": ["project/test_migrating.py"],
     "docs/pytorch.md": ["project/test_docs.py"],
     "docs/rollouts.md": ["tools/test_rollouts_brax.py", "tools/test_rollouts_craftax.py"],
-    "docs/sb3.md": ["tools/test_sb3.py"],
+    "docs/sb3.md": ["tools/test_sb3.py", "tools/test_sb3_replay.py"],
     "docs/scaling.md": ["device/test_hosts.py", "storage/test_buckets.py"],
     "docs/tutorial.md": ["project/test_docs.py"],
 }

@@ -65,3 +65,13 @@ def test_a_saved_buffer_has_all_its_episodes_and_can_end_its_running_one(release
         model.load_replay_buffer(tmp_path / "again.pkl")
     last = model.replay_buffer.buffer.episodes[-1]
     assert (last.truncated, len(last)) == (True, running_steps + 1)  # And its last state.
+
+
+@pytest.mark.slow
+def test_a_saved_plain_buffer_has_all_its_rows():
+    buffers = pytest.importorskip("stable_baselines3.common.buffers")
+    from fixtures import saved_sb3_replay
+
+    ours, theirs = read("sb3_replay"), saved_sb3_replay.filled(buffers.ReplayBuffer)
+    for name in ("observations", "next_observations", "actions", "rewards", "dones"):
+        assert_same_bits(getattr(ours, name)[:], getattr(theirs, name))
