@@ -2,8 +2,10 @@
 
 A state is `(lane, time, kind)`, where kind is 1 for a row's observation and 2 for a `final_obs`.
 A reward is a number, or a list or dict of rewards, each of which is summed alone.
+A `floor` is a list of the first time that each lane still holds.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 
@@ -41,27 +43,40 @@ class Model:
     def __init__(self, lanes, *, next_step, final_obs):
         self.next_step, self.final_obs = next_step, final_obs
         self.time = 0
+        self.times = [0] * lanes  # Uneven lanes differ in theirs.
+        self.arrivals = []  # The lane of each row so far.
         self.finished = []
         self.running = [None] * lanes
 
     def step(self, endings):
         for lane, ending in enumerate(endings):
-            episode = self.running[lane] = self.running[lane] or Episode(lane, self.time)
-            episode.states.append((lane, self.time, 1))
-            if episode.ending:  # This is the row after a next-step ending.
-                self.finish(lane)
-                continue
-            episode.rows += 1
-            episode.ending = ending
-            if ending and not self.next_step:
-                if self.final_obs:
-                    episode.states.append((lane, self.time + 1, 2))
-                self.finish(lane)
+            self.step_lane(lane, ending)
         self.time += 1
 
-    def truncate(self):
+    def step_lane(self, lane, ending):
+        time = self.times[lane]
+        self.times[lane] += 1
+        self.arrivals.append(lane)
+        episode = self.running[lane] = self.running[lane] or Episode(lane, time)
+        episode.states.append((lane, time, 1))
+        if episode.ending:  # This is the row after a next-step ending.
+            self.finish(lane)
+            return
+        episode.rows += 1
+        episode.ending = ending
+        if ending and not self.next_step:
+            if self.final_obs:
+                episode.states.append((lane, time + 1, 2))
+            self.finish(lane)
+
+    def times_before(self, rows):
+        """Each lane's time before the newest so many rows had arrived."""
+        counts = Counter(self.arrivals[: max(len(self.arrivals) - rows, 0)])
+        return [counts[lane] for lane in range(len(self.times))]
+
+    def truncate(self, lanes=None):
         for lane, episode in enumerate(self.running):
-            if episode:
+            if episode and (lanes is None or lane in lanes):
                 episode.ending = episode.ending or "truncated"
                 self.finish(lane)
 
@@ -70,7 +85,7 @@ class Model:
         self.running[lane] = None
 
     def held(self, floor):
-        return [e for e in self.finished if e.start + e.rows > floor]
+        return [e for e in self.finished if e.start + e.rows > floor[e.lane]]
 
     def unfinished(self):
         return [e for e in self.running if e]
@@ -79,7 +94,7 @@ class Model:
         """What can be drawn, by the state that it starts from."""
         found = {}
         for episode in self.held(floor) + (self.unfinished() if unfinished else []):
-            for step in range(max(floor - episode.start, 0), episode.rows):
+            for step in range(max(floor[episode.lane] - episode.start, 0), episode.rows):
                 ending = episode.ending if step == episode.rows - 1 else None
                 if step + 1 < len(episode.states):
                     after = episode.states[step + 1]
@@ -95,6 +110,7 @@ class Model:
         episode = transition.episode
         if strategy == "random":
             everyone = self.held(floor) + self.unfinished()
+            everyone = [e for e in everyone if e.start + e.rows > floor[e.lane]]
             mine = [e for e in everyone if e.lane == episode.lane and e.start > episode.start]
             reset = {mine[0].states[0]} if mine else set()
             states = {state for e in everyone for state in e.states} - reset
@@ -103,7 +119,7 @@ class Model:
         else:
             first = {"final": -1, "episode": 1}.get(strategy, transition.step + 1)
             states = episode.states[first:]
-        return {state for state in states if state[1] >= floor}
+        return {state for state in states if state[1] >= floor[state[0]]}
 
     def strip(self, transition, length, drawable, *, across, unfinished):
         """The `length + 1` places from a transition on: a state or `None`, and its transition."""

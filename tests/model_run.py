@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 import tempfile
 from dataclasses import dataclass
 
@@ -102,11 +103,12 @@ class Run:
     codec: str
     path: str | None = None
     pool_rows: int = 0  # With any, batches come from a pool of that size.
+    even_adds: float = math.inf  # So many adds name no lanes. Most of the later ones name some.
 
     def start(self):
         next_step, final_obs = self.reset == "next_step", self.reset == "final_obs"
         self.model = Model(self.lanes, next_step=next_step, final_obs=final_obs)
-        self.floor, self.saved = 0, None
+        self.floor, self.saved = [0] * self.lanes, None
         self.on_disk = None  # The model and the floor of a store that was opened and not written.
         self.open(resume=False)
 
@@ -135,8 +137,11 @@ class Run:
 
     def add(self, steps, rate, seed):
         rng = np.random.default_rng(seed)
-        terminated, truncated = rng.random((2, steps, self.lanes)) < rate
-        time, lane = np.mgrid[self.model.time : self.model.time + steps, : self.lanes]
+        named = self.choose_lanes(rng) if steps else None
+        lanes = np.arange(self.lanes) if named is None else named
+        terminated, truncated = rng.random((2, steps, len(lanes))) < rate
+        time = np.array(self.model.times)[lanes] + np.arange(steps)[:, None]
+        lane = np.broadcast_to(lanes, time.shape)
         ids = np.stack([lane, time, np.ones_like(time)], -1).astype(np.int32)
         finals = ids + np.array([0, 1, 1], np.int32)
         final_obs = {"id": finals, "picture": picture(finals)}
@@ -153,18 +158,35 @@ class Run:
             extras={"cost": lane.astype(np.int32)},
             state=self.state(),
         )
-        self.buffer.add(segment)
+        self.buffer.add(segment, lanes=named)
         self.on_disk = None if steps else self.on_disk
         for dead, cut in zip(terminated, truncated, strict=True):
             endings = np.where(dead, "terminated", np.where(cut, "truncated", ""))
-            self.model.step([ending or None for ending in endings.tolist()])
+            for one, ending in zip(lanes.tolist(), endings.tolist(), strict=True):
+                self.model.step_lane(one, ending or None)
+            self.model.time += 1
+
+    def choose_lanes(self, rng):
+        """Some in any order, of which the higher ones are slower. Or `None`, for all."""
+        self.even_adds -= 1
+        if self.even_adds >= 0 or rng.random() < 0.1:
+            return None
+        lanes = np.flatnonzero(rng.random(self.lanes) < 0.9 / (1 + np.arange(self.lanes) % 4))
+        return rng.permutation(lanes) if len(lanes) else rng.integers(self.lanes, size=1)
+
+    def add_singly(self, calls, rate, seed):
+        for i in range(calls):
+            self.add(1, rate, seed + i)
 
     def state(self):
         return None
 
-    def truncate(self):
-        self.buffer.truncate()
-        self.model.truncate()
+    def truncate(self, lanes=None):
+        self.buffer.truncate(lanes=lanes)
+        self.model.truncate(lanes)
+
+    def floor_now(self):
+        return self.model.times_before(self.buffer.stats().steps)
 
     def reopen(self, steps, spare_path):
         self.check()
@@ -175,7 +197,7 @@ class Run:
         self.check_episodes(stitcher.open(self.path, derive=PICTURES[self.pictures].get("derive")))
         self.capacity = steps * self.lanes
         self.open(resume=True)
-        if self.buffer.stats().steps == (self.model.time - self.floor) * self.lanes:
+        if self.buffer.stats().steps == sum(self.model.times) - sum(self.floor):
             self.on_disk = None
         self.model.truncate()
 
@@ -186,8 +208,7 @@ class Run:
 
     def checkpoint(self):
         token = json.dumps(self.buffer.checkpoint())
-        floor = self.model.time - self.buffer.stats().steps // self.lanes
-        self.saved, self.on_disk = (token, copy.deepcopy(self.model), floor), None
+        self.saved, self.on_disk = (token, copy.deepcopy(self.model), self.floor_now()), None
 
     def roll_back(self):
         if self.saved and self.path:
@@ -199,15 +220,15 @@ class Run:
     def check(self):
         self.buffer.wait()
         stats, model = self.buffer.stats(), self.model
-        floor = model.time - stats.steps // self.lanes
-        assert stats.added_steps == model.time * self.lanes
-        assert stats.steps >= min(self.capacity, (model.time - self.floor) * self.lanes)
+        floor = self.floor_now()
+        assert stats.added_steps == sum(model.times)
+        assert stats.steps >= min(self.capacity, sum(model.times) - sum(self.floor))
         assert stats.steps < self.capacity * 1.25 + self.lanes
-        assert floor >= self.floor
+        assert sum(floor) >= sum(self.floor)
         self.floor = floor
         assert stats.episodes == len(model.held(floor))
         assert stats.pending_steps == sum(
-            model.time - max(e.start, floor) for e in model.unfinished()
+            model.times[e.lane] - max(e.start, floor[e.lane]) for e in model.unfinished()
         )
         self.check_episodes(self.buffer.episodes, remaps=True)
         needs_next = bool(self.strategy) and not self.own_goals
@@ -232,10 +253,10 @@ class Run:
     def check_episodes(self, episodes, remaps=False):
         held = self.model.held(self.floor)
         assert len(episodes) == len(held)
-        first_id = len(self.model.finished) - len(held)
+        ids = {id(episode): i for i, episode in enumerate(self.model.finished)}
         for i, (episode, expected) in enumerate(zip(episodes, held, strict=True)):
-            evicted = max(self.floor - expected.start, 0)
-            assert (episode.id, episode.lane) == (first_id + i, expected.lane)
+            evicted = max(self.floor[expected.lane] - expected.start, 0)
+            assert (episode.id, episode.lane) == (ids[id(expected)], expected.lane)
             assert (episode.start, episode.evicted) == (expected.start + evicted, evicted)
             assert episode.length == expected.rows - evicted
             assert episode.terminated == (expected.ending == "terminated") != episode.truncated
@@ -319,7 +340,9 @@ adds = st.tuples(
     st.sampled_from([0, 0.02, 0.1, 0.4, 1]),
     st.integers(0, 1000),
 )
-others = st.sampled_from([("check",), ("truncate",), ("checkpoint",), ("roll_back",)])
+others = st.sampled_from(
+    [("check",), ("truncate",), ("truncate", [2, 0]), ("checkpoint",), ("roll_back",)]
+)
 reopens = st.tuples(st.just("reopen"), st.sampled_from([1, 5, 40, 1000]))
 
 
@@ -336,3 +359,10 @@ def run_beside_model(run, on_disk, operations):
 
 
 programs = st.lists(adds | adds | others | reopens, min_size=4, max_size=14)
+single_adds = st.tuples(
+    st.just("add_singly"), st.sampled_from([5, 40]), st.sampled_from([0, 0.1]), st.integers(0, 1000)
+)
+uneven_programs = st.lists(adds | single_adds | others | reopens, min_size=6, max_size=16)
+uneven_runs = functools.partial(
+    runs, lanes=st.sampled_from([2, 3, 3, 19]), even_adds=st.sampled_from([0, 0, 2])
+)

@@ -1,6 +1,7 @@
 """Pictures of a whole run. They read the table of episodes and the rewards, and no frame."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -40,11 +41,11 @@ def returns(episodes: Sequence[Episode]) -> Figure:
         episodes: `buffer.episodes`, `stitcher.open(path)`, or any list of episodes.
     """
     if isinstance(episodes, Episodes):
-        width, table = np.array(_snapshot_of(episodes).schema.lanes), episodes.table()
+        snapshot, table = _snapshot_of(episodes), episodes.table()
+        ended = _rows_by(snapshot, table["start"] + table["length"], table["lane"])
     else:
         table = (chosen := _selection(episodes)).table()
-        width = np.array([episode._snapshot.schema.lanes for episode in chosen])  # noqa: SLF001
-    ended = (table["start"] + table["length"]) * width
+        ended = np.array([_rows_by(x._snapshot, x.start + x.length, x.lane) for x in chosen])  # noqa: SLF001
     order = np.argsort(ended, kind="stable")
     ended, table = ended[order], {name: column[order] for name, column in table.items()}
     parts = [name for name in table if name.startswith("return") and name != "return"]
@@ -86,15 +87,19 @@ def lanes(
         raise needs_one_store(episodes, "This plot")
     if is_whole := isinstance(episodes, Episodes):
         snapshot = _snapshot_of(episodes)
-        finished, oldest = snapshot.finished.episodes, snapshot.oldest_step
-        first = finished.start[-_EPISODES:].min(initial=max(snapshot.time - _STEPS, 0))
+        finished, every = snapshot.finished.episodes, np.arange(snapshot.lane_count)
+        oldest = int(np.min(snapshot.oldest(every)))
+        lane = np.append(snapshot.running.episodes.lane, finished.lane)
+        slowest = np.min(snapshot.now(lane), initial=snapshot.time)
+        first = finished.start[-_EPISODES:].min(initial=max(slowest - _STEPS, 0))
         usual = slice(_LANES), slice(first, None)
     else:
         snapshot, finished = _of_one_store(_selection(episodes))
         oldest = int(finished.start.min())
         usual = slice(min(finished.lane), max(finished.lane) + 1), slice(max(finished.stop))
-    shown = _window("lanes", lanes or usual[0], 0, snapshot.schema.lanes)
-    times = _window("steps", steps or usual[1], oldest, snapshot.time)
+    shown = _window("lanes", lanes or usual[0], 0, snapshot.lane_count)
+    now = int(np.max(snapshot.now(np.arange(snapshot.lane_count))))
+    times = _window("steps", steps or usual[1], oldest, now)
     figure = new_figure(11, min(1.4 + 0.16 * len(shown), 12))
     axes, running = figure.subplots(), snapshot.running.episodes
     handles: list[Patch] = []
@@ -105,7 +110,9 @@ def lanes(
     )[: 3 if is_whole else 2]:
         mask &= (spans.lane >= shown.start) & (spans.lane < shown.stop)
         mask &= (spans.stop > times.start) & (spans.start < times.stop)
-        x = np.array([spans.start, spans.stop, spans.stop, spans.start])[:, mask].clip(oldest)
+        start = snapshot.finished.first_held(spans) if is_whole else spans.start
+        mask &= start < spans.stop
+        x = np.array([start, spans.stop, spans.stop, start])[:, mask]
         y = spans.lane[mask] + np.array([[-0.4], [-0.4], [0.4], [0.4]])
         boxes = list(np.stack([x.T, y.T], axis=-1))
         paler = _every_second(spans.lane)[mask] & (name != "running")
@@ -128,6 +135,11 @@ def lanes(
     axes.legend(handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
     tidy(axes)
     return figure
+
+
+def _rows_by(snapshot: Snapshot, time: Any, lane: Any) -> Any:
+    """The store's steps when a lane had these. Uneven lanes are taken to keep their pace."""
+    return time * (snapshot.added_steps / snapshot.now(lane))
 
 
 def _snapshot_of(episodes: Episodes) -> Snapshot:
@@ -157,7 +169,7 @@ def _of_one_store(episodes: EpisodeList) -> tuple[Snapshot, EpisodeRanges]:
             "after a store was resumed. Draw those of each in turn."
         )
     held = [
-        ranges._replace(start=np.maximum(ranges.start, snapshot.oldest_step))
+        ranges._replace(start=snapshot.finished.first_held(ranges))
         for snapshot, _, ranges, _ in sources
     ]
     _, once = np.unique(np.concatenate([source.ids for source in sources]), return_index=True)

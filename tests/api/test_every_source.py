@@ -78,7 +78,7 @@ class Buffer:
         run.add(steps - 1, 0.15, seed=run.model.time + steps)
         run.add(1, 1, seed=0)  # Every episode ends.
         run.buffer.flush()
-        run.floor = run.model.time - run.buffer.stats().steps // run.lanes
+        run.floor = run.floor_now()
 
     def move_on(self):
         """Replaces all the steps."""

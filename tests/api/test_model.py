@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model_run import WARNINGS, Run, programs, run_beside_model, runs
+from model_run import WARNINGS, Run, programs, run_beside_model, runs, uneven_programs, uneven_runs
 
 pytestmark = pytest.mark.filterwarnings(*WARNINGS)
 
@@ -13,6 +13,17 @@ pytestmark = pytest.mark.filterwarnings(*WARNINGS)
 @given(runs(Run), st.booleans(), programs)
 def test_buffer_agrees_with_model(run, on_disk, operations):
     run_beside_model(run, on_disk, operations)
+
+
+@pytest.mark.parametrize("examples", [20, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.timeout(1800)
+def test_uneven_lanes_agree_with_model(examples):
+    @settings(max_examples=examples)
+    @given(uneven_runs(Run), st.booleans(), uneven_programs)
+    def check(run, on_disk, operations):
+        run_beside_model(run, on_disk, operations)
+
+    check()
 
 
 @pytest.mark.slow

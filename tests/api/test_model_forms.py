@@ -1,6 +1,7 @@
 """Random runs beside the plain model: n-step returns, windows, stacks, passes and pools."""
 
 import functools
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -12,7 +13,18 @@ from hypothesis import strategies as st
 
 import stitcher
 from model import discounted_sum
-from model_run import WARNINGS, Run, picture, programs, relabeler, reward_fn, run_beside_model, runs
+from model_run import (
+    WARNINGS,
+    Run,
+    picture,
+    programs,
+    relabeler,
+    reward_fn,
+    run_beside_model,
+    runs,
+    uneven_programs,
+    uneven_runs,
+)
 from stitcher import Window
 
 pytestmark = pytest.mark.filterwarnings(*WARNINGS)
@@ -49,6 +61,8 @@ class FormRun(Run):
         return np.stack([ids[..., 0], ids[..., 1] // 4 * 4 + 3, 0 * ids[..., 2]], -1)
 
     def state(self):
+        if self.even_adds < math.inf:
+            return None
         return {"memory": np.arange(self.lanes, dtype=np.int32) + 100 * self.model.time}
 
     def add(self, steps, rate, seed):
@@ -57,14 +71,14 @@ class FormRun(Run):
 
     def check_sampling(self, expected):
         self.expected, options = expected, {"gamma": GAMMA, "stack": self.stack, "pad": self.pad}
-        self.first_time = self.floor and self.floor + self.stack - 1
+        self.first_time = [floor and floor + self.stack - 1 for floor in self.floor]
         if "newest" in self.form:
             return self.check_passes(options)
         start = self.form["window"].start if "window" in self.form else "any"
         allowed = {
             state
             for state, transition in expected.items()
-            if state[1] >= self.first_time
+            if state[1] >= self.first_time[state[0]]
             and (start != "episode" or transition.step == 0)
             and (start != "segment" or state[1] in self.model.segments)
             and self.may_start(transition)
@@ -177,9 +191,9 @@ class FormRun(Run):
 
     def check_passes(self, options):
         model, rows = self.model, {}
-        first = max(model.time - self.form["newest"], self.first_time)
+        first = np.maximum(model.times_before(self.form["newest"] * self.lanes), self.first_time)
         for episode in model.finished + model.unfinished():
-            for step in range(max(first - episode.start, 0), episode.rows):
+            for step in range(max(first[episode.lane] - episode.start, 0), episode.rows):
                 after = [*episode.states, None][step + 1]
                 if after or self.own_goals or not self.strategy:
                     rows[episode.states[step]] = after, step == episode.rows - 1 and episode.ending
@@ -238,6 +252,23 @@ def test_each_form_agrees_with_model(form, examples, scale):
 
     @settings(max_examples=examples * scale)
     @given(runs(FormRun, form=FORMS[form], jit=st.booleans(), **options), st.booleans(), programs)
+    def check(run, on_disk, operations):
+        run_beside_model(run, on_disk, operations)
+
+    check()
+
+
+@pytest.mark.parametrize("scale", [1, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("form", "examples"), [("n_step", 2), ("window", 3), ("full", 3), ("episode", 2), ("passes", 2)]
+)
+@pytest.mark.timeout(1800)
+def test_each_form_of_uneven_lanes_agrees_with_model(form, examples, scale):
+    options = {"stack": st.sampled_from([3, 1]), "pad": st.just("zeros"), "jit": st.just(False)}
+    forms = FORMS[form].filter(lambda x: "window" not in x or x["window"].start != "segment")
+
+    @settings(max_examples=examples * scale)
+    @given(uneven_runs(FormRun, form=forms, **options), st.booleans(), uneven_programs)
     def check(run, on_disk, operations):
         run_beside_model(run, on_disk, operations)
 

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import jax
+from numpy.typing import ArrayLike
 
 from stitcher._src.api.checkpoints import Checkpoints
 from stitcher._src.api.in_jit import InJit
@@ -35,6 +36,7 @@ from stitcher._src.read.state import ReaderState, check_token
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.relabel.relabelers import Relabelers
 from stitcher._src.write import opening
+from stitcher._src.write.lane_ids import lane_ids
 from stitcher._src.write.pack import pack_segment
 from stitcher._src.write.settings import Settings
 from stitcher_storage import Location
@@ -147,6 +149,7 @@ class EpisodeBuffer(Reader):
         self,
         segment: Segment,
         *,
+        lanes: ArrayLike | None = None,
         copy: bool = True,
         device_axis: bool = False,
         timeout: float | None = TIMEOUT,
@@ -158,7 +161,10 @@ class EpisodeBuffer(Reader):
         `pack="auto"` it sets the plan too, and that one call does wait for the device.
 
         Args:
-            segment: The next `T` steps of all `B` environments. Its leaves are `[T, B, ...]`.
+            segment: The next `T` steps of `B` environments. Its leaves are `[T, B, ...]`.
+            lanes: `[B]`: the id of each column's environment, from 0. Only those lanes advance,
+                and new ids may come at any time. By default the columns are the lanes 0 to B - 1.
+                Ids on a device are waited for.
             copy: With `True`, you may donate or overwrite the arrays as soon as this returns.
                 `False` saves a copy, and you must leave them alone.
             device_axis: Whether leaves are `[devices, T, B, ...]`, as from `pmap`. Other arrays
@@ -166,8 +172,8 @@ class EpisodeBuffer(Reader):
             timeout: The seconds to wait for room, or `None` for no limit.
 
         Raises:
-            ValueError: A shape, dtype or tree is wrong, or a buffer in RAM is about to use up the
-                memory. Nothing has changed.
+            ValueError: A shape, dtype, tree or lane is wrong, or a buffer in RAM is about to use up
+                the memory. Nothing has changed.
             PackingError: An earlier segment did not fit its packing, or disagreed with `derive`.
             TimeoutError: There was no room in time. The segment was not added.
         """
@@ -180,9 +186,9 @@ class EpisodeBuffer(Reader):
         self._store.writer.check_open()
         self._store.writer.check_packing()
         with own_programs():
-            valid = self._store.validate(
-                own_lanes(without_tensors(segment), device_axis=device_axis)
-            )
+            ids = None if lanes is None else lane_ids(lanes)
+            segment = own_lanes(without_tensors(segment), device_axis=device_axis)
+            valid = self._store.validate(segment, lanes=ids)
             if valid.length:
                 self._store.enqueue(valid, copy=copy, timeout=timeout)
 
@@ -276,7 +282,7 @@ class EpisodeBuffer(Reader):
         self._store.writer.check_packing()
         return token
 
-    def truncate(self, *, timeout: float | None = TIMEOUT) -> None:
+    def truncate(self, *, lanes: ArrayLike | None = None, timeout: float | None = TIMEOUT) -> None:
         """`wait`, and closes every running episode as truncated. It also ends a `PackingError`.
 
         Call it when the next segment will not continue the last: after a reset from outside, or
@@ -284,6 +290,8 @@ class EpisodeBuffer(Reader):
         observation, so reset the environments after a gap.
 
         Args:
+            lanes: The ids of the only lanes to close, such as those of a worker that has died. One
+                with no running episode is passed over. After a `PackingError`, all are closed.
             timeout: The seconds to wait for the writer, or `None` for no limit.
 
         Raises:
@@ -291,8 +299,9 @@ class EpisodeBuffer(Reader):
                 all the same.
         """
         timeout = self._check_call("truncate", timeout)
+        ids = None if lanes is None else lane_ids(lanes)
         self._store.finish_callbacks()
-        self._store.writer.truncate(timeout)
+        self._store.writer.truncate(timeout, ids)
 
     def save(self, path: Location, timeout: float | None = TIMEOUT) -> None:
         """`wait`, and writes a buffer in RAM to a new folder, for `stitcher.open` or `load`.

@@ -28,11 +28,12 @@ def find_episode(source: Source, index: ArrayLike) -> tuple[Episode, int]:
     missing = LookupError(f"{name} is in no episode here. Ask the source that gave the batch.")
     for store in provider.stores():
         snapshot, own_lane = store.snapshot, lane - store.first_lane
-        if not 0 <= own_lane < snapshot.schema.lanes:
+        if not 0 <= own_lane < snapshot.lane_count:
             continue
-        first, finished = max(start, snapshot.oldest_step), snapshot.finished
+        oldest = int(np.max(snapshot.oldest(np.array([own_lane]))))
+        first, finished = max(start, oldest), snapshot.finished
         position = int(finished.following(np.array([first]), np.array([own_lane]))[0])
-        if 0 <= time < snapshot.oldest_step:
+        if 0 <= time < oldest:
             missing = Evicted(f"{name} has been evicted since the batch was drawn.")
         elif position >= 0 and finished.episodes.start[position] == start:
             id = provider.episode_id(store, position)

@@ -9,6 +9,7 @@ from functools import partial
 
 from stitcher._src.api.rate_limiter import RateLimit, RateLimiter
 from stitcher._src.api.whole_episodes import WholeEpisode
+from stitcher._src.base.arrays import Ints
 from stitcher._src.base.caller import warn
 from stitcher._src.base.segment import Segment
 from stitcher._src.base.timing import TIMEOUT
@@ -44,6 +45,7 @@ class OwnStore(SnapshotProvider):
         self.segments, self._selector, self._has_callbacks = 0, selector, False
         self._validating, self._headroom = threading.Lock(), Headroom(stitcher)
         self._warned: set[str] = set()
+        self._is_uneven = bool(stitcher.snapshot and stitcher.snapshot.strips)
 
     @property
     def stopped(self) -> bool:
@@ -101,7 +103,9 @@ class OwnStore(SnapshotProvider):
         self.warn_of_waste()
         return self.limiter.sample(rows, timeout) if self.limiter else contextlib.nullcontext()
 
-    def validate(self, segment: Segment, *, in_episode: bool = False) -> ValidSegment:
+    def validate(
+        self, segment: Segment, *, in_episode: bool = False, lanes: Ints | None = None
+    ) -> ValidSegment:
         """Checks a segment, or a part of a whole episode. The first with steps sets the schema."""
         settings = self.stitcher.settings
         with self._validating:
@@ -111,7 +115,7 @@ class OwnStore(SnapshotProvider):
                     f"This buffer is fed by {fed}, so it takes no {other}. Make a buffer for each, "
                     "and draw from both with stitcher.Mixture([(demos, 0.5), (buffer, 0.5)])."
                 )
-            valid = validate(segment, self.schema, settings)
+            valid = validate(segment, self.schema, settings, ids=lanes, is_uneven=self._is_uneven)
             if in_episode and not self.schema:
                 valid = valid._replace(schema=replace(valid.schema, whole_episodes=True))
             settings.check_lanes(valid.schema.lanes)
@@ -125,6 +129,7 @@ class OwnStore(SnapshotProvider):
             self.warn_of_waste()
             if valid.length:
                 self.schema = valid.schema
+                self._is_uneven |= lanes is not None
         return valid
 
     def enqueue(
@@ -139,7 +144,7 @@ class OwnStore(SnapshotProvider):
             segment = self._planned(segment)
         if segment.schema.derived and not in_callback:
             segment = with_checks(segment)
-        nbytes, steps = queued_bytes(segment), segment.length * segment.schema.lanes
+        nbytes, steps = queued_bytes(segment), segment.length * segment.width
         self.writer.wait_for_room(nbytes, timeout)
         self._headroom.check(nbytes, self.writer.queue.nbytes)
         with self._turn_to_add(steps, timeout):
@@ -181,11 +186,13 @@ class OwnStore(SnapshotProvider):
             return
         if snapshot.evicted_unfinished and not self.unfinished:
             steps, lanes = snapshot.time - snapshot.oldest_step, snapshot.schema.lanes
+            held = f"{steps:,} steps of each of {lanes:,} lanes"
+            if snapshot.strips:
+                held = f"the newest {snapshot.steps:,} steps of all lanes together"
             self._warn_once(
                 "eviction",
-                f"Episodes outlive the buffer: it holds {steps:,} steps of each of {lanes:,} "
-                "lanes, so first steps are evicted before they can be drawn. Raise capacity or "
-                "max_bytes, or leave out unfinished=False.",
+                f"Episodes outlive the buffer: it holds {held}, so first steps are evicted before "
+                "they can be drawn. Raise capacity or max_bytes, or leave out unfinished=False.",
             )
 
     def _turn_to_add(self, steps: int, timeout: float | None) -> AbstractContextManager[None]:

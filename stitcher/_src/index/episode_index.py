@@ -7,6 +7,7 @@ import numpy as np
 
 from stitcher._src.base.arrays import Ints, Mask
 from stitcher._src.index.lane_order import LaneOrder
+from stitcher._src.index.lane_times import LaneTimes
 from stitcher._src.index.memo import Memo
 
 _STILL_RUNNING = -1  # In place of `remap_stop`.
@@ -33,7 +34,7 @@ class EpisodeRanges(NamedTuple):
     remap_stop: Ints
 
     @classmethod
-    def unfinished(cls, lane: Ints, start: Ints, now: int) -> Self:
+    def unfinished(cls, lane: Ints, start: Ints, now: Ints | int) -> Self:
         """Episodes that are still running, as if they had been truncated `now`."""
         zeros = np.zeros_like(lane)
         return cls(lane, start, zeros + now, zeros, zeros, zeros, zeros + _STILL_RUNNING)
@@ -61,7 +62,8 @@ class EpisodeIndex:
     """Episodes in the order in which they ended. It is immutable, yet appends in amortized O(1).
 
     Attributes:
-        oldest_step: The first time step that is held. Earlier ones are evicted.
+        oldest_step: The first time step that is held. Earlier ones are evicted. With uneven lanes
+            it is a tick, as in `strips`.
         has_own_goals: Whether a row can be drawn without a new goal. If so, a terminated last row
             is drawn even when its next state is not known, which relabeling would need.
         first_id: The number of the first episode, counted from the start of the store.
@@ -69,6 +71,8 @@ class EpisodeIndex:
         memory: `[COLUMNS + 2, room]`: the columns of `EpisodeRanges`, then the running totals of
             `rows` and of `states`. Later indexes share it, and write only beyond `count`.
         memo: Later indexes share it until the next eviction, so positions in it stay valid.
+        oldest_times: With uneven lanes, the first time step that is held in each. An episode may
+            then have lost all its rows, and yet stay in the list behind one that has not.
     """
 
     oldest_step: int = 0
@@ -77,6 +81,7 @@ class EpisodeIndex:
     count: int = 0
     memory: Ints = field(default_factory=lambda: np.zeros((COLUMNS + 2, 0), np.int64))
     memo: Memo = field(default_factory=Memo, compare=False, repr=False)
+    oldest_times: LaneTimes | None = None
 
     @property
     def episodes(self) -> EpisodeRanges:
@@ -99,9 +104,24 @@ class EpisodeIndex:
         if counted > self.count:
             counted = longest = 0
         new = self.episodes.take(slice(counted, None))
-        longest = np.max(new.stop - new.start, where=new.start >= self.oldest_step, initial=longest)
+        is_whole = new.start >= self.oldest(new.lane)
+        longest = np.max(new.stop - new.start, where=is_whole, initial=longest)
         self.memo["longest"] = self.count, longest
         return int(longest)
+
+    def oldest(self, lane: Ints) -> Ints | int:
+        """The first time step that is held in each of these lanes."""
+        return self.oldest_step if self.oldest_times is None else self.oldest_times[lane]
+
+    def first_held(self, episodes: EpisodeRanges) -> Ints:
+        """For each episode, the time of its first row that is held, if it is before `stop`."""
+        return np.maximum(episodes.start, self.oldest(episodes.lane))
+
+    def emptied(self, has_own_goals: bool = False, first_id: int = 0) -> "EpisodeIndex":
+        """An index with no episodes, for the same steps."""
+        return EpisodeIndex(
+            self.oldest_step, has_own_goals, first_id, oldest_times=self.oldest_times
+        )
 
     def append(self, new: EpisodeRanges) -> Self:
         count = self.count + len(new.lane)
@@ -113,21 +133,27 @@ class EpisodeIndex:
             grain = 1 << max(count.bit_length() - 3, 3)
             memory = np.empty((COLUMNS + 2, -(-count // grain) * grain), np.int64)
             memory[:, : self.count] = self.memory[:, : self.count]
-        first = np.maximum(new.start, self.oldest_step)
+        first = self.first_held(new)
         rows = self.rows + np.cumsum(np.maximum(self.drawable_stop(new) - first, 0))
-        states = self.states + np.cumsum(np.maximum(new.last_state + 1 - first, 0))
+        states = self.states + np.cumsum((new.last_state + 1 - first) * (first < new.stop))
         memory[:, self.count : count] = (*new, rows, states)
         return replace(self, count=count, memory=memory)
 
-    def ended_by(self, time: int) -> int:
-        """How many episodes have no row from `time` on."""
-        return int(np.searchsorted(self.episodes.stop, time, side="right"))
+    def ended_by(self, time: int | LaneTimes) -> int:
+        """How many of the first episodes have no row from `time` on."""
+        episodes = self.episodes
+        if not isinstance(time, LaneTimes):
+            return int(np.searchsorted(episodes.stop, time, side="right"))
+        if not self.count or episodes.stop[0] > time[episodes.lane[0]]:
+            return 0
+        return int(np.argmax(np.append(episodes.stop > time[episodes.lane], True)))
 
-    def evict(self, oldest_step: int) -> "EpisodeIndex":
-        """This index without the steps before `oldest_step`."""
-        gone = self.ended_by(oldest_step)
-        empty = EpisodeIndex(oldest_step, self.has_own_goals, self.first_id + gone)
-        if order := self.memo.get(LaneOrder):
+    def evict(self, oldest_step: int, times: LaneTimes | None = None) -> "EpisodeIndex":
+        """This index without the steps before `oldest_step`, which uneven lanes had at `times`."""
+        gone = self.ended_by(times or oldest_step)
+        first_id = self.first_id + gone
+        empty = EpisodeIndex(oldest_step, self.has_own_goals, first_id, oldest_times=times)
+        if (order := self.memo.get(LaneOrder)) and bool(times) == bool(self.oldest_times):
             empty.memo[LaneOrder] = order.dropped_before(empty.first_id)
         return empty.append(self.episodes.take(slice(gone, None)))
 
@@ -145,10 +171,14 @@ class EpisodeIndex:
         """The position of each lane's first episode that has a row from `time` on, or -1."""
         episodes, order = self.episodes, self.memo.get(LaneOrder, LaneOrder())
         if order.stop < self.first_id + self.count:
-            order = self.memo[LaneOrder] = order.extended(self.first_id, episodes.lane)
+            stops = episodes.stop if self.oldest_times else None
+            order = self.memo[LaneOrder] = order.extended(self.first_id, episodes.lane, stops)
         time, lane = np.broadcast_arrays(time, lane)
-        ids = self.first_id + np.searchsorted(episodes.stop, time.ravel(), side="right")
-        found: Ints = order.next_ids(ids, lane.ravel()) - self.first_id
+        if self.oldest_times:
+            places = np.maximum(time, self.oldest_times[lane]).ravel()
+        else:
+            places = self.first_id + np.searchsorted(episodes.stop, time.ravel(), side="right")
+        found: Ints = order.next_ids(places, lane.ravel()) - self.first_id
         found[(found < 0) | (found >= self.count)] = -1  # The order may be that of a later index.
         return found.reshape(time.shape)
 

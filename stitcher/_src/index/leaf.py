@@ -57,6 +57,14 @@ class Leaf:
     def final_array(self) -> str:
         return f"final/{self.name}"
 
+    @cached_property
+    def strips_array(self) -> str:
+        return f"strips/{self.name}"
+
+    @cached_property
+    def tails_array(self) -> str:
+        return f"tails/{self.name}"
+
     @property
     def patches_array(self) -> str:
         return f"patches/{self.name}"

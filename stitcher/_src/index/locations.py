@@ -1,17 +1,20 @@
 """Where an episode's rows and states are stored, and how to read them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from stitcher._src.base.arrays import HostArray, Ints, Mask
 from stitcher._src.index.episode_index import EpisodeRanges
-from stitcher._src.index.names import SEGMENTS
+from stitcher._src.index.names import SEGMENTS, STRIPS
 from stitcher._src.index.patches import with_overflow
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
-from stitcher_storage import Cells, read_all
+from stitcher_storage import Cells, DamagedStore, read_all
+
+# Rows of a result that lie apart from the rest: which result, their places in it, and the rows.
+_Other: TypeAlias = tuple[int, Ints, Cells | HostArray]
 
 
 class Locations(NamedTuple):
@@ -63,19 +66,52 @@ def read_leaf(snapshot: Snapshot, leaf: Leaf, at: Locations) -> HostArray:
 
 def read_leaves(snapshot: Snapshot, wanted: Sequence[tuple[Leaf, Locations]]) -> list[HostArray]:
     """`read_leaf` for each, all at once."""
-    arrays, ends = snapshot.arrays, {}
-    cells = [Cells(arrays[leaf.steps_array], *at[:3]) for leaf, at in wanted]
+    arrays, others = snapshot.arrays, list[_Other]()
+    if snapshot.strips:
+        cells = _in_strips(snapshot, wanted, others)
+    else:
+        cells = [Cells(arrays[leaf.steps_array], *at[:3]) for leaf, at in wanted]
     for i, (leaf, at) in enumerate(wanted):
         if len(places := (at.final_row >= 0).nonzero()[0]):
-            ends[i] = places
-            cells.append(Cells(arrays[leaf.final_array], at.final_row[places]))
-    values = read_all(cells)
-    for (i, places), finals in zip(ends.items(), values[len(wanted) :], strict=True):
-        values[i][places] = finals
+            others.append((i, places, Cells(arrays[leaf.final_array], at.final_row[places])))
+    values = read_all(cells + [rows for _, _, rows in others if isinstance(rows, Cells)])
+    read = iter(values[len(wanted) :])
+    for i, places, rows in others:
+        values[i][places] = next(read) if isinstance(rows, Cells) else rows
     return [
         with_overflow(leaf, rows, arrays[leaf.patches_array]) if leaf.patched else rows
         for (leaf, _), rows in zip(wanted, values, strict=False)
     ]
+
+
+def _in_strips(
+    snapshot: Snapshot, wanted: Sequence[tuple[Leaf, Locations]], others: list[_Other]
+) -> list[Cells]:
+    """What to read of each leaf's strips. Its even steps and its tails are added to `others`."""
+    arrays, strips, cells = snapshot.arrays, snapshot.strips, list[Cells]()
+    assert strips
+    if strips.first + strips.count != arrays[STRIPS].stop:
+        raise DamagedStore(f"{STRIPS} cannot be read, and without it no row can be found.")
+    found: dict[int, tuple[Ints, Mask, Ints, Ints]] = {}  # Most leaves share their locations.
+    for i, (leaf, at) in enumerate(wanted):
+        if id(at) not in found:
+            row = np.zeros(len(at.time), np.int64)
+            row[at.in_steps] = strips.positions(at.time[at.in_steps], at.lane[at.in_steps])
+            is_even = at.in_steps & (row < strips.even_rows)
+            in_tails = at.in_steps & (row >= strips.tails_position)
+            places = np.flatnonzero(is_even), np.flatnonzero(in_tails)
+            found[id(at)] = row, at.in_steps & ~is_even & ~in_tails, *places
+        row, in_strip, even, tail = found[id(at)]
+        cells.append(Cells(arrays[leaf.strips_array], row - strips.even_rows, None, in_strip))
+        if len(even):
+            others.append((i, even, Cells(arrays[leaf.steps_array], at.time[even], at.lane[even])))
+        if len(tail):
+            array, rows = arrays[leaf.tails_array], row[tail] - strips.tails_position
+            tails = (
+                strips.tails[leaf.name][rows] if strips.tails else Cells(array, array.start + rows)
+            )
+            others.append((i, tail, tails))
+    return cells
 
 
 def read_recurrent_state(snapshot: Snapshot, time: Ints, lane: Ints) -> list[HostArray]:

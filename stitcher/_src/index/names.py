@@ -8,6 +8,7 @@ from stitcher._src.base.arrays import Key
 from stitcher._src.index.schema import Leaf, Schema
 
 EPISODES, REMAPS, SEGMENTS = "episodes", "remaps", "segments"
+ARRIVALS, STRIPS = "lanes/arrivals", "lanes/strips"  # Of a store with uneven lanes.
 SAVED = "saved/"  # The arrays in this group hold what checkpoints save of a buffer's readers.
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,23 @@ from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.index.boundaries import RUNNING, TRUNCATED, LaneProgress
 from stitcher._src.index.chunking import Chunking
 from stitcher._src.index.episode_index import COLUMNS, EpisodeIndex, EpisodeRanges
+from stitcher._src.index.lane_times import LaneTimes
 from stitcher._src.index.names import (
+    ARRIVALS,
     EPISODES,
     REMAPS,
     SEGMENTS,
+    STRIPS,
     leaf_arrays,
 )
 from stitcher._src.index.patches import Tally, page_bytes
 from stitcher._src.index.remaps import ID_REMAP, STATE_REMAP, remap_dtype
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.index.strips import Strips
 from stitcher._src.packing.parts import check_packing
 from stitcher_storage import Commit, DamagedStore, Folder
-from stitcher_storage.layout import MAX_ROW_BYTES
+from stitcher_storage.layout import MAX_LANES, MAX_ROW_BYTES
 
 PROBE_COLUMNS = 6  # A time, a lane and a digest.
 
@@ -55,9 +60,10 @@ def progress(
         "seed": random.seed,
         "draws": random.count,
         "evicted_early": snapshot.evicted_early if snapshot else 0,
-        "running": snapshot
-        and {"start": snapshot.lanes.start.tolist(), "ending": snapshot.lanes.ending.tolist()},
+        "running": snapshot and _running(snapshot),
     }
+    if snapshot and snapshot.strips:
+        state["strip_steps"] = snapshot.strips.steps
     if max_bytes:
         state["max_bytes"] = max_bytes
     if snapshot and snapshot.goal_counts is not None:
@@ -70,6 +76,19 @@ def progress(
         held = (x for x in snapshot.lost_heads.items() if x[0] in snapshot.episode_ids)
         state["lost_heads"] = list(map(list, held))
     return state
+
+
+def _running(snapshot: Snapshot) -> dict[str, list[int]]:
+    """Of uneven lanes it lists those that have had a step, since their ids may be far apart."""
+    lanes, strips = snapshot.lanes, snapshot.strips
+    columns = {"start": lanes.start, "ending": lanes.ending}
+    if not strips:
+        return {name: x.tolist() for name, x in columns.items()}
+    lane = np.arange(snapshot.lane_count)
+    listed = (strips.tail_stop > 0) | (lane == lane[-1])
+    columns |= {"lane": lane, "oldest": np.asarray(snapshot.oldest(lane))}
+    columns |= {"tail": strips.tail_start, "stop": strips.tail_stop}
+    return {name: x[listed].tolist() for name, x in columns.items()}
 
 
 class Record:
@@ -122,7 +141,11 @@ class Record:
         with self.parsing() as attributes:
             steps = arrays[schema.leaves[0].steps_array]
             state, lanes = attributes["state"], LaneProgress.fresh(schema.lanes)
-            if running := state["running"]:
+            index = EpisodeIndex(steps.start, has_own_goals, first_id=arrays[EPISODES].start)
+            strips = None
+            if "strip_steps" in state:
+                index, lanes, strips = _uneven(state, schema, arrays, index)
+            elif running := state["running"]:
                 start = np.array(running["start"], np.int64).reshape(schema.lanes)
                 ending = np.array(running["ending"], np.int8).reshape(schema.lanes)
                 if not np.all((start <= steps.stop) & (ending >= RUNNING) & (ending <= TRUNCATED)):
@@ -130,11 +153,11 @@ class Record:
                 lanes = LaneProgress(steps.stop, start, ending)
             counts = np.array(state["goal_counts"], np.int64) if "goal_counts" in state else None
             tallies = {name: Tally.from_json(x) for name, x in state.get("exceptions", {}).items()}
-            probes = {name: _probes(x, schema) for name, x in state.get("probes", {}).items()}
+            probes = {name: _probes(x, lanes) for name, x in state.get("probes", {}).items()}
             return Snapshot(
                 schema,
                 arrays,
-                EpisodeIndex(steps.start, has_own_goals, first_id=arrays[EPISODES].start),
+                index,
                 lanes,
                 evicted_early=int(state["evicted_early"]),
                 remap_dtype=self._remap_dtype() if REMAPS in arrays else None,
@@ -145,6 +168,7 @@ class Record:
                 lost_heads={int(id): int(rows) for id, rows in state.get("lost_heads", ())},
                 chunking=Chunking(**attributes["chunking"]) if "chunking" in attributes else None,
                 strategy=attributes["settings"]["strategy"],
+                strips=strips,
             )
 
     def _remap_dtype(self) -> DType:
@@ -199,9 +223,48 @@ class Record:
             raise DamagedStore(f"{path} does not describe a valid store: {error!r}") from error
 
 
-def _probes(rows: Any, schema: Schema) -> list[list[int]]:
+def _uneven(
+    state: Mapping[str, Any],
+    schema: Schema,
+    arrays: Mapping[str, storage.Array],
+    index: EpisodeIndex,
+) -> tuple[EpisodeIndex, LaneProgress, Strips]:
+    """The empty index, the lanes and the unloaded strips of a store with uneven lanes."""
+    running, size = state["running"], int(state["strip_steps"])
+    lane = np.array(running["lane"], np.int64)
+    if lane.min() < 0 or not schema.lanes <= lane.max() + 1 <= MAX_LANES or size < 1:
+        raise ValueError("its lanes or its strips are impossible")
+    names = "start", "ending", "oldest", "tail", "stop"
+    start, ending, oldest, tail, stop = columns = np.zeros((len(names), lane.max() + 1), np.int64)
+    columns[:, lane] = [running[name] for name in names]
+    steps, arrivals, table = (arrays[x] for x in (schema.leaves[0].steps_array, ARRIVALS, STRIPS))
+    strips = Strips(size, steps.stop, schema.lanes, tail, stop, first=table.start)
+    first_tick, tick = steps.start + arrivals.start, steps.stop + arrivals.stop
+    fits = [
+        columns.min() >= 0 and np.all((start <= stop) & (oldest <= tail) & (tail <= stop)),
+        ending.max() <= TRUNCATED,
+        (oldest.sum(), stop.sum()) == (strips.rows_before(first_tick), strips.rows_before(tick)),
+        (arrivals.layout.row_shape, table.layout.row_shape) == ((), (2,)),
+    ]
+    for leaf in schema.leaves:
+        even, full, tails = (
+            arrays[x] for x in (leaf.steps_array, leaf.strips_array, leaf.tails_array)
+        )
+        kinds = {(x.layout.dtype, x.layout.row_shape) for x in (even, full, tails)}
+        fits += [
+            len(kinds) == full.layout.lanes == tails.layout.lanes == 1,
+            (full.start, full.stop) == (table.start * size, table.stop * size),
+            tails.stop - tails.start == strips.tail_edges[-1],
+        ]
+    if not all(fits):
+        raise ValueError("its uneven lanes do not match its arrays")
+    index = replace(index, oldest_step=first_tick, oldest_times=LaneTimes(oldest))
+    return index, LaneProgress(tick, start, ending.astype(np.int8), stop), strips
+
+
+def _probes(rows: Any, lanes: LaneProgress) -> list[list[int]]:
     table = np.array(rows, np.int64).reshape(len(rows), PROBE_COLUMNS)
-    if table.min(initial=0) < 0 or table[:, 1].max(initial=0) >= schema.lanes:
+    if table.min(initial=0) < 0 or table[:, 1].max(initial=0) >= len(lanes.start):
         raise ValueError("a probe lies outside the steps")
     probes: list[list[int]] = table.tolist()
     return probes

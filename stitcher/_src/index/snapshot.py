@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,12 +13,16 @@ from stitcher._src.base.arrays import DType, Ints, Mask
 from stitcher._src.index.boundaries import RUNNING, TERMINATED, TRUNCATED, LaneProgress
 from stitcher._src.index.chunking import Chunking
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
+from stitcher._src.index.lane_times import LaneTimes, Times
 from stitcher._src.index.memo import Memo
-from stitcher._src.index.names import EPISODES
+from stitcher._src.index.names import ARRIVALS, EPISODES
 from stitcher._src.index.patches import Tally
 from stitcher._src.index.schema import Leaf, Schema
+from stitcher._src.index.strips import Strips
 
 T = TypeVar("T")
+
+_ARRIVALS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Snapshot:
         chunking: What its chunks were chosen with. Stores from before format 3 do not say.
         strategy: The name of the relabeler that it was written with.
         memo: Later snapshots share it while the store only grows and evicts.
+        strips: Where the rows lie, if the lanes are uneven. `time` and `oldest_step` then count
+            ticks, and `now` and `oldest` give each lane's own time.
     """
 
     schema: Schema
@@ -58,6 +65,7 @@ class Snapshot:
     chunking: Chunking | None = None
     strategy: str | None = None
     memo: Memo = field(default_factory=Memo, compare=False, repr=False)
+    strips: Strips | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_cache"}
@@ -75,12 +83,22 @@ class Snapshot:
     @property
     def steps(self) -> int:
         """The rows held, over all lanes."""
-        return (self.time - self.oldest_step) * self.schema.lanes
+        return self.added_steps - self.rows_before(self.oldest_step)
 
     @property
     def added_steps(self) -> int:
         """The rows held or evicted, over all lanes."""
-        return self.time * self.schema.lanes
+        return self.rows_before(self.time)
+
+    @property
+    def lane_count(self) -> int:
+        """One more than the highest lane so far."""
+        return len(self.lanes.start)
+
+    @property
+    def used_lanes(self) -> int:
+        """How many lanes there are, without the ids that uneven lanes have left out."""
+        return int(np.count_nonzero(self.strips.tail_stop)) if self.strips else self.schema.lanes
 
     @property
     def episode_ids(self) -> range:
@@ -88,16 +106,27 @@ class Snapshot:
         return range(self.arrays[EPISODES].start, self.arrays[EPISODES].stop)
 
     @cached_property
+    def held_ids(self) -> range | Ints:
+        """`episode_ids`, less the loaded episodes of uneven lanes that have lost all their rows."""
+        ids, index = self.episode_ids, self.finished
+        if not self.strips:
+            return ids
+        gone = np.flatnonzero(index.first_held(index.episodes) >= index.episodes.stop)
+        return np.delete(np.arange(ids.start, ids.stop), gone) if len(gone) else ids
+
+    @cached_property
     def running(self) -> EpisodeIndex:
         """The unfinished episodes, as if they had just been truncated."""
-        lane = np.flatnonzero(self.lanes.start < self.time)
-        episodes = EpisodeRanges.unfinished(lane, self.lanes.start[lane], self.time)
-        return EpisodeIndex(self.oldest_step).append(episodes)
+        lane = np.arange(self.lane_count)
+        lane = lane[np.maximum(self.lanes.start, self.oldest(lane)) < self.now(lane)]
+        episodes = EpisodeRanges.unfinished(lane, self.lanes.start[lane], self.now(lane))
+        return self.finished.emptied().append(episodes)
 
     @cached_property
     def evicted_unfinished(self) -> int:
         """All rows that were evicted while their episode was still running."""
-        return self.evicted_early + int(np.maximum(self.oldest_step - self.lanes.start, 0).sum())
+        lost = self.oldest(np.arange(self.lane_count)) - self.lanes.start
+        return self.evicted_early + int(np.maximum(lost, 0).sum())
 
     def slots(self, leaf: Leaf, least: int = 0) -> int:
         """The slots, `least` or more, with which a row has room for any held row's exceptions."""
@@ -105,25 +134,58 @@ class Snapshot:
 
     def oldest(self, lane: Ints) -> Ints | int:
         """The first time step that is held in each of these lanes."""
-        return self.oldest_step
+        return self.finished.oldest(lane)
+
+    def now(self, lane: Ints) -> Ints | int:
+        """The steps that each of these lanes has had, held or evicted."""
+        return self.lanes.now(lane)
+
+    def rows_before(self, time: int) -> int:
+        """The rows that all lanes together had at that time, or tick."""
+        return self.strips.rows_before(time) if self.strips else time * self.schema.lanes
+
+    def times_at(self, tick: int) -> LaneTimes:
+        """The steps that each uneven lane had at a tick, from `oldest_step` to `time`."""
+        assert self.strips
+        even, times = self.strips.even_steps, np.zeros(self.lane_count, np.int64)
+        if tick <= even:
+            return LaneTimes(np.full(self.schema.lanes, tick))
+        since, lanes = max(self.oldest_step, even), np.arange(self.lane_count)
+        times += self.oldest(lanes) + (since - self.oldest_step) * (lanes < self.schema.lanes)
+        for start in range(since - even, tick - even, _ARRIVALS_AT_ONCE):
+            stop = min(start + _ARRIVALS_AT_ONCE, tick - even)
+            arrivals = self.arrays[ARRIVALS].read_range(start, stop).ravel()
+            if arrivals.min() < 0 or arrivals.max() >= len(times):
+                raise storage.DamagedStore(f"{ARRIVALS} names lanes that the store lacks.")
+            times += np.bincount(arrivals, minlength=len(times))
+        return LaneTimes(times)
 
     def holds(self, time: Ints, lane: Ints) -> Mask:
         """Whether it has these rows. Any numbers may be asked for."""
-        in_lanes = (lane >= 0) & (lane < self.schema.lanes)
-        return in_lanes & (time >= self.oldest_step) & (time < self.time)
+        in_lanes = (lane >= 0) & (lane < self.lane_count)
+        lane = np.where(in_lanes, lane, 0)
+        return in_lanes & (time >= self.oldest(lane)) & (time < self.now(lane))
 
     def from_time(self, time: int) -> "Snapshot":
         """This snapshot as if its rows before `time` were evicted."""
         if time <= self.oldest_step:
             return self
-        return replace(self, finished=self.finished.evict(time))
+        times = self.times_at(min(time, self.time)) if self.strips else None
+        return replace(self, finished=self.finished.evict(time, times))
 
-    def first_time(self, stack: int) -> int:
+    def first_time(self, stack: int) -> Times:
         """The first time step at which no frame of such a stack can have been evicted."""
-        return self.oldest_step and self.oldest_step + stack - 1
+        if (times := self.finished.oldest_times) is None:
+            return self.oldest_step and self.oldest_step + stack - 1
+        if stack == 1:
+            return times
+        oldest = times[np.arange(self.lane_count)]
+        return LaneTimes(oldest + (stack - 1) * (oldest > 0))
 
     def held_probes(self, leaf: Leaf) -> list[list[int]]:
-        return [x for x in self.probes.get(leaf.name, ()) if self.oldest_step <= x[0] < self.time]
+        probes = self.probes.get(leaf.name, ())
+        time, lane = np.array([x[:2] for x in probes], np.int64).reshape(-1, 2).T
+        return list(compress(probes, self.holds(time, lane)))
 
     def drawable(self, *, unfinished: bool) -> int:
         """How many transitions can be drawn, with or without those of running episodes."""
@@ -139,7 +201,7 @@ class Snapshot:
     def episode_at(self, time: Ints, lane: Ints) -> EpisodeRanges:
         """The episode, finished or running, that has each row. If none has, the lane's next."""
         time, lane = np.broadcast_arrays(time, lane)
-        running = EpisodeRanges.unfinished(lane, self.lanes.start[lane], self.time)
+        running = EpisodeRanges.unfinished(lane, self.lanes.start[lane], self.now(lane))
         if not self.finished.count:
             return running
         found = self.finished.following(time, lane)

@@ -64,18 +64,19 @@ def make_table(
     """
     counts = [len(source.ids) for source in sources]
     values = {name: np.empty(sum(counts), object) for name in columns}
-    tables, first = [_plain(np.zeros(0, np.int64), EpisodeIndex().episodes, 0, {})], 0
+    tables, first = [_plain(np.zeros(0, np.int64), EpisodeIndex().episodes, EpisodeIndex(), {})], 0
     tables[0] |= {name: np.zeros(0) for name in ("return", *optional) if name != "store"}
     for source in sources:
         snapshot, ids, ranges, _ = source
         running = ids >= snapshot.episode_ids.stop
         is_all = len(ids) == snapshot.finished.count == len(snapshot.episode_ids)
+        is_all &= not snapshot.strips  # Those cannot be read all lanes at a time.
         own = {name: x[first : first + len(ids)] for name, x in values.items()}
         if is_all and has_one_reward(snapshot.schema) and not (columns or running.any()):
             returns = {"return": _all_returns(snapshot, progress=progress)}
         else:
             returns = _sweep(source, columns, own, progress)
-        plain = _plain(ids, ranges, snapshot.oldest_step, snapshot.lost_heads)
+        plain = _plain(ids, ranges, snapshot.finished, snapshot.lost_heads)
         for column in returns.values():
             column[running | (plain["evicted"] > 0)] = np.nan
         tables.append(plain | returns)
@@ -91,9 +92,11 @@ def make_table(
     return table | {name: _to_column(name, x.tolist()) for name, x in values.items()}
 
 
-def _plain(ids: Ints, episodes: EpisodeRanges, oldest_step: int, lost: Mapping[int, int]) -> Table:
+def _plain(
+    ids: Ints, episodes: EpisodeRanges, index: EpisodeIndex, lost: Mapping[int, int]
+) -> Table:
     """The columns that need nothing decoded."""
-    start = np.maximum(episodes.start, oldest_step)
+    start = index.first_held(episodes)
     evicted, copied = start - episodes.start, np.flatnonzero(np.isin(ids, list(lost)))
     evicted[copied] += np.array([lost[id] for id in ids[copied].tolist()], np.int64)
     return {

@@ -264,6 +264,6 @@ def make_episode(
 ) -> Episode:
     """The episode with this id, which is at `position` in `episodes`."""
     own: Any = EpisodeRanges._make(column.item(position) for column in episodes)
-    start, ended = max(own.start, snapshot.oldest_step), bool(own.terminated)
+    start, ended = max(own.start, int(snapshot.oldest(own.lane))), bool(own.terminated)
     length, evicted = own.stop - start, start - own.start + snapshot.lost_heads.get(id, 0)
     return kind(id, own.lane, start, length, evicted, ended, not ended, snapshot, own, store)

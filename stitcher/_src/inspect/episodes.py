@@ -1,10 +1,12 @@
 """The finished episodes of one store."""
 
+import bisect
 import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
+from stitcher._src.base.arrays import Ints
 from stitcher._src.device.deriving import check_unchanged, with_functions
 from stitcher._src.index import loading
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
@@ -52,10 +54,12 @@ class Episodes(EpisodeSequence):
             id: Its `Episode.id`, which is its position too until something is evicted.
         """
         ids = self._ids
-        if operator.index(id) not in ids:
-            held = f"The ids are {ids[0]} to {ids[-1]}" if ids else "None has finished yet"
-            raise IndexError(f"There is no episode with the id {id}. {held}.")
-        return self[id - ids.start]
+        position = bisect.bisect_left(ids, operator.index(id))
+        if position == len(ids) or ids[position] != id:
+            held = f"The ids are {ids[0]} to {ids[-1]}" if len(ids) else "None has finished yet"
+            gaps = "" if isinstance(ids, range) else ", less some that are evicted"
+            raise IndexError(f"There is no episode with the id {id}. {held}{gaps}.")
+        return self[position]
 
     def to_zarr(self) -> "zarr.Group":
         """The arrays behind the episodes, still packed, as a read-only zarr-python group.
@@ -97,13 +101,13 @@ class Episodes(EpisodeSequence):
 
     def _at(self, position: int) -> Episode:
         assert self._snapshot
-        id = self._ids[position]
+        id = int(self._ids[position])
         ids, episodes = self._page_with(self._snapshot, id)
         return make_episode(self._snapshot, id, episodes, id - ids.start)
 
     def _page_with(self, snapshot: Snapshot, id: int) -> tuple[range, EpisodeRanges]:
         """Some consecutive episodes and their ids, among them this one."""
-        ids, page = self._ids, self._page
+        ids, page = snapshot.episode_ids, self._page
         if snapshot.finished.count == len(ids):
             return ids, snapshot.finished.episodes
         if id not in page[0]:
@@ -116,17 +120,20 @@ class Episodes(EpisodeSequence):
         return page
 
     @property
-    def _ids(self) -> range:
-        return self._snapshot.episode_ids if self._snapshot else range(0)
+    def _ids(self) -> range | Ints:
+        return self._snapshot.held_ids if self._snapshot else range(0)
 
 
 def load_snapshot(folder: Folder, derive: Derive | None = None) -> Snapshot | None:
-    """That of a store's last commit. Its episodes are loaded unless there are very many."""
+    """That of a store's last commit. Its episodes are loaded unless there are very many.
+
+    Those of uneven lanes always are, since it takes them to know which are still held.
+    """
     snapshot = loading.open_snapshot(folder)
     if snapshot and derive:
         stored = snapshot.schema
         snapshot = replace(snapshot, schema=with_functions(stored, derive))
         check_unchanged(snapshot, stored)
-    if snapshot and len(snapshot.episode_ids) <= _AT_ONCE:
+    if snapshot and (snapshot.strips or len(snapshot.episode_ids) <= _AT_ONCE):
         return loading.with_episodes_if_sound(snapshot)
     return snapshot

@@ -59,10 +59,12 @@ class EpisodeSequence(Sequence[Episode], Tabular):
     def _table(self, columns: Columns, progress: bool) -> Table:
         sources = []
         for name, snapshot in self._snapshots().items():
-            whole, ids = with_all_episodes(snapshot), snapshot.episode_ids
-            sources += [
-                Source(whole, np.arange(ids.start, ids.stop), whole.finished.episodes, name)
-            ]
+            whole = with_all_episodes(snapshot)
+            ids, ranges = whole.held_ids, whole.finished.episodes
+            if isinstance(ids, range):
+                sources.append(Source(whole, np.arange(ids.start, ids.stop), ranges, name))
+            else:
+                sources.append(Source(whole, ids, ranges.take(ids - whole.finished.first_id), name))
         return make_table(sources, columns, self._optional_columns(), progress=progress)
 
     def _described(self, place: object) -> str:
@@ -79,5 +81,5 @@ def with_all_episodes(snapshot: Snapshot) -> Snapshot:
 def _running(snapshot: Snapshot, store: str | None) -> Iterator[Episode]:
     ended = end_all(snapshot.lanes)[1]
     ranges = EpisodeRanges(*np.array([*ended, *[0 * ended.lane] * 3]))
-    for i in range(len(ended.lane) if snapshot.steps else 0):
+    for i in np.flatnonzero(snapshot.finished.first_held(ranges) < ranges.stop).tolist():
         yield make_episode(snapshot, snapshot.episode_ids.stop + i, ranges, i, store)

@@ -10,8 +10,9 @@ from stitcher._src.index.names import (
     is_saved,
     leaf_arrays,
 )
-from stitcher._src.index.schema import DerivedLeaf
+from stitcher._src.index.schema import DerivedLeaf, Leaf
 from stitcher._src.index.snapshot import Snapshot
+from stitcher._src.index.strips import Strips
 
 DERIVED = "derived"
 
@@ -90,7 +91,7 @@ def store_stats(
     saved = (array for name, array in snapshot.arrays.items() if is_saved(name))
     return Stats(
         steps=snapshot.steps,
-        episodes=len(snapshot.episode_ids),
+        episodes=len(snapshot.held_ids),
         pending_steps=snapshot.running.states,
         added_steps=snapshot.added_steps,
         evicted_unfinished_steps=snapshot.evicted_unfinished,
@@ -118,7 +119,9 @@ def buffer_stats(
 
 def array_stats(snapshot: Snapshot) -> list[ArrayStats]:
     leaves = leaf_arrays(snapshot.schema)
-    stored = [_measure(snapshot, x, leaves.get(x)) for x in snapshot.arrays if not is_saved(x)]
+    parts = {name for x in snapshot.schema.leaves for name in (x.strips_array, x.tails_array)}
+    names = (name for name in snapshot.arrays if not is_saved(name) and name not in parts)
+    stored = [_measure(snapshot, name, leaves.get(name)) for name in names]
     return [*(_measure_derived(snapshot, leaf) for leaf in snapshot.schema.derived), *stored]
 
 
@@ -154,6 +157,9 @@ def _measure(snapshot: Snapshot, name: str, holds: LeafArray | None) -> ArraySta
     elif owners := [x for x in snapshot.schema.varying if x.patches_array == name]:
         label = f"overflow of {owners[0].label}"
     rows = (array.stop - array.start) * layout.lanes
+    if snapshot.strips and holds and name == holds.leaf.steps_array:
+        name, rows = holds.leaf.strips_array, snapshot.steps
+        stored_bytes += _uneven_bytes(snapshot, snapshot.strips, holds.leaf)
     return ArrayStats(
         array=name,
         label=label,
@@ -164,6 +170,14 @@ def _measure(snapshot: Snapshot, name: str, holds: LeafArray | None) -> ArraySta
         raw_bytes=rows * row_bytes,
         stored_bytes=stored_bytes,
     )
+
+
+def _uneven_bytes(snapshot: Snapshot, strips: Strips, leaf: Leaf) -> int:
+    """Of a leaf's strips and tails. As in `Array.stored_bytes`, those count as raw or as encoded."""
+    tails = int(strips.tail_edges[-1]) * snapshot.arrays[leaf.tails_array].layout.row_bytes
+    if strips.is_saved:
+        tails = min(tails, _stored_bytes(snapshot.arrays[leaf.tails_array]))
+    return tails + _stored_bytes(snapshot.arrays[leaf.strips_array])
 
 
 def _stored_bytes(array: storage.Array) -> int:

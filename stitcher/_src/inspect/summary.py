@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-import numpy as np
-
 from stitcher._src.base.units import format_bytes
+from stitcher._src.index.loading import with_episodes_if_sound
 from stitcher._src.index.record import Record
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.stats import ArrayStats, Stats, array_stats, store_stats
@@ -77,12 +76,12 @@ def summarize(
     settings = {name: value for name, value in settings.items() if name != "pack"}
     if snapshot is None:
         return Summary(path=path, settings=settings)
-    arrays, first_rows = array_stats(snapshot), snapshot.lanes.start.clip(snapshot.oldest_step)
+    arrays = array_stats(snapshot)
     return Summary(
         path=path,
         settings=settings,
-        lanes=snapshot.schema.lanes,
-        running_episodes=int(np.count_nonzero(first_rows < snapshot.time)),
+        lanes=snapshot.used_lanes,
+        running_episodes=snapshot.running.count,
         stats=store_stats(snapshot, arrays, evicted),
         arrays=tuple(arrays),
     )
@@ -96,6 +95,8 @@ def read_summary(folder: Folder) -> Summary:
     if not record.commit.arrays:
         return summarize(None, folder, record.settings())
     snapshot = record.snapshot(record.schema(check=False), open_arrays(folder, record.commit))
+    if snapshot.strips:  # It takes their records to know which episodes are still held.
+        snapshot = with_episodes_if_sound(snapshot)
     evicted = Retention.on_disk(folder, record.commit)
     with record.parsing():  # The schema was not checked, and so may still prove to be wrong.
         return summarize(snapshot, folder, record.settings(), evicted)

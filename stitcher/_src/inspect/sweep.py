@@ -75,7 +75,7 @@ class Sweep:
     def __init__(self, snapshot: Snapshot, ids: Ints, ranges: EpisodeRanges) -> None:
         self.order = np.lexsort((ids, ranges.lane // _LANES))
         self.snapshot, self.ids, self.ranges = snapshot, ids[self.order], ranges.take(self.order)
-        self._first = np.maximum(self.ranges.start, snapshot.oldest_step)
+        self._first = snapshot.finished.first_held(self.ranges)
         self._blocks: dict[tuple[str, bool], LeafBlocks] = {}
         self.outlines = {k: trees.flatten(x.outline()) for k, x in snapshot.schema.fields.items()}
         self._in_obs = {leaf.name for leaf in self.outlines["obs"][0]}

@@ -12,16 +12,20 @@ from tqdm.auto import tqdm
 
 from stitcher._src.base.arrays import Ints, Mask
 from stitcher._src.index.episode_index import COLUMNS, EpisodeRanges
-from stitcher._src.index.loading import open_snapshot, read_episodes, with_episodes_if_sound
+from stitcher._src.index.loading import (
+    open_commit,
+    open_snapshot,
+    read_episodes,
+    with_episodes_if_sound,
+)
 from stitcher._src.index.locations import locate as locate_states
 from stitcher._src.index.locations import read_leaf
 from stitcher._src.index.names import (
     EPISODES,
     REMAPS,
-    SEGMENTS,
+    STRIPS,
     is_saved,
 )
-from stitcher._src.index.record import Record
 from stitcher._src.index.remaps import remap_row
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
@@ -34,7 +38,6 @@ from stitcher_storage import (
     Location,
     Url,
     locate,
-    open_arrays,
 )
 from stitcher_storage.files import Fault, describe
 from stitcher_storage.folder import METADATA
@@ -81,11 +84,10 @@ def verify(path: Location, *, progress: bool = True) -> Report:
 
 
 def _verify_store(folder: Folder, progress: bool) -> Report:
-    record = Record.current(folder)
-    if not record.commit.arrays:
+    record, opened = open_commit(folder)
+    if opened is None:
         return Report([], {})
-    snapshot = record.snapshot(record.schema(), open_arrays(folder, record.commit))
-    snapshot = with_episodes_if_sound(snapshot)
+    snapshot = with_episodes_if_sound(opened)
     files = dict(_metadata_faults(folder, snapshot))
     shards = [(name, *x) for name in snapshot.arrays for x in _shards(record.commit, name)]
     table, (ids, episodes) = snapshot.arrays[EPISODES], _readable_episodes(snapshot)
@@ -99,9 +101,10 @@ def _verify_store(folder: Folder, progress: bool) -> Report:
             faulty.add(name)
             for fault in faults:
                 damaged.update(ids[_touched(snapshot, episodes, name, fault)].tolist())
-    for leaf in snapshot.schema.varying:
-        if leaf.patches_array in faulty:
+    for leaf in snapshot.schema.leaves:
+        if faulty & {leaf.patches_array, leaf.strips_array, leaf.tails_array, STRIPS}:
             damaged.update(ids[_unreadable(snapshot, episodes, leaf)].tolist())
+    damaged -= set(ids[snapshot.finished.first_held(episodes) >= episodes.stop].tolist())
     now = open_snapshot(folder) or snapshot  # A writer may have evicted some since.
     return Report(sorted(i for i in damaged if i >= now.episode_ids.start), files)
 
@@ -152,16 +155,13 @@ def _readable_episodes(snapshot: Snapshot) -> tuple[Ints, EpisodeRanges]:
 
 def _touched(snapshot: Snapshot, episodes: EpisodeRanges, name: str, fault: Fault) -> Mask:
     """Which episodes have a row in the fault."""
-    first = np.maximum(episodes.start, snapshot.oldest_step)
-    mine = np.ones(len(episodes.lane), bool)
-    states = [x.recurrent_array for x in snapshot.schema.state.leaves]
-    overflow = [x.patches_array for x in snapshot.schema.varying]
-    if name in (EPISODES, SEGMENTS, *states, *overflow) or is_saved(name):
-        return ~mine
+    first, mine = snapshot.finished.first_held(episodes), np.ones(len(episodes.lane), bool)
     if name == REMAPS:
         start, stop = remap_row(episodes, first), episodes.remap_stop
     elif name in [x.final_array for x in snapshot.schema.final_leaves]:
         start, stop, mine = episodes.final_stop - 1, episodes.final_stop, episodes.has_final == 1
+    elif name not in [x.steps_array for x in snapshot.schema.leaves]:
+        return ~mine
     else:
         # With next-step resets, the row after the last holds the final observation.
         obs = [leaf.steps_array for leaf in snapshot.schema.obs.leaves]
@@ -174,11 +174,11 @@ def _touched(snapshot: Snapshot, episodes: EpisodeRanges, name: str, fault: Faul
 
 
 def _unreadable(snapshot: Snapshot, episodes: EpisodeRanges, leaf: Leaf) -> Mask:
-    """Which episodes cannot read a leaf. Only their rows know what they link to."""
+    """Which episodes cannot read a leaf. Only their rows know where all of it lies."""
     lost = np.zeros(len(episodes.lane), bool)
-    first = np.maximum(episodes.start, snapshot.oldest_step)
+    first = snapshot.finished.first_held(episodes)
     stop = episodes.last_state + 1 if leaf in snapshot.schema.obs.leaves else episodes.stop
-    for i in range(len(lost)):
+    for i in np.flatnonzero(first < episodes.stop).tolist():
         time = np.arange(first[i], max(stop[i], episodes.stop[i]))
         try:
             at = locate_states(snapshot, episodes.take(np.full_like(time, i)), time)

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from stitcher._src.base.arrays import Ints
 from stitcher._src.device.deriving import check_unchanged
-from stitcher._src.index.boundaries import LaneProgress
-from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
+from stitcher._src.index.boundaries import end_all
+from stitcher._src.index.episode_index import EpisodeRanges
 from stitcher._src.index.loading import with_segment_starts
 from stitcher._src.index.memo import Memo
 from stitcher._src.index.snapshot import Snapshot
@@ -47,12 +48,13 @@ class ChosenEpisodes(SnapshotProvider):
         if not by_snapshot:
             raise ValueError("No episode was chosen, so there is nothing to draw. Choose some.")
         self._stores, self._ids = list[StoreSnapshot](), list[Ints]()
-        first_lanes, lanes = dict[str, int](), 0
+        counts: dict[str, int] = {}  # Uneven lanes may have grown between those moments.
+        for whole in (group[0].snapshot for group in by_snapshot.values()):
+            counts[whole.writer] = max(counts.get(whole.writer, 0), whole.lane_count)
+        first_lanes = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
         for group in by_snapshot.values():
             group.sort(key=lambda choice: choice.id)
             snapshot = _with_only(group, relabel, derive)
-            if snapshot.writer not in first_lanes:
-                first_lanes[snapshot.writer], lanes = lanes, lanes + snapshot.schema.lanes
             self._ids.append(np.array([choice.id for choice in group]))
             store = StoreSnapshot(snapshot, len(self._stores), first_lanes[snapshot.writer])
             self._stores.append(store)
@@ -96,8 +98,8 @@ def _with_only(choices: Sequence[Chosen], relabel: Relabeler | None, derive: Der
     snapshot = replace(
         rereading.without_remaps(whole),
         schema=schema,
-        finished=EpisodeIndex(whole.oldest_step, has_own_goals(schema, relabel)).append(episodes),
-        lanes=LaneProgress.fresh(schema.lanes, whole.time),
+        finished=whole.finished.emptied(has_own_goals(schema, relabel)).append(episodes),
+        lanes=end_all(whole.lanes)[0],
         memo=Memo(),
     )
     if derive:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stitcher._src.device.deriving import check_unchanged
-from stitcher._src.index.loading import with_episodes
+from stitcher._src.index.loading import with_episodes, with_strips
 from stitcher._src.index.record import Record
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
@@ -25,6 +25,7 @@ from stitcher._src.relabel.trial import check_relabeling
 from stitcher_storage import Commit, Evicted, Folder, Mark, open_arrays
 
 _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
+_UNEVEN_LANES = 2**12  # The fewest numbers that are set aside for a store whose lanes may grow.
 
 
 @dataclass
@@ -49,7 +50,8 @@ class _Followed:
 class StoreFollower(SnapshotProvider):
     """A store, or the stores under a root, each as of the last commit that was seen.
 
-    A store keeps its lanes' numbers when others appear beside it.
+    A store keeps its lanes' numbers when others appear beside it. One with uneven lanes gets new
+    numbers if it outgrows those that were set aside for it, and another store's follow them.
 
     Args:
         every: The seconds after which `poll` looks for new commits, or `None` for never.
@@ -173,20 +175,25 @@ class StoreFollower(SnapshotProvider):
                 snapshot = self._load(store, commit, store.snapshot if continues else None)
             except Evicted:
                 continue  # Its writer was faster, so there is a newer commit.
-            if len(store.lanes) != snapshot.schema.lanes:
-                store.lanes = range(self._lanes, self._lanes + snapshot.schema.lanes)
-                self._lanes = store.lanes.stop
+            self._number_lanes(store, snapshot)
             store.name = store.name if continues else uuid.uuid4()
             store.mark, store.snapshot = commit.mark, snapshot
             break
         return commit is not None
+
+    def _number_lanes(self, store: _Followed, snapshot: Snapshot) -> None:
+        count = snapshot.lane_count
+        if len(store.lanes) < count:
+            first = store.lanes.start if store.lanes.stop == self._lanes else self._lanes
+            self._lanes = first + (max(2 * count, _UNEVEN_LANES) if snapshot.strips else count)
+            store.lanes = range(first, self._lanes)
 
     def _load(self, store: _Followed, commit: Commit, earlier: Snapshot | None) -> Snapshot:
         """The commit's snapshot. It reads only the episodes that an earlier one does not have."""
         record, relabel = Record(commit, store.folder), self._relabel
         schema = earlier.schema if earlier else self._checked_schema(record, store.folder)
         snapshot = record.snapshot(schema, open_arrays(store.folder, commit))
-        snapshot = rereading.without_remaps(snapshot)
+        snapshot = rereading.without_remaps(with_strips(snapshot, earlier and earlier.strips))
         if snapshot.probes and not (earlier and earlier.probes):
             check_unchanged(snapshot, record.schema(check=False))
         if earlier:

@@ -14,6 +14,7 @@ from stitcher._src.base.dtypes import is_prng_key
 from stitcher._src.base.ranges import expand
 from stitcher._src.base.segment import Batch
 from stitcher._src.device.placement import Placement, own_programs
+from stitcher._src.index.lane_times import Times, in_lanes
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.gather import NUMBERS_A_ROW
 from stitcher._src.read.population import Choice, Population, Share, Stores, places_by_store
@@ -95,11 +96,11 @@ def _batches(
 
 def _newest(population: Population, stores: Stores, request: Request, steps: int) -> Ints:
     """`[3, N]`: the store, the time and the lane of each row of the newest steps."""
-    lanes, has_gaps = sum(x.snapshot.schema.lanes for x in stores), population.provider.has_gaps
+    widths, has_gaps = [x.snapshot.used_lanes for x in stores], population.provider.has_gaps
     found = [np.zeros((3, 0), np.int64)]
     for i, (snapshot, _, _) in enumerate(stores):
-        newest = 0 if has_gaps else snapshot.time + (-steps // lanes)
-        time, lane = _rows_from(snapshot, max(newest, snapshot.first_time(request.spec.stack)))
+        share = snapshot.steps if has_gaps else -(-steps * widths[i] // sum(widths))
+        time, lane = _rows_from(snapshot, share, request.spec.stack)
         found.append(np.array([np.full_like(time, i), time, lane]))
     rows = np.concatenate(found, axis=1)
     if not rows.size:
@@ -109,12 +110,17 @@ def _newest(population: Population, stores: Stores, request: Request, steps: int
     return rows
 
 
-def _rows_from(snapshot: Snapshot, first: int) -> tuple[Ints, Ints]:
-    """The time and lane of every row from `first` on, with or without a known next state."""
-    first_id = snapshot.finished.first_id + snapshot.finished.ended_by(first)
+def _rows_from(snapshot: Snapshot, steps: int, stack: int) -> tuple[Ints, Ints]:
+    """The time and lane of every row of the newest steps, with or without a known next state."""
+    before = max(snapshot.added_steps - steps, snapshot.added_steps - snapshot.steps)
+    newest: Times = before // snapshot.schema.lanes
+    if snapshot.strips:
+        newest = snapshot.times_at(snapshot.strips.tick_after(before))
+    first_id = snapshot.finished.first_id + snapshot.finished.ended_by(newest)
     episodes = snapshot.episodes(unfinished=True, first_id=first_id)
     stop = episodes.stop if snapshot.finished.has_own_goals else episodes.last_state
-    which, time = expand(np.maximum(episodes.start, first), stop)
+    first = np.maximum(episodes.start, in_lanes(snapshot.first_time(stack), episodes.lane))
+    which, time = expand(np.maximum(first, in_lanes(newest, episodes.lane)), stop)
     return time, episodes.lane[which]
 
 

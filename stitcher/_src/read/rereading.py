@@ -40,10 +40,12 @@ def without_remaps(snapshot: Snapshot) -> Snapshot:
 
 def still_held(earlier: Snapshot | None, snapshot: Snapshot, has_own_goals: bool) -> EpisodeIndex:
     """The episodes of an earlier snapshot that this one has too. The rest are to be appended."""
-    oldest, first_id = snapshot.oldest_step, snapshot.episode_ids.start
+    index, first_id = snapshot.finished, snapshot.episode_ids.start
     if earlier is None or earlier.episode_ids.stop <= first_id:
-        return EpisodeIndex(oldest, has_own_goals, first_id)
-    return earlier.finished if earlier.oldest_step == oldest else earlier.finished.evict(oldest)
+        return index.emptied(has_own_goals, first_id)
+    if (earlier.oldest_step, bool(earlier.strips)) == (index.oldest_step, bool(snapshot.strips)):
+        return earlier.finished
+    return earlier.finished.evict(index.oldest_step, index.oldest_times)
 
 
 def with_goal_counts(

@@ -196,7 +196,8 @@ class GoalSet(Relabeler):
             return None
         finished = snapshot.finished
         episodes = finished.episodes.take(np.s_[:: finished.count // _COUNTED_EPISODES + 1])
-        first = np.maximum(episodes.start, snapshot.oldest_step)
+        episodes = episodes.take(finished.first_held(episodes) < episodes.stop)
+        first = finished.first_held(episodes)
         counts = np.zeros(self._mask(snapshot).shape, np.int64)
         for _, runs in self._read_runs(snapshot, episodes, first):
             counts += runs.reached.sum(axis=0)
@@ -211,7 +212,7 @@ class GoalSet(Relabeler):
             stored, remap = pick_remap(snapshot, episode, time, wanted, choice)
         remap["id"][~stored] = NO_GOAL
         missing = wanted & ~stored
-        running = episode.running & (episode.stop == snapshot.time)
+        running = episode.running & (episode.stop == snapshot.now(episode.lane))
         if len(rows := np.flatnonzero(missing & running)):
             # A history also reads earlier states, whose files may be gone while the rows' are not.
             with contextlib.suppress(Evicted):

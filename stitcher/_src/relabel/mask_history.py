@@ -45,9 +45,11 @@ class MaskHistory(NamedTuple):
 
     def covering(self, snapshot: Snapshot, mask: Leaf, lane: Ints, time: Ints) -> "MaskHistory":
         """This history with some distinct lanes covered, from these times to the snapshot's."""
-        now, held = snapshot.time, np.maximum(snapshot.lanes.start, snapshot.oldest_step)
+        every = np.arange(snapshot.lane_count)
+        now = np.broadcast_to(snapshot.now(every), every.shape)
+        held = np.maximum(snapshot.lanes.start, snapshot.oldest(every))
         anew = (time < self.first[lane]) | (self.stop[lane] < held[lane])
-        if not anew.any() and (self.stop[lane] == now).all():
+        if not anew.any() and (self.stop[lane] == now[lane]).all():
             return self
         first, stop, last_true = (
             np.maximum(self.first, held),
@@ -59,10 +61,10 @@ class MaskHistory(NamedTuple):
         history = MaskHistory(first, stop, last_true, self.gap_keys[kept], self.gap_starts[kept])
         # It goes back twice as far as it was asked to, so that it seldom has to begin anew.
         again = lane[anew]
-        first[again] = stop[again] = np.maximum(2 * time[anew] - now, held[again])
+        first[again] = stop[again] = np.maximum(2 * time[anew] - now[again], held[again])
         last_true[again] = first[again, None] - 1
-        while len(lane := lane[stop[lane] < now]):
-            until = np.minimum(stop[lane] + max(states_at_once(mask) // len(lane), 1), now)
+        while len(lane := lane[stop[lane] < now[lane]]):
+            until = np.minimum(stop[lane] + max(states_at_once(mask) // len(lane), 1), now[lane])
             spans = _true_spans(snapshot, mask, lane, stop[lane], until)
             history, stop[lane] = history._with_gaps(*_gaps(last_true, *spans)), until
         return history
@@ -100,10 +102,11 @@ def history_for(snapshot: Snapshot, mask: Leaf, lane: Ints, time: Ints) -> MaskH
     """
     key = MaskHistory, mask.name
     versions: dict[int, MaskHistory] = snapshot.memo.get(key, {})
-    usable = [seen for seen in versions if seen <= snapshot.time]
-    known = (
-        versions[max(usable)] if usable else MaskHistory.empty(snapshot.schema.lanes, *mask.shape)
-    )
+    lanes = snapshot.lane_count
+    usable = [
+        seen for seen, x in versions.items() if seen <= snapshot.time and len(x.stop) == lanes
+    ]
+    known = versions[max(usable)] if usable else MaskHistory.empty(lanes, *mask.shape)
     history = known.covering(snapshot, mask, lane, time)
     others = [item for item in snapshot.memo.get(key, {}).items() if item[0] != snapshot.time]
     snapshot.memo[key] = dict([(snapshot.time, history), *others][:_VERSIONS])
@@ -156,12 +159,12 @@ def _gaps(last_true: NDArray[np.int32], cell: Ints, start: Ints, stop: Ints) -> 
 def _read_until(snapshot: Snapshot, mask: Leaf, lane: Ints, time: Ints, goal: Ints) -> Ints:
     """The first time from `time` on at which each goal holds. It reads ever longer windows."""
     time, rows, width = time.copy(), np.lexsort((time, lane)), _SHORT
-    while len(rows := rows[time[rows] < snapshot.time]):
+    while len(rows := rows[time[rows] < snapshot.now(lane[rows])]):
         # Neighbours share the window of the earliest.
         begins = np.diff(lane[rows] << _TIME_BITS | time[rows] // width, prepend=-1) != 0
         window, first = np.cumsum(begins) - 1, np.flatnonzero(begins)
         times = np.minimum.reduceat(time[rows], first)[:, None] + np.arange(width)
-        held = np.minimum(times, snapshot.time - 1).ravel()
+        held = np.minimum(times, snapshot.now(lane[rows[first], None]) - 1).ravel()
         stored = _read(snapshot, mask, np.repeat(lane[rows[first]], width), held)
         true = mask.to_numpy(stored).reshape(len(first), width, -1)[window, :, goal[rows]]
         true = true.astype(bool) & (times[window] >= time[rows, None])

@@ -33,6 +33,7 @@ class HostSegment(NamedTuple):
         endings: `[T, B]`: `RUNNING`, `TERMINATED` or `TRUNCATED`.
         exceptions: Those of each `Patched` leaf, by the name of its array of steps or of finals.
         probes: `[N, 6]` for each derived leaf: the step, lane and digest of a few rows.
+        lanes: `[B]`: the ids of its columns, if the caller gave any.
     """
 
     schema: Schema
@@ -42,6 +43,11 @@ class HostSegment(NamedTuple):
     endings: NDArray[np.int8]
     exceptions: Mapping[str, Exceptions] = {}
     probes: Sequence[Ints] = ()
+    lanes: Ints | None = None
+
+    @property
+    def lane_ids(self) -> Ints:
+        return np.arange(self.endings.shape[1]) if self.lanes is None else self.lanes
 
 
 def receive(segment: PendingSegment, number: int) -> HostSegment:
@@ -67,6 +73,7 @@ def receive(segment: PendingSegment, number: int) -> HostSegment:
         endings,
         arrival.exceptions,
         list(map(arrival.probes, arrays.probes)),
+        segment.lanes,
     )
     for (name, leaf), x in zip(derive_checks.places(schema), arrays.derived, strict=True):
         if x is not None:
@@ -123,6 +130,7 @@ class _Arrival:
         if not len(wrong := np.flatnonzero(columns > 0)):
             return
         step, lane = np.argwhere(self._rows(final))[wrong[0]].tolist()
+        lane = lane if self._segment.lanes is None else int(self._segment.lanes[lane])
         value = np.ravel(np.asarray(x.misfit_value))[wrong[0]].item()
         facts = self._number, label, int(columns[wrong[0]]) - 1, value, step, lane
         if isinstance(x, Checked):

@@ -34,19 +34,19 @@ class FinalCheck:
 
     def __init__(self) -> None:
         self._next_id, self._truncated, self._terminated = 0, _Evidence(), _Evidence()
+        self._waiting = np.zeros(0, np.int64)  # The ids of uneven lanes' episodes before a reset.
 
     def skip(self, snapshot: Snapshot) -> None:
         """Passes over the endings so far, since the rows that follow them are not their resets."""
         self._next_id = snapshot.finished.first_id + snapshot.finished.count
+        self._waiting = self._waiting[:0]
 
     def check(self, snapshot: Snapshot, arrays: Mapping[str, Array], *, next_step: bool) -> None:
         """Looks at the new endings whose reset has come. It raises a `ValueError` on proof."""
-        finished, schema = snapshot.finished, snapshot.schema
+        schema = snapshot.schema
         if self._truncated.is_right or not (schema.has_final_obs or schema.whole_episodes):
             return
-        first = max(self._next_id - finished.first_id, 0)
-        stop = max(finished.ended_by(snapshot.time - next_step - 1), first)
-        self._next_id, new = finished.first_id + stop, finished.episodes.take(slice(first, stop))
+        new = self._take_new(snapshot, next_step)
         for evidence, terminated in ((self._truncated, 0), (self._terminated, 1)):
             if not (evidence.is_right or self._truncated.is_right):
                 chosen = np.flatnonzero((new.terminated == terminated) & (new.has_final > 0))
@@ -67,6 +67,21 @@ class FinalCheck:
                     "--continuing to stitcher import."
                 )
 
+    def _take_new(self, snapshot: Snapshot, next_step: bool) -> EpisodeRanges:
+        """The episodes whose reset has come since the last call."""
+        finished = snapshot.finished
+        first = max(self._next_id - finished.first_id, 0)
+        if not snapshot.strips:
+            stop = max(finished.ended_by(snapshot.time - next_step - 1), first)
+            self._next_id = finished.first_id + stop
+            return finished.episodes.take(slice(first, stop))
+        at = self._waiting[self._waiting >= finished.first_id] - finished.first_id
+        new = finished.episodes.take(at := np.append(at, np.arange(first, finished.count)))
+        has_come = new.stop + next_step < snapshot.now(new.lane)
+        self._next_id = finished.first_id + finished.count
+        self._waiting = finished.first_id + at[~has_come]
+        return new.take(has_come & (new.stop > snapshot.oldest(new.lane)))
+
 
 def _weigh(
     evidence: _Evidence, snapshot: Snapshot, episodes: EpisodeRanges, next_step: bool
@@ -78,7 +93,7 @@ def _weigh(
     for lane, start, stop, state in zip(*episodes[:3], final, strict=True):
         if evidence.matches >= _MATCHES:
             break
-        time = np.arange(max(start, stop - _AT_ONCE, snapshot.oldest_step), stop)
+        time = np.arange(max(start, stop - _AT_ONCE, int(snapshot.oldest(lane))), stop)
         states = _hashes(snapshot, in_steps(time, np.full_like(time, lane)))
         # An agent that stands still, or walks in a circle, does end where it began.
         if states and states[-1] != state and (states[-1], state) not in pairwise(states):

@@ -8,19 +8,23 @@ from stitcher._src.base.arrays import HostArray
 from stitcher._src.index.chunking import FirstRows, choose_chunks
 from stitcher._src.index.episode_index import COLUMNS
 from stitcher._src.index.names import (
+    ARRIVALS,
     EPISODES,
     REMAPS,
     SEGMENTS,
+    STRIPS,
 )
 from stitcher._src.index.patches import page_bytes
 from stitcher._src.index.schema import Schema
 from stitcher._src.write.settings import Settings
-from stitcher_storage import Layout
+from stitcher_storage import Layout, floor_pow2
 from stitcher_storage.layout import Codec
 
 _MIN_SHARD_STEPS = 16  # Shorter chunks compress badly, so a tiny buffer overshoots instead.
 _STEPS_PER_EPISODE = 64  # Only sizes shards: a wrong guess means more files, or a larger last one.
 _STEPS_PER_SEGMENT = 8  # The same.
+_LIKELY_LANES = 8  # The first of uneven segments may have a single one.
+_STRIP_STEPS, _STRIP_BYTES = 64, 2**16  # A strip has at least one of these, if there is room.
 
 
 def choose_layouts(
@@ -84,3 +88,41 @@ def choose_layouts(
             "remap", "uint8", remap_shape, chunk_rows=128, max_rows=rows, planes=True, codec=drawn
         )
     return layouts
+
+
+def uneven_layouts(
+    schema: Schema, settings: Settings, even: Sequence[Layout]
+) -> tuple[int, dict[str, Layout]]:
+    """The steps of a strip, and the arrays that a store gains when its lanes become uneven.
+
+    Args:
+        even: The layout of each leaf's steps. Its strips get the same codec, and chunks as long.
+    """
+    lanes, step_bytes = max(schema.lanes, _LIKELY_LANES), sum(x.row_bytes for x in even)
+    rows = max(settings.capacity // 8, _MIN_SHARD_STEPS * lanes)
+    if settings.max_bytes:
+        rows = min(rows, settings.max_bytes // 8 // (step_bytes + 4))
+    chunks = [layout.chunk_rows for layout in even if not layout.planes]
+    steps = max([min(_STRIP_STEPS, _STRIP_BYTES // step_bytes), *chunks])
+    steps = floor_pow2(min(steps, rows // lanes))
+    layouts = {
+        ARRIVALS: Layout.for_list(
+            "arrival", "int32", (), chunk_rows=1024, max_rows=rows, planes=True
+        ),
+        STRIPS: Layout.for_list(
+            "strip", "int32", (2,), chunk_rows=128, max_rows=max(rows // steps, 16), planes=True
+        ),
+    }
+    for leaf, like in zip(schema.leaves, even, strict=True):
+        for name, most in (leaf.strips_array, rows), (leaf.tails_array, steps * lanes):
+            layout = Layout.for_lanes(
+                like.dtype,
+                like.row_shape,
+                1,
+                max_rows=most,
+                chunk_rows=like.chunk_rows if like.planes else min(like.chunk_rows, steps),
+                padded=bool(leaf.patched),
+                codec=like.codec,
+            )
+            layouts[name] = replace(layout, dims=("row",), zstd_level=like.zstd_level)
+    return steps, layouts

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias, TypeVar
 from stitcher._src.base.random_stream import Purpose, RandomStream
 from stitcher._src.device.deriving import check_all_given, check_unchanged, with_functions
 from stitcher._src.index.checkpoint import roll_back
-from stitcher._src.index.loading import with_episodes
-from stitcher._src.index.names import REMAPS
+from stitcher._src.index.loading import with_episodes, with_strips
+from stitcher._src.index.names import ARRIVALS, REMAPS
 from stitcher._src.index.record import Record, attributes, progress
 from stitcher._src.index.schema import Schema
+from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.parts import Packing, check_built_in
 from stitcher._src.relabel.relabeler import has_own_goals, takes_whole_states
 from stitcher._src.write.settings import Settings
@@ -117,16 +118,22 @@ def _starting_point(
             record.settings(), any_goals=_takes_any_goals(stored, commit.arrays)
         )
         check_all_given(schema := _with_functions(stored, settings))
+        if isinstance(resume, Mapping):
+            _check_tails_are_kept(resume, commit, schema, folder)
         # Before the limits are checked, since a damaged record may claim any number of steps.
-        check_unchanged(record.snapshot(schema, open_arrays(folder, commit)), stored)
+        snapshot = record.snapshot(schema, open_arrays(folder, commit))
+        check_unchanged(with_strips(snapshot) if schema.derived else snapshot, stored)
         if settings.relabel:
             settings.relabel.check_schema(schema)
         settings.check_lanes(schema.lanes)
         held = commit.arrays[schema.leaves[0].steps_array]
-        if isinstance(resume, Mapping) and newest:
+        if isinstance(resume, Mapping) and newest and not snapshot.strips:
             _check_token_is_whole(resume, newest, held, folder, settings)
-        kept_from = settings.oldest_in_capacity(schema.lanes, held.stop)
-        _check_nothing_dropped(held, kept_from, f"capacity={settings.capacity}", folder, settings)
+        kept_from, limit = (
+            settings.oldest_kept(snapshot, snapshot.time),
+            f"capacity={settings.capacity}",
+        )
+        _check_nothing_dropped(snapshot, kept_from, limit, folder, settings)
     return (commit or Commit()).keeping(settings.checkpoints_to_keep)
 
 
@@ -149,7 +156,7 @@ def _go_on(
     schema = _with_functions(record.schema(), settings)
     arrays = open_arrays(folder, commit)
     own_goals = has_own_goals(schema, settings.relabel)
-    snapshot = with_episodes(record.snapshot(schema, arrays, has_own_goals=own_goals))
+    snapshot = with_episodes(with_strips(record.snapshot(schema, arrays, has_own_goals=own_goals)))
     if settings.relabel and _takes_any_goals(schema, arrays):
         same = record.settings()["strategy"] == settings.relabel.strategy_name
         if not same or snapshot.goal_counts is None:
@@ -160,8 +167,8 @@ def _go_on(
     # The limit that it was written under may count a few more bytes here. Those can wait.
     stitcher.evict(None if (settings.max_bytes or 0) >= record.max_bytes() else settings.max_bytes)
     assert stitcher.snapshot
-    held, kept_from = commit.arrays[schema.leaves[0].steps_array], stitcher.snapshot.oldest_step
-    _check_nothing_dropped(held, kept_from, f"max_bytes={settings.max_bytes}", folder, settings)
+    kept_from, limit = stitcher.snapshot.oldest_step, f"max_bytes={settings.max_bytes}"
+    _check_nothing_dropped(snapshot, kept_from, limit, folder, settings)
     if not token:
         stitcher.truncate(evict=False)
     return stitcher
@@ -184,10 +191,13 @@ def _with_functions(stored: Schema, settings: Settings) -> Schema:
 
 
 def _check_nothing_dropped(
-    held: Extent, kept_from: int, limit: str, folder: Folder, settings: Settings
+    held: Snapshot, kept_from: int, limit: str, folder: Folder, settings: Settings
 ) -> None:
-    if kept_from > held.start and not settings.shrink:
-        dropped, steps = ((x - held.start) * held.layout.lanes for x in (kept_from, held.stop))
+    if kept_from > held.oldest_step and not settings.shrink:
+        dropped, steps = (
+            held.rows_before(kept_from) - held.rows_before(held.oldest_step),
+            held.steps,
+        )
         raise ValueError(
             f"{limit} would drop {dropped:,} of the {steps:,} steps in {folder.path}. Nothing was "
             "changed. Raise it, or pass shrink=True to go on without the oldest. To read a store "
@@ -210,6 +220,25 @@ def _check_token_is_whole(
             f"{folder.path}, which keeps the steps of its newest keep_checkpoints alone. Nothing "
             "was changed. Resume from a newer token, or pass shrink=True to go on with the "
             f"{(held.stop - held.start) * lanes:,} that are left."
+        )
+
+
+def _check_tails_are_kept(
+    token: Mapping[str, Any], commit: Commit, schema: Schema, folder: Folder
+) -> None:
+    """Each commit replaces the tails of uneven lanes, so only a kept checkpoint still has its own."""
+    if "strip_steps" not in token["state"]:
+        return
+    running, leaf = token["state"]["running"], schema.leaves[0]
+    steps, tails, arrivals = (
+        commit.arrays[x] for x in (leaf.steps_array, leaf.tails_array, ARRIVALS)
+    )
+    has_tails = tails.stop - tails.start == sum(running["stop"]) - sum(running["tail"])
+    if not has_tails or steps.start + arrivals.start > token["oldest_step"]:
+        raise ValueError(
+            f"{folder.path} no longer keeps that checkpoint, and a store that was added to with "
+            "lanes= can only go back to its newest keep_checkpoints. Nothing was changed. Resume "
+            "from a newer token, or with resume=True, and raise keep_checkpoints."
         )
 
 

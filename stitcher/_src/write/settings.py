@@ -8,6 +8,7 @@ from stitcher._src.base.arrays import DType, Ints, Key, PyTree
 from stitcher._src.base.checks import check_choice, check_int
 from stitcher._src.base.segment import Autoreset
 from stitcher._src.index.chunking import Chunking, CodecChoice
+from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.packing.craftax import kept_from
 from stitcher._src.packing.derived import Derive, check_derive
 from stitcher._src.packing.parts import Packing
@@ -81,6 +82,13 @@ class Settings:
         steps = -(-self.capacity // lanes)
         block = floor_pow2(steps // 8)
         return (time - steps) // block * block
+
+    def oldest_kept(self, snapshot: Snapshot, time: Time) -> Time:
+        """`oldest_in_capacity` for a store. With uneven lanes, both times are ticks."""
+        if not (strips := snapshot.strips):
+            return self.oldest_in_capacity(snapshot.schema.lanes, time)
+        rows = self.oldest_in_capacity(1, time - strips.even_steps)
+        return strips.tick_after(strips.even_rows + rows)
 
     def to_json(self) -> dict[str, Any]:
         """The settings that decide what a store's bytes mean, and so can never change."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,14 @@ import numpy as np
 from stitcher._src.base.arrays import HostArray, Ints
 from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.index import patches, record, remaps
-from stitcher._src.index.boundaries import EndedEpisodes, LaneProgress, advance, end_all
+from stitcher._src.index.boundaries import (
+    RUNNING,
+    EndedEpisodes,
+    LaneProgress,
+    advance,
+    advance_uneven,
+    end_all,
+)
 from stitcher._src.index.checkpoint import make_token
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
 from stitcher._src.index.names import (
@@ -21,14 +29,15 @@ from stitcher._src.index.names import (
 from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.relabel.relabeler import has_own_goals
+from stitcher._src.write import uneven
 from stitcher._src.write.arrival import HostSegment
 from stitcher._src.write.final_check import FinalCheck
 from stitcher._src.write.layouts import choose_layouts
+from stitcher._src.write.probes import with_probes
 from stitcher._src.write.settings import Settings
 from stitcher_storage import Mark, Store, floor_pow2
 
 MAX_TIME = 2**31 - 2  # Batches and remaps index time with `int32`.
-_PROBES = 32  # The most that are kept of a derived leaf.
 
 
 class Stitcher:
@@ -82,6 +91,13 @@ class Stitcher:
         self.store.start_writing()
         schema = segments[-1].schema
         snapshot = self.snapshot or self._create(schema, segments[0])
+        is_uneven = [x.lanes is not None or x.endings.shape[1] != schema.lanes for x in segments]
+        if snapshot.strips or is_uneven[0]:
+            return self._append_uneven(replace(snapshot, schema=schema), segments)
+        if any(is_uneven):
+            self.snapshot = replace(snapshot, arrays=self.store.arrays)
+            self.append(segments[: is_uneven.index(True)])
+            return self.append(segments[is_uneven.index(True) :])
         next_step = self.settings.autoreset == "next_step"
         endings = np.concatenate([segment.endings for segment in segments])
         lanes, ended = advance(snapshot.lanes, endings, next_step=next_step)
@@ -89,13 +105,7 @@ class Stitcher:
             lanes, ended = end_all(lanes)
         if lanes.time > MAX_TIME:
             raise OverflowError(f"A store takes {MAX_TIME:,} steps a lane. Start a new one.")
-        rows = {}
-        for i, leaf in enumerate(schema.leaves):
-            rows[leaf.steps_array] = [segment.steps[i] for segment in segments]
-        for i, leaf in enumerate(schema.final_leaves):
-            rows[leaf.final_array] = [segment.finals[i] for segment in segments]
-        for i, leaf in enumerate(schema.state.leaves):
-            rows[leaf.recurrent_array] = [segment.state[i] for segment in segments]
+        rows = _rows_of(segments)
         if schema.state.leaves:
             starts = np.cumsum([snapshot.time, *(len(s.endings) for s in segments[:-1])])
             rows[SEGMENTS] = [starts]
@@ -105,12 +115,62 @@ class Stitcher:
         if schema.varying:
             snapshot = self._with_exceptions(snapshot, segments, rows)
         if schema.derived:
-            snapshot = _with_probes(snapshot, segments, self.settings.capacity)
+            snapshot = with_probes(snapshot, segments, self.settings.capacity)
         if evicted:
             lost = {**snapshot.lost_heads, self.store.arrays[EPISODES].stop: evicted}
             snapshot = replace(snapshot, lost_heads=lost)
         snapshot = replace(snapshot, schema=schema, lanes=lanes)
-        has_final &= next_step or schema.has_final_obs
+        return self._stitch(snapshot, rows, ended, has_final=has_final, is_copy=is_copy)
+
+    def _append_uneven(self, snapshot: Snapshot, segments: Sequence[HostSegment]) -> None:
+        """Takes their rows one after another, in parts that end where the capacity evicts."""
+        schema, next_step = snapshot.schema, self.settings.autoreset == "next_step"
+        lane = np.concatenate([np.tile(x.lane_ids, len(x.endings)) for x in segments])
+        endings = np.concatenate([segment.endings.ravel() for segment in segments])
+        if snapshot.time + len(lane) > MAX_TIME:
+            raise OverflowError(f"A store takes {MAX_TIME:,} steps with lanes=. Start a new one.")
+        if not snapshot.strips:
+            snapshot = uneven.begin(snapshot, self.store, self.settings)
+        snapshot, rows = uneven.with_lanes(snapshot, int(lane.max()) + 1), _rows_of(segments)
+        if schema.varying:
+            snapshot = self._with_exceptions(snapshot, segments, rows)
+        if schema.derived:
+            snapshot = with_probes(snapshot, segments, self.settings.capacity)
+        steps = {
+            leaf.name: np.concatenate(
+                [x.reshape(-1, *x.shape[2:]) for x in rows.pop(leaf.steps_array)]
+            )
+            for leaf in schema.leaves
+        }
+        finals = {
+            x.final_array: np.concatenate(rows.pop(x.final_array)) for x in schema.final_leaves
+        }
+        ended_before = np.append(0, np.cumsum(endings != RUNNING))
+        oldest = self.settings.oldest_kept(snapshot, snapshot.time + np.arange(len(lane)))
+        cuts = np.flatnonzero(np.diff(np.maximum(oldest, snapshot.oldest_step))) + 1
+        for start, stop in pairwise([0, *cuts.tolist(), len(lane)]):
+            part, ends = slice(start, stop), slice(ended_before[start], ended_before[stop])
+            lanes, ended = advance_uneven(
+                snapshot.lanes, lane[part], endings[part], next_step=next_step
+            )
+            strips, new = uneven.place(snapshot, lane[part], {k: x[part] for k, x in steps.items()})
+            new |= rows | {name: [x[ends]] for name, x in finals.items()}
+            self._stitch(replace(snapshot, lanes=lanes, strips=strips), new, ended)
+            assert self.snapshot
+            snapshot, rows = self.snapshot, {}  # What was left in `rows` are pages of exceptions.
+
+    def _stitch(
+        self,
+        snapshot: Snapshot,
+        rows: dict[str, list[HostArray]],
+        ended: EndedEpisodes,
+        *,
+        has_final: bool = True,
+        is_copy: bool = False,
+    ) -> None:
+        """Writes, checks and publishes the rows that have brought the lanes to the snapshot's."""
+        next_step = self.settings.autoreset == "next_step"
+        has_final &= next_step or snapshot.schema.has_final_obs
         before = self.store.arrays
         snapshot = self._write(snapshot, rows, ended, has_final=has_final)
         if is_copy:
@@ -125,10 +185,10 @@ class Stitcher:
                 raise
         self._publish(snapshot, self.settings.max_bytes)
 
-    def truncate(self, *, evict: bool = True) -> None:
-        """Finishes every running episode where it stands. Their goals take bytes too."""
+    def truncate(self, ids: Ints | None = None, *, evict: bool = True) -> None:
+        """Finishes the running episodes of these lanes, or of all. Their goals take bytes too."""
         if snapshot := self.snapshot:
-            lanes, ended = end_all(snapshot.lanes)
+            lanes, ended = end_all(snapshot.lanes, ids)
             snapshot = self._write(replace(snapshot, lanes=lanes), {}, ended, has_final=False)
             self._finals.skip(snapshot)
             self._publish(snapshot, self.settings.max_bytes if evict else None)
@@ -151,6 +211,7 @@ class Stitcher:
         return make_token(mark, oldest, self._progress(snapshot), readers)
 
     def _commit(self, keep: int | None) -> Mark:
+        self.snapshot = self.snapshot and uneven.save_tails(self.snapshot, self.store)
         mark = self.store.commit(self._attributes(self.snapshot), keep=keep)
         self.snapshot = self.snapshot and replace(self.snapshot, arrays=self.store.arrays)
         self.dirty = False
@@ -173,7 +234,10 @@ class Stitcher:
             chunking=self.settings.chunking,
             strategy=self.settings.to_json()["strategy"],
         )
-        layouts = choose_layouts(schema, self.settings, first.steps)
+        steps = first.steps
+        if (width := first.endings.shape[1]) != schema.lanes:  # Another segment set the schema.
+            steps = [x[:, np.arange(schema.lanes) % width] for x in steps]
+        layouts = choose_layouts(schema, self.settings, steps)
         self.store.create(layouts, self._attributes(snapshot))
         return snapshot
 
@@ -183,7 +247,8 @@ class Stitcher:
         """Notes those of the segments that follow a snapshot, and adds their pages to `rows`."""
         time, timed = snapshot.time - 1, []
         for segment in segments:
-            timed.append((time := time + len(segment.endings), segment.exceptions))
+            time += segment.endings.size if snapshot.strips else len(segment.endings)
+            timed.append((time, segment.exceptions))
             for name, found in segment.exceptions.items():
                 if name == found.leaf.steps_array and (text := found.complaint()):
                     self.complaints = {found.leaf.label: text, **self.complaints}
@@ -202,8 +267,9 @@ class Stitcher:
         if not len(ended.lane):
             self.store.append(rows)
             return snapshot
-        oldest = self.settings.oldest_in_capacity(snapshot.schema.lanes, ended.stop)
-        first_row = np.maximum(ended.start, np.maximum(oldest, snapshot.oldest_step))
+        first_row = np.maximum(ended.start, snapshot.oldest(ended.lane))
+        if not snapshot.strips:  # As if the capacity had evicted after every step.
+            first_row = np.maximum(first_row, self.settings.oldest_kept(snapshot, ended.stop))
         episodes = self._ranges(snapshot.schema, ended, first_row, has_final)
         self.store.append(rows | {EPISODES: [np.array(episodes).T.copy()]})
 
@@ -236,34 +302,37 @@ class Stitcher:
 
     def _publish(self, snapshot: Snapshot, max_bytes: int | None) -> None:
         """Evicts what there is no room for, and shows the rest to readers."""
-        now = snapshot.time
-        oldest = self.settings.oldest_in_capacity(snapshot.schema.lanes, now)
-        index = self._evict(snapshot, snapshot.finished, oldest)
-        while max_bytes and self._nbytes(index) > max_bytes and index.oldest_step < now - 2:
-            block = floor_pow2((now - index.oldest_step) // 16)
-            index = self._evict(snapshot, index, (index.oldest_step // block + 1) * block)
+        snapshot = self._evict(snapshot, int(self.settings.oldest_kept(snapshot, snapshot.time)))
+        while max_bytes and self._nbytes(snapshot) > max_bytes and (oldest := _next_cut(snapshot)):
+            snapshot = self._evict(snapshot, oldest)
         starts = snapshot.segment_starts
         self.snapshot = replace(
             snapshot,
-            finished=index,
             arrays=self.store.arrays,
-            segment_starts=starts[np.searchsorted(starts, index.oldest_step) :],
+            segment_starts=starts[np.searchsorted(starts, snapshot.oldest_step) :],
         )
         self.dirty = True
         if self.store.evicted.to_delete:
             self.commit()  # That deletes them.
 
-    def _nbytes(self, index: EpisodeIndex) -> int:
-        held = sum(x.nbytes for name, x in self.store.arrays.items() if not is_saved(name))
-        return held + (0 if self.store.folder else index.memory.nbytes)
+    def _nbytes(self, snapshot: Snapshot) -> int:
+        sizes = {name: x.nbytes for name, x in self.store.arrays.items() if not is_saved(name)}
+        if (strips := snapshot.strips) and strips.tails:  # However long ago they were committed.
+            sizes |= {x.tails_array: strips.tails[x.name].nbytes for x in snapshot.schema.leaves}
+        return sum(sizes.values()) + (0 if self.store.folder else snapshot.finished.memory.nbytes)
 
-    def _evict(self, snapshot: Snapshot, index: EpisodeIndex, oldest: int) -> EpisodeIndex:
-        """Drops the steps before `oldest` from the store, and gives the index without them."""
-        schema, oldest = snapshot.schema, max(oldest, index.oldest_step)
-        gone = index.ended_by(oldest)
+    def _evict(self, snapshot: Snapshot, oldest: int) -> Snapshot:
+        """Drops the steps before `oldest` from the store, and gives the snapshot without them."""
+        schema, index, strips = snapshot.schema, snapshot.finished, snapshot.strips
+        oldest, times = max(oldest, index.oldest_step), index.oldest_times
+        if strips and oldest > index.oldest_step:
+            times = replace(snapshot, arrays=self.store.arrays).times_at(oldest)
+        gone = index.ended_by(times or oldest)
         if oldest == index.oldest_step and not gone:
-            return index
+            return snapshot
         starts = {leaf.steps_array: oldest for leaf in schema.leaves}
+        if times:
+            strips, starts = uneven.evict(snapshot, oldest, times)
         for name in (leaf.patches_array for leaf in schema.varying if leaf.patched):
             starts[name] = patches.first_page_from(self.store.arrays[name], oldest)
         if state := schema.state.leaves:
@@ -276,21 +345,26 @@ class Stitcher:
             for leaf in schema.final_leaves:
                 starts[leaf.final_array] = int(index.episodes.final_stop[gone - 1])
         self.store.evict(starts)
-        return index.evict(oldest)
+        return replace(snapshot, finished=index.evict(oldest, times), strips=strips)
 
 
-def _with_probes(snapshot: Snapshot, segments: Sequence[HostSegment], capacity: int) -> Snapshot:
-    """Takes probes from the segments that follow a snapshot, spread over the steps that are held.
+def _rows_of(segments: Sequence[HostSegment]) -> dict[str, list[HostArray]]:
+    """For each array that segments fill, a piece from each."""
+    schema, rows = segments[-1].schema, {}
+    for i, leaf in enumerate(schema.leaves):
+        rows[leaf.steps_array] = [segment.steps[i] for segment in segments]
+    for i, leaf in enumerate(schema.final_leaves):
+        rows[leaf.final_array] = [segment.finals[i] for segment in segments]
+    for i, leaf in enumerate(schema.state.leaves):
+        rows[leaf.recurrent_array] = [segment.state[i] for segment in segments]
+    return rows
 
-    With `max_bytes` those may be few, so the last probe is always from the newest segment.
-    """
-    probes, start = dict(snapshot.probes), snapshot.time
-    for segment in segments:
-        gap = min(start, capacity // segment.schema.lanes) // 8
-        for leaf, found in zip(segment.schema.derived, segment.probes, strict=True):
-            new = [[start + step, *rest] for step, *rest in found.tolist()]
-            kept = probes.get(leaf.name, [])[:-1]
-            is_due = not kept or start - kept[-1][0] >= gap
-            probes[leaf.name] = (kept + new[-4 if is_due else -1 :])[-_PROBES:]
-        start += len(segment.endings)
-    return replace(snapshot, probes=probes)
+
+def _next_cut(snapshot: Snapshot) -> int | None:
+    """The oldest step after a sixteenth more is evicted, or `None` at two steps for each lane."""
+    if snapshot.steps <= 2 * snapshot.used_lanes:
+        return None
+    oldest = snapshot.oldest_step
+    rows_a_tick = snapshot.rows_before(oldest + 1) - snapshot.rows_before(oldest)
+    block = floor_pow2(snapshot.steps // rows_a_tick // 16)
+    return (oldest // block + 1) * block

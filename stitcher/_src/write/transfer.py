@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Array, HostArray
+from stitcher._src.base.arrays import Array, HostArray, Ints
 from stitcher._src.base.dtypes import is_prng_key, without_keys
 from stitcher._src.device.bundle import Bundle
 from stitcher._src.device.lanes import Device, is_spread
@@ -38,6 +38,7 @@ class PendingSegment(NamedTuple):
         device: The caller's `jax.default_device`, which holds for one thread alone.
         spares: The `Patched` ones of the bundled arrays, raw. They are fetched if slots run out.
         from_callback: Whether it comes from `in_jit`, so that the writer must not use JAX on it.
+        lanes: The ids of its columns, if the caller gave any.
     """
 
     schema: Schema
@@ -49,20 +50,21 @@ class PendingSegment(NamedTuple):
     device: Device
     spares: dict[int, jax.Array]
     from_callback: bool
+    lanes: Ints | None
 
 
 def queued_bytes(segment: ValidSegment) -> int:
     """The memory that a segment takes while it is in the queue."""
-    schema, length, arrays = segment
+    schema, length, arrays, _ = segment
     leaves = (*schema.leaves, *schema.final_leaves)
     row = sum(map(_waiting_bytes, leaves, arrays.steps + arrays.finals))
     state = sum(leaf.raw_bytes for leaf in schema.state.leaves)
-    return ((row + len(arrays.flags)) * length + state) * schema.lanes + _OBJECT_BYTES
+    return ((row + len(arrays.flags)) * length + state) * segment.width + _OBJECT_BYTES
 
 
 def with_checks(segment: ValidSegment) -> ValidSegment:
     """The segment with its carried derived leaves `Checked`, and with probes. It is pure."""
-    schema, length, arrays = segment
+    schema, length, arrays, _ = segment
     steps = dict(zip((leaf.name for leaf in schema.leaves), arrays.steps, strict=True))
     places = derive_checks.places(schema)
     in_obs = {x.key: rows for x, rows in zip(schema.obs.derived, arrays.derived, strict=False)}
@@ -72,7 +74,7 @@ def with_checks(segment: ValidSegment) -> ValidSegment:
         deriver = derive_checks.Deriver.of(leaf.checked_recipe(), [x.packing for x in sources])
         values = arrays.finals if is_final else [steps[x.name] for x in sources]
         if not is_final:
-            probes.append(derive_checks.probe(deriver, values, (length, schema.lanes)))
+            probes.append(derive_checks.probe(deriver, values, (length, segment.width)))
         if carried is not None:
             carried = derive_checks.check(
                 deriver,
@@ -102,7 +104,7 @@ def send(
     Args:
         nbytes: Its `queued_bytes`.
     """
-    schema, _, arrays = segment
+    schema, _, arrays, lanes = segment
     selected = all(
         isinstance(x, np.ndarray) for x in jax.tree.leaves([arrays.finals, arrays.flags])
     )
@@ -135,7 +137,7 @@ def send(
             x.copy_to_host_async()
     device = jax.default_device.value
     return PendingSegment(
-        schema, structure, direct, bundled, selected, nbytes, device, spares, from_callback
+        schema, structure, direct, bundled, selected, nbytes, device, spares, from_callback, lanes
     )
 
 
@@ -160,7 +162,7 @@ def _waiting_bytes(leaf: Leaf, x: Value) -> int:
 
 def _packings(segment: ValidSegment) -> tuple[Packing | None, ...]:
     """That of each of a segment's arrays, by its flat position."""
-    schema, _, arrays = segment
+    schema, _, arrays, _ = segment
     leaves = (*schema.leaves, *schema.state.leaves, *schema.final_leaves)
     others = len(arrays.flags) + len(arrays.probes) + sum(x is not None for x in arrays.derived)
     return (*(leaf.packing for leaf in leaves), *[None] * others)

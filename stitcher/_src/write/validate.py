@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Array, PyTree
+from stitcher._src.base.arrays import Array, Ints, PyTree
 from stitcher._src.base.checks import check_not_text
 from stitcher._src.base.dtypes import dtype_name
 from stitcher._src.base.segment import Segment, check_segment
@@ -62,20 +62,38 @@ class SegmentArrays(NamedTuple):
 
 
 class ValidSegment(NamedTuple):
-    """A segment of `length` time steps that fits `schema`. Its arrays are still the caller's."""
+    """A segment of `length` time steps that fits `schema`. Its arrays are still the caller's.
+
+    Attributes:
+        lanes: The ids of its columns, if the caller gave any.
+    """
 
     schema: Schema
     length: int
     arrays: SegmentArrays
+    lanes: Ints | None = None
+
+    @property
+    def width(self) -> int:
+        """Its columns. With uneven lanes, they need not be the schema's."""
+        return self.arrays.flags[0].shape[1]
 
 
 def validate(
-    segment: Segment, schema: Schema | None, settings: Settings, plans: Schema | None = None
+    segment: Segment,
+    schema: Schema | None,
+    settings: Settings,
+    plans: Schema | None = None,
+    *,
+    ids: Ints | None = None,
+    is_uneven: bool = False,
 ) -> ValidSegment:
     """Checks a segment, the first of a store if `schema` is `None`.
 
     Args:
         plans: Another schema, from which the `"auto"` leaves of a new one take their packings.
+        ids: The lanes of its columns.
+        is_uneven: Whether earlier segments had such ids, so that it may have any number of lanes.
 
     Raises:
         ValueError: It has a wrong shape, dtype or tree.
@@ -87,13 +105,15 @@ def validate(
     segment = replace(segment, reward=_reward(segment.reward))
     segment, carried = without_derived(segment, settings.functions)
     steps, lanes = flags[0].shape
+    if ids is not None:
+        _check_ids(ids, steps, lanes, segment)
     if schema is None:
         schema = _infer(segment, lanes, settings, {name for name, _ in carried})
         if plans and schema.awaits_plans and not plans.awaits_plans:
             ours = {leaf.name for leaf in schema.leaves if leaf.auto}
             schema = schema.with_plans({x.name: x.packing for x in plans.leaves if x.name in ours})
     try:
-        if lanes != schema.lanes:
+        if lanes != schema.lanes and ids is None and not is_uneven:
             raise ValueError(_lanes_changed(schema.lanes, steps, lanes))
         if flags[-1].shape != (steps, lanes):
             raise ValueError(f"truncated has shape {flags[-1].shape}; expected {(steps, lanes)}.")
@@ -114,7 +134,25 @@ def validate(
     if schema.from_store:
         schema = with_functions(schema.with_structures(structures), settings.functions)
         check_relabeling(settings.relabel, schema)
-    return ValidSegment(schema, steps, SegmentArrays(leaves, state, finals, flags, derived))
+    arrays = SegmentArrays(leaves, state, finals, flags, derived)
+    return ValidSegment(schema, steps if lanes else 0, arrays, ids)
+
+
+def _check_ids(ids: Ints, steps: int, lanes: int, segment: Segment) -> None:
+    if len(ids) != lanes:
+        hint = "Give one id for each column of axis 1."
+        if len(ids) == steps:
+            hint = "Time comes first: for one step of each lane, use x[None]."
+        raise ValueError(
+            f"lanes has {len(ids)} ids, but terminated has shape {(steps, lanes)}, or {lanes} "
+            f"lanes. {hint} Nothing was added."
+        )
+    if jax.tree.leaves(segment.state):
+        raise ValueError(
+            "A recurrent state is stored for all lanes at once, so Segment.state cannot go with "
+            "lanes=. Put each step's state in extras, or give each worker a buffer of its own. "
+            "Nothing was added."
+        )
 
 
 def _infer(segment: Segment, lanes: int, settings: Settings, with_derived: set[str]) -> Schema:
@@ -207,7 +245,7 @@ def _tree_changed(name: str, tree: PyTree, structure: PyTreeDef, field: Field) -
 
 
 def _lanes_changed(expected: int, steps: int, lanes: int) -> str:
-    hint = "The number of environments cannot change: use a new buffer."
+    hint = "To add to some lanes alone, or to new ones, name them: add(segment, lanes=ids)."
     if steps == expected:
         hint = "It looks like [B, T]: swap the first two axes, so that time comes first."
     return (

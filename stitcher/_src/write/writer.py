@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import jax
 
+from stitcher._src.base.arrays import Ints
 from stitcher._src.base.errors import PackingError
 from stitcher._src.device import allocator
 from stitcher._src.write.arrival import HostSegment, receive
@@ -107,11 +108,15 @@ class Writer:
         self.queue.put(call)
         self.wait_for(lambda: call.done, timeout, "the writer")
 
-    def truncate(self, timeout: float | None) -> None:
-        """Ends the running episodes and takes segments again. Raises an error that nobody saw."""
+    def truncate(self, timeout: float | None, lanes: Ints | None = None) -> None:
+        """Ends the running episodes and takes segments again. Raises an error that nobody saw.
+
+        Args:
+            lanes: Whose episodes. If segments were dropped, any lane may have a gap, so all end.
+        """
 
         def truncate() -> PackingError | None:
-            self.stitcher.truncate()
+            self.stitcher.truncate(None if self._packing_error else lanes)
             error, self._packing_error = self._packing_error, None
             return None if error is self._reported else error
 

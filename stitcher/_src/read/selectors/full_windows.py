@@ -11,6 +11,7 @@ import numpy as np
 from stitcher._src.base.arrays import Ints
 from stitcher._src.base.window import Window
 from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
+from stitcher._src.index.lane_times import Times, in_lanes
 from stitcher._src.index.snapshot import Snapshot
 
 # A lane's last row that can be drawn may lie so far before its next episode: past a row with no
@@ -48,11 +49,11 @@ class Full(NamedTuple):
         limit = self.valid_stop(index, episodes) - self.length + 1
         return np.where(episodes.running, episodes.start, limit) if self.ended else limit
 
-    def longest(self, snapshot: Snapshot, first_time: int, *, unfinished: bool) -> int:
+    def longest(self, snapshot: Snapshot, first_time: Times, *, unfinished: bool) -> int:
         """The length of the longest such window that starts at any row from `first_time` on."""
         index, episodes = snapshot.finished, snapshot.episodes(unfinished=unfinished)
         reach = (_reach_in_lanes if self.across else Full.valid_stop)(self, index, episodes)
-        first = np.maximum(episodes.start, first_time)
+        first = np.maximum(episodes.start, in_lanes(first_time, episodes.lane))
         return int(np.max(reach - first, where=first < index.drawable_stop(episodes), initial=0))
 
 
@@ -83,8 +84,8 @@ def _lane_ends(snapshot: Snapshot, full: Full, unfinished: bool) -> LaneEnds:
     ended = _episodes_from(index, snapshot.lanes.start - full.length - _RESET_STEPS)
     episodes = EpisodeRanges(*np.concatenate([index.episodes.take(ended), running.episodes], 1))
     stop = np.maximum(_reach_in_lanes(full, index, episodes) - full.length + 1, episodes.start)
-    limit, is_cut = np.zeros(snapshot.schema.lanes, np.int64), stop <= episodes.stop
-    limit[episodes.lane] = snapshot.time
+    limit, is_cut = np.zeros(snapshot.lane_count, np.int64), stop <= episodes.stop
+    limit[episodes.lane] = snapshot.now(episodes.lane)
     np.minimum.at(limit, episodes.lane[is_cut], stop[is_cut])
     return LaneEnds(limit, episodes, np.append(ended, index.count + np.arange(running.count)))
 

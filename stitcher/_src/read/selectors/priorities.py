@@ -12,6 +12,14 @@ from stitcher._src.base.arrays import HostArray, Ints, Mask, NamedArrays
 from stitcher._src.base.window import Start
 
 
+class Tails(NamedTuple):
+    """Where the newest rows of uneven lanes lay: `Strips.tails_position`, and their times."""
+
+    position: int
+    start: Ints
+    stop: Ints
+
+
 class Table(NamedTuple):
     """The weights of one kind of first row.
 
@@ -21,6 +29,8 @@ class Table(NamedTuple):
         oldest_step: The cells before this time weigh 0.
         next_id, next_time: How far it has caught up: in finished episodes, and in each lane's time.
         changed: The cells that were set since it was saved, or `None` if it never was.
+        tails: With uneven lanes, a row's cell is its position, and so are `base` and
+            `oldest_step`. Rows in a tail have yet to move.
     """
 
     weights: HostArray
@@ -29,6 +39,7 @@ class Table(NamedTuple):
     next_id: int
     next_time: Ints
     changed: Mask | None = None
+    tails: Tails | None = None
 
     @property
     def bounds(self) -> list[int]:
@@ -59,7 +70,9 @@ class Priorities(NamedTuple):
 
     def progress(self) -> tuple[object, ...]:
         """All but the weights, to be compared."""
-        return self.highest, [(*x.bounds, x.next_time.tobytes()) for x in self.tables.values()]
+        tables = self.tables.values()
+        tails = [np.hstack(x.tails).tobytes() for x in tables if x.tails]
+        return self.highest, [(*x.bounds, x.next_time.tobytes()) for x in tables], tails
 
     def to_record(self, *, whole: bool) -> NamedArrays:
         """All the weights, or those that changed. It shares memory with the tables."""
@@ -72,6 +85,8 @@ class Priorities(NamedTuple):
         for start, table in self.tables.items():
             record[f"{start}/bounds"] = np.array(table.bounds, np.int64)
             record[f"{start}/next_time"] = table.next_time
+            if table.tails:
+                record[f"{start}/tails"] = np.hstack(table.tails)
             if whole or table.changed is None:
                 record[f"{start}/weights"] = table.weights
             else:
@@ -100,12 +115,15 @@ def _next_table(record: NamedArrays, start: Start, before: Table | None) -> Tabl
     """The table after a record. It may reuse the memory of the one `before`."""
     size, base, oldest_step, next_id = record[f"{start}/bounds"].tolist()
     weights, next_time = record[f"{start}/weights"], record[f"{start}/next_time"]
+    tails = None
+    if (found := record.get(f"{start}/tails")) is not None:
+        tails = Tails(int(found[0]), *found[1:].reshape(2, -1))
     if (gaps := record.get(f"{start}/gaps")) is not None:
         assert before is not None
-        new, weights, lanes = weights, before.weights, len(next_time)
+        new, weights, lanes = weights, before.weights, 1 if tails else len(next_time)
         if (base, size) != (before.base, len(weights)):
             kept = weights[(base - before.base) * lanes :][:size]
             weights = np.pad(kept, (0, size - len(kept)))
         weights[max(before.oldest_step - base, 0) * lanes : (oldest_step - base) * lanes] = 0
         weights[np.cumsum(gaps, dtype=np.int64)] = new
-    return Table(weights, base, oldest_step, next_id, next_time)
+    return Table(weights, base, oldest_step, next_id, next_time, tails=tails)

@@ -7,6 +7,7 @@ import numpy as np
 
 from stitcher._src.base.arrays import Floats, Ints
 from stitcher._src.base.window import Start
+from stitcher._src.index.lane_times import Times
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.provider import StoreSnapshot
 from stitcher._src.read.selectors.full_windows import Full
@@ -45,7 +46,7 @@ class Selector:
         self,
         stores: Sequence[StoreSnapshot],
         start: Start,
-        first_times: Sequence[int],
+        first_times: Sequence[Times],
         full: Full | None = None,
     ) -> list[RowDistribution]:
         """For each store, a distribution over the rows that can be drawn.
@@ -58,7 +59,7 @@ class Selector:
         kind: Callable[..., RowDistribution] = BeforeLaneEnds if full and full.across else SomeRows
         return [
             _AllRows(snapshot, self.unfinished)
-            if start == "any" and first == snapshot.oldest_step and not full
+            if start == "any" and first == snapshot.first_time(1) and not full
             else snapshot.cached(kind, start, first, self.unfinished, full)
             for (snapshot, _, _), first in zip(stores, first_times, strict=True)
         ]

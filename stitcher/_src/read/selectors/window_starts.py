@@ -5,6 +5,7 @@ import numpy as np
 from stitcher._src.base.arrays import Floats, Ints
 from stitcher._src.base.window import Start
 from stitcher._src.index.episode_index import COLUMNS, EpisodeIndex, EpisodeRanges
+from stitcher._src.index.lane_times import Times, in_lanes
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.read.selectors.full_windows import Full, lane_ends
 from stitcher._src.read.selectors.selection import Selection
@@ -17,7 +18,12 @@ class SomeRows:
     """
 
     def __init__(
-        self, snapshot: Snapshot, start: Start, first_time: int, unfinished: bool, full: Full | None
+        self,
+        snapshot: Snapshot,
+        start: Start,
+        first_time: Times,
+        unfinished: bool,
+        full: Full | None,
     ) -> None:
         self._start, self._first_time, self._full = start, first_time, full
         self._finished, self._segment_starts = snapshot.finished, snapshot.segment_starts
@@ -56,7 +62,7 @@ class SomeRows:
 
     def _bounds(self, episodes: EpisodeRanges, limit: Ints | None = None) -> tuple[Ints, Ints]:
         """The range of each episode's rows: in time steps, or in segments if it starts at those."""
-        low = np.maximum(episodes.start, self._first_time)
+        low = np.maximum(episodes.start, in_lanes(self._first_time, episodes.lane))
         high = self._finished.drawable_stop(episodes)
         if self._full:
             high = self._full.limit_within(self._finished, episodes)
@@ -91,7 +97,7 @@ class BeforeLaneEnds:
     """
 
     def __init__(
-        self, snapshot: Snapshot, start: Start, first_time: int, unfinished: bool, full: Full
+        self, snapshot: Snapshot, start: Start, first_time: Times, unfinished: bool, full: Full
     ) -> None:
         self._rows = rows = snapshot.cached(SomeRows, start, first_time, unfinished, None)
         limit, episodes, positions = lane_ends(snapshot, full, unfinished=unfinished)

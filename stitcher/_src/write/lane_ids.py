@@ -1,0 +1,53 @@
+"""Checks the argument `lanes` of `add` and `truncate`."""
+
+import reprlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from stitcher._src.base.arrays import Ints
+from stitcher_storage.layout import MAX_LANES
+
+_RANGE = f"Number the environments with integers from 0, up to {MAX_LANES - 1:,}."
+
+
+def lane_ids(lanes: Any) -> Ints:
+    """A copy of them on the host, or a `ValueError` unless they are distinct integers in range."""
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(lanes)):
+        raise ValueError(
+            "lanes is being traced. Return it from the traced function, with the segment."
+        )
+    # A tensor of PyTorch or JAX may lie on a device, and both give a list from there.
+    ids = _array(lanes.tolist() if hasattr(lanes, "tolist") else lanes)
+    if ids.ndim != 1:
+        raise ValueError(
+            f"lanes is {_shown(lanes)}; expected a list or an array of one axis, with an id for "
+            "each lane. For one lane, pass [id]. Nothing was changed."
+        )
+    if len(ids) and ids.dtype.kind not in "iu":
+        fix = "For a mask, pass np.flatnonzero(mask)." if ids.dtype == bool else _RANGE
+        raise ValueError(f"lanes is {_shown(lanes)}; expected integers. {fix} Nothing was changed.")
+    if len(wrong := ids[(ids < 0) | (ids >= MAX_LANES)]):
+        raise ValueError(f"lanes has the id {wrong[0]}. {_RANGE} Nothing was changed.")
+    ids = ids.astype(np.int64)
+    ordered = np.sort(ids)
+    if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
+        raise ValueError(
+            f"lanes has the id {twice[0]} twice. Name each lane once: a lane's consecutive steps "
+            "go along axis 0 of a segment, or in separate calls. Nothing was changed."
+        )
+    return ids
+
+
+def _array(lanes: Any) -> Any:
+    try:
+        return np.asarray(lanes)
+    except (TypeError, ValueError):  # Such as lists of different lengths.
+        return np.asarray(None)
+
+
+def _shown(lanes: Any) -> str:
+    if hasattr(lanes, "shape") and hasattr(lanes, "dtype"):
+        return f"{lanes.dtype}{list(lanes.shape)}"
+    return reprlib.repr(lanes)
