@@ -44,7 +44,7 @@ def test_the_pure_function_agrees_with_the_model(reset, strategy, own_goals, see
     for endings in np.where(terminated, "terminated", np.where(truncated, "truncated", "")).T:
         model.step([ending or None for ending in endings.tolist()])
     model.truncate()
-    expected = model.transitions(0, unfinished=False, needs_next=not own_goals)
+    expected = model.transitions([0] * lanes, unfinished=False, needs_next=not own_goals)
     assert set(map(tuple, ids[batch.weight == 1].tolist())) == expected.keys()
     for state, transition in expected.items():
         row = jax.tree.map(lambda x, state=state: x[state[:2]].tolist(), batch)
@@ -54,7 +54,7 @@ def test_the_pure_function_agrees_with_the_model(reset, strategy, own_goals, see
         assert row.discount == (0 if row.terminated else 0.5)
         assert row.index == [state[1], state[0], transition.step]
         if row.relabeled:
-            assert tuple(row.goal) in model.goals(transition, strategy, 0)
+            assert tuple(row.goal) in model.goals(transition, strategy, [0] * lanes)
             assert row.reward == 3 * transition.next[1] - row.goal[1]
         else:
             assert (row.goal, row.reward) == ([-x for x in state], -1)

@@ -46,7 +46,7 @@ class EndedEpisodes(NamedTuple):
     terminated: Mask
 
     def take(self, index: Ints) -> "EndedEpisodes":
-        return EndedEpisodes(*(column[index] for column in self))
+        return EndedEpisodes._make(column[index] for column in self)
 
 
 def advance(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import stitcher_storage as storage
-from stitcher._src.base.arrays import DType
+from stitcher._src.base.arrays import DType, HostArray
 from stitcher._src.base.random_stream import RandomStream
 from stitcher._src.index.boundaries import RUNNING, TRUNCATED, LaneProgress
 from stitcher._src.index.chunking import Chunking
@@ -81,7 +81,7 @@ def progress(
 def _running(snapshot: Snapshot) -> dict[str, list[int]]:
     """Of uneven lanes it lists those that have had a step, since their ids may be far apart."""
     lanes, strips = snapshot.lanes, snapshot.strips
-    columns = {"start": lanes.start, "ending": lanes.ending}
+    columns: dict[str, HostArray] = {"start": lanes.start, "ending": lanes.ending}
     if not strips:
         return {name: x.tolist() for name, x in columns.items()}
     lane = np.arange(snapshot.lane_count)

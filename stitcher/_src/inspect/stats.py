@@ -173,7 +173,7 @@ def _measure(snapshot: Snapshot, name: str, holds: LeafArray | None) -> ArraySta
 
 
 def _uneven_bytes(snapshot: Snapshot, strips: Strips, leaf: Leaf) -> int:
-    """Of a leaf's strips and tails. As in `Array.stored_bytes`, those count as raw or as encoded."""
+    """Of a leaf's strips and tails. The tails count as raw until they are committed."""
     tails = int(strips.tail_edges[-1]) * snapshot.arrays[leaf.tails_array].layout.row_bytes
     if strips.is_saved:
         tails = min(tails, _stored_bytes(snapshot.arrays[leaf.tails_array]))

@@ -193,7 +193,9 @@ class StoreFollower(SnapshotProvider):
         record, relabel = Record(commit, store.folder), self._relabel
         schema = earlier.schema if earlier else self._checked_schema(record, store.folder)
         snapshot = record.snapshot(schema, open_arrays(store.folder, commit))
-        snapshot = rereading.without_remaps(with_strips(snapshot, earlier and earlier.strips))
+        snapshot = rereading.without_remaps(
+            with_strips(snapshot, earlier.strips if earlier else None)
+        )
         if snapshot.probes and not (earlier and earlier.probes):
             check_unchanged(snapshot, record.schema(check=False))
         if earlier:

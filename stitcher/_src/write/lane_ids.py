@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from stitcher._src.base.arrays import Ints
+from stitcher._src.base.arrays import HostArray, Ints
 from stitcher_storage.layout import MAX_LANES
 
 _RANGE = f"Number the environments with integers from 0, up to {MAX_LANES - 1:,}."
@@ -30,17 +30,16 @@ def lane_ids(lanes: Any) -> Ints:
         raise ValueError(f"lanes is {_shown(lanes)}; expected integers. {fix} Nothing was changed.")
     if len(wrong := ids[(ids < 0) | (ids >= MAX_LANES)]):
         raise ValueError(f"lanes has the id {wrong[0]}. {_RANGE} Nothing was changed.")
-    ids = ids.astype(np.int64)
     ordered = np.sort(ids)
     if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
         raise ValueError(
             f"lanes has the id {twice[0]} twice. Name each lane once: a lane's consecutive steps "
             "go along axis 0 of a segment, or in separate calls. Nothing was changed."
         )
-    return ids
+    return ids.astype(np.int64)
 
 
-def _array(lanes: Any) -> Any:
+def _array(lanes: Any) -> HostArray:
     try:
         return np.asarray(lanes)
     except (TypeError, ValueError):  # Such as lists of different lengths.

@@ -226,7 +226,7 @@ def _check_token_is_whole(
 def _check_tails_are_kept(
     token: Mapping[str, Any], commit: Commit, schema: Schema, folder: Folder
 ) -> None:
-    """Each commit replaces the tails of uneven lanes, so only a kept checkpoint still has its own."""
+    """Each commit replaces the tails of uneven lanes, unless a checkpoint keeps them."""
     if "strip_steps" not in token["state"]:
         return
     running, leaf = token["state"]["running"], schema.leaves[0]

@@ -40,8 +40,10 @@ def with_lanes(snapshot: Snapshot, count: int) -> Snapshot:
     if (more := count - snapshot.lane_count) <= 0:
         return snapshot
     lanes, strips = snapshot.lanes, _strips(snapshot)
-    columns = lanes.start, lanes.ending, strips.tail_start, strips.tail_stop
-    start, ending, tail, now = (np.pad(x, (0, more)) for x in columns)
+    start, tail, now = (
+        np.pad(x, (0, more)) for x in (lanes.start, strips.tail_start, strips.tail_stop)
+    )
+    ending = np.pad(lanes.ending, (0, more))
     strips = replace(strips, tail_start=tail, tail_stop=now)
     return replace(
         snapshot, lanes=lanes._replace(start=start, ending=ending, times=now), strips=strips
@@ -68,14 +70,14 @@ def place(
     is_full = step < filled[sorted_lanes]
     full, last = order[is_full].reshape(-1, strips.steps), np.s_[strips.steps - 1 :: strips.steps]
     by_arrival = np.argsort(full[:, -1])
-    full, whose = full[by_arrival].ravel(), sorted_lanes[is_full][last]
+    stored, whose = full[by_arrival].ravel(), sorted_lanes[is_full][last]
     table = np.array([whose, strips.tail_start[whose] + step[is_full][last] + 1], np.int32)
     table, rest = table[:, by_arrival], order[~is_full]
 
     rows, tails = {ARRIVALS: [lane.astype(np.int32)], STRIPS: [table.T.copy()]}, {}
     for leaf in snapshot.schema.leaves:
         old, new = strips.tails[leaf.name], values[leaf.name]
-        rows[leaf.strips_array], tails[leaf.name] = [_take(old, new, full)], _take(old, new, rest)
+        rows[leaf.strips_array], tails[leaf.name] = [_take(old, new, stored)], _take(old, new, rest)
     start, stop = strips.tail_start + filled, strips.tail_start + counts
     strips = replace(strips, tail_start=start, tail_stop=stop, tails=tails, is_saved=False)
     return strips.append(table), rows

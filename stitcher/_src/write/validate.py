@@ -108,7 +108,8 @@ def validate(
     if ids is not None:
         _check_ids(ids, steps, lanes, segment)
     if schema is None:
-        schema = _infer(segment, lanes, settings, {name for name, _ in carried})
+        width = lanes if ids is None else max(lanes, 1)  # A call may name no lane.
+        schema = _infer(segment, width, settings, {name for name, _ in carried})
         if plans and schema.awaits_plans and not plans.awaits_plans:
             ours = {leaf.name for leaf in schema.leaves if leaf.auto}
             schema = schema.with_plans({x.name: x.packing for x in plans.leaves if x.name in ours})
