@@ -5,6 +5,7 @@ A reward is a number, or a list or dict of rewards, each of which is summed alon
 A `floor` is a list of the first time that each lane still holds.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -45,6 +46,7 @@ class Model:
         self.time = 0
         self.times = [0] * lanes  # Uneven lanes differ in theirs.
         self.arrivals = []  # The lane of each row so far.
+        self.even_rows = math.inf  # Those before the first call that named its lanes.
         self.finished = []
         self.running = [None] * lanes
 
@@ -71,7 +73,10 @@ class Model:
 
     def times_before(self, rows):
         """Each lane's time before the newest so many rows had arrived."""
-        counts = Counter(self.arrivals[: max(len(self.arrivals) - rows, 0)])
+        before = max(len(self.arrivals) - rows, 0)
+        if before < self.even_rows:  # The rows of an even step arrive together.
+            before -= before % len(self.times)
+        counts = Counter(self.arrivals[:before])
         return [counts[lane] for lane in range(len(self.times))]
 
     def truncate(self, lanes=None):

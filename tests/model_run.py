@@ -159,6 +159,8 @@ class Run:
             state=self.state(),
         )
         self.buffer.add(segment, lanes=named)
+        if named is not None:
+            self.model.even_rows = min(self.model.even_rows, len(self.model.arrivals))
         self.on_disk = None if steps else self.on_disk
         for dead, cut in zip(terminated, truncated, strict=True):
             endings = np.where(dead, "terminated", np.where(cut, "truncated", ""))

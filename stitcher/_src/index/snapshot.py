@@ -166,8 +166,10 @@ class Snapshot:
         lane = np.where(in_lanes, lane, 0)
         return in_lanes & (time >= self.oldest(lane)) & (time < self.now(lane))
 
-    def from_time(self, time: int) -> "Snapshot":
-        """This snapshot as if its rows before `time` were evicted."""
+    def from_time(self, time: Times) -> "Snapshot":
+        """This snapshot as if its rows before `time` were evicted: a tick, or each lane's time."""
+        if isinstance(time, LaneTimes):
+            return replace(self, finished=self.finished.evict(self.oldest_step, time))
         if time <= self.oldest_step:
             return self
         times = self.times_at(min(time, self.time)) if self.strips else None
