@@ -56,8 +56,8 @@ def test_threads_read_while_it_grows():
 
 @pytest.mark.parametrize("held", [3000, 10**9])
 def test_an_episode_is_sorted_a_few_times_and_evicted_ones_are_dropped(held, monkeypatch):
-    sizes, sort = [], lane_order._sorted_keys
-    monkeypatch.setattr(lane_order, "_sorted_keys", lambda *x: sizes.append(len(x[0])) or sort(*x))
+    sizes, sort = [], lane_order.by_lane
+    monkeypatch.setattr(lane_order, "by_lane", lambda *x: sizes.append(len(x[0])) or sort(*x))
     for index, _ in growing(1000, held):
         index.following(np.array([0]), np.array([0]))
         parts = index.memo[lane_order.LaneOrder].parts
