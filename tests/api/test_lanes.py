@@ -376,3 +376,26 @@ def test_the_commands_count_and_copy_every_row(tmp_path, capsys):
     rows = np.concatenate([np.asarray(x.obs) for x in stitcher.open(copied)])
     time, lane = np.array(workers.arrivals[-stats.steps :]).T
     assert sorted(rows.tolist()) == sorted(state(lane, time).tolist())
+
+
+def test_read_gives_held_rows_alone():
+    workers = Workers()
+    buffer = workers.run(filled(capacity=256), 300)
+    held = set(workers.arrivals[-buffer.stats().steps :])
+    time, lane = np.mgrid[-1:302, -1:12].reshape(2, -1)
+    index = np.stack([time, lane, time % length_of(lane)], -1)
+    rows = jax.device_get(buffer.read(index, offsets=0, only=["obs"]))
+    assert set(map(tuple, index[rows.valid, :2].tolist())) == held
+    assert np.array_equal(rows.obs, state(lane, time) * rows.valid[:, None])
+
+
+def test_stacked_goals_have_no_evicted_frame():
+    workers, goals = Workers(), {"any": stitcher.Hindsight(strategy="random", fraction=1)}
+    buffer = filled(capacity=64, goals=goals)
+    workers.add(buffer, [7], 3)
+    for _ in range(4):
+        batch = draw(workers.run(buffer, 15), 1024, stack=3, pad="first")
+        held, goal = set(workers.arrivals[-buffer.stats().steps :]), batch.goals["any"].goal
+        rows = goal[..., 0] >= 0  # The others are final observations.
+        assert set(map(tuple, goal[rows][:, 1::-1].tolist())) <= held
+        assert (np.diff(goal[rows.all(1)][..., :2], axis=1) // 2 == 0).all()
