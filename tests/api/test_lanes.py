@@ -1,4 +1,4 @@
-"""`add(lanes=)` and `truncate(lanes=)`. The model tests have uneven lanes in every form of batch."""
+"""`add(lanes=)` and `truncate(lanes=)`. The model tests check every form of their batches."""
 
 import copy
 import dataclasses
@@ -99,9 +99,10 @@ def test_frames_compress_as_well_as_with_even_lanes(codec, path):
     workers = Workers(dict.fromkeys(range(8), 0.5), frames)
     with filled(path=path, codec=codec) as uneven, filled(codec=codec) as even:
         workers.run(uneven, 800)
-        Workers(make=frames).add(even, range(8), 1, named=False)
+        even.add(frames(np.arange(8), np.zeros(8, int), 1))  # The first segment decides the chunks.
         even.add(frames(np.arange(8), np.ones(8, int), 399))
-        uneven.flush(), even.flush()
+        uneven.flush()
+        even.flush()
         ours, theirs = (x.stats().stored_bytes / x.stats().steps for x in (uneven, even))
     assert ours < 1.2 * theirs < 100
 
@@ -131,7 +132,8 @@ def test_the_oldest_arrivals_go_and_a_stalled_lane_pins_nothing(limit, path):
         assert set(check_batch(buffer.sample(2**14))) == workers.drawable(buffer)
         sizes.append(stats.stored_bytes)
     assert stats.steps < stats.added_steps / 2
-    assert sizes[-1] < 1.5 * sizes[2] and max(sizes) <= limit.get("max_bytes", np.inf)
+    assert sizes[-1] < 1.5 * sizes[2]
+    assert max(sizes) <= limit.get("max_bytes", np.inf)
     assert not {7, 8} & {x.lane for x in [*buffer.episodes, *buffer.episodes.running]}
 
     buffer.truncate(lanes=[8, 100])  # Nothing is left of the one, and the other never came.
@@ -173,8 +175,8 @@ def test_after_dropped_segments_truncate_closes_every_lane():
         return stitcher.Segment(np.full((2, 1, 8), value, np.float32), *np.zeros((3, 2, 1), bool))
 
     buffer = filled(pack=Bits())
-    for lane, value in (3, 1), (5, 1), (5, 7), (3, 0):
-        buffer.add(bits(value), lanes=[lane]) if value else None
+    for lane, value in (3, 1), (5, 1), (5, 7):
+        buffer.add(bits(value), lanes=[lane])
     with pytest.raises(stitcher.PackingError) as caught:
         buffer.wait()
     assert caught.value.lane == 5
@@ -189,8 +191,7 @@ def test_final_observations_that_are_resets_are_refused():
 
     workers, buffer = Workers(make=wrong), filled()
     with pytest.raises(ValueError, match="first observation of the next episode"):
-        for _ in range(200):
-            workers.run(buffer, 1)
+        [workers.run(buffer, 1) for _ in range(200)]  # Each reset comes in a later pass.
 
 
 def weight_of(index):
@@ -202,20 +203,19 @@ def prioritize_all(reader, rows):
     reader.update_priorities(index, weight_of(index))
 
 
-@pytest.mark.parametrize("even_steps", [0, 20])
-def test_priorities_stay_with_their_rows(even_steps):
+@pytest.mark.parametrize("named", [True, False])
+def test_priorities_stay_with_their_rows(named):
     workers, buffer = Workers(), filled(capacity=300, prioritize=1.0)
-    workers.add(buffer, [0, 1], even_steps, named=False)
-    for _ in range(8):
-        buffer.wait()
-        prioritize_all(buffer, known := workers.drawable(buffer)) if workers.arrivals else None
+    workers.add(buffer, [0, 1], 20, named=named)
+    buffer.wait()
+    for _ in range(7):
+        prioritize_all(buffer, known := workers.drawable(buffer))
         workers.run(buffer, 40)
         batch = draw(buffer, 2**14, beta=1.0)
         rows = check_batch(batch)
         assert set(rows) == workers.drawable(buffer)
-        if even_steps or len(workers.arrivals) > 100:
-            expected = np.where([row in known for row in rows], weight_of(batch.index), 4)
-            np.testing.assert_allclose(batch.weight * expected, 1, rtol=1e-5)
+        expected = np.where([row in known for row in rows], weight_of(batch.index), 4)
+        np.testing.assert_allclose(batch.weight * expected, 1, rtol=1e-5)
     before = draw(buffer, 2**14, beta=1.0)
     buffer.update_priorities(
         np.int32([[0, 0, 0], [10**6, 1, 0], [0, 2, 0], [0, 50, 0]]), np.full(4, 99.0)
@@ -241,7 +241,8 @@ def test_a_token_goes_on_exactly(how, options, tmp_path):
         draw(workers.run(buffer, 3), 256)  # So that the next saves only the changed priorities.
         token, then = json.loads(json.dumps(buffer.checkpoint())), copy.deepcopy(workers)
         expected = go_on(buffer, workers)
-        buffer.save(tmp_path) if how == "load" else None
+        if how == "load":
+            buffer.save(tmp_path)
     place = {"path" if how == "disk" else "load": tmp_path}
     with filled(resume=token, **place, **options) as buffer:
         assert_same_bits(go_on(buffer, then), expected)
@@ -399,3 +400,22 @@ def test_stacked_goals_have_no_evicted_frame():
         rows = goal[..., 0] >= 0  # The others are final observations.
         assert set(map(tuple, goal[rows][:, 1::-1].tolist())) <= held
         assert (np.diff(goal[rows.all(1)][..., :2], axis=1) // 2 == 0).all()
+
+
+def test_a_jitted_loop_adds_and_truncates_traced_lanes():
+    buffer, ids = filled(), np.int32([[3, 1], [1, 0], [0, 3], [3, 1]])
+    times = np.int32([[0, 0], [1, 0], [1, 1], [2, 2]])
+    steps = jax.tree.map(lambda *x: np.stack(x), *map(segment, ids, times))
+
+    @jax.jit
+    def run(steps, ids):
+        jax.lax.scan(lambda _, x: (buffer.in_jit.add(x[0], lanes=x[1]), None), None, (steps, ids))
+        buffer.in_jit.truncate(lanes=ids[0, :1])
+        buffer.in_jit.truncate(lanes=[0])
+
+    run(steps, ids)
+    buffer.wait()
+    assert check_episodes(buffer.episodes) == [(0, 3), (1, 3), (2, 3), (0, 0), (1, 0)]
+    assert check_episodes(buffer.episodes.running) == [(0, 1), (1, 1), (2, 1)]
+    with pytest.raises(ValueError, match="expected integers"):
+        run(steps, ids.astype(np.float32))

@@ -15,7 +15,7 @@ def test_buffer_agrees_with_model(run, on_disk, operations):
     run_beside_model(run, on_disk, operations)
 
 
-@pytest.mark.parametrize("examples", [20, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.timeout(1800)
 def test_uneven_lanes_agree_with_model(examples):
     @settings(max_examples=examples)

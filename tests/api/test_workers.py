@@ -20,7 +20,8 @@ for _ in range(int(sys.argv[1])):
 
 WRITER = """
 import sys, stitcher, workers
-buffer, own = stitcher.EpisodeBuffer(512, autoreset="same_step", path=sys.argv[1]), workers.Workers()
+buffer = stitcher.EpisodeBuffer(512, autoreset="same_step", path=sys.argv[1])
+own = workers.Workers()
 own.run(buffer, 20).flush()
 print(flush=True)
 while True:
@@ -64,7 +65,7 @@ def test_processes_that_finish_at_other_times_keep_their_own_episodes():
     assert cut == {lane: count % length_of(lane) for lane, count in steps.items()}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_readers_keep_up_with_a_writer_whose_store_outlives_its_death(tmp_path):
     with python(WRITER, tmp_path) as writer:
         try:

@@ -282,7 +282,7 @@ class EpisodeBuffer(Reader):
         self._store.writer.check_packing()
         return token
 
-    def truncate(self, *, lanes: ArrayLike | None = None, timeout: float | None = TIMEOUT) -> None:
+    def truncate(self, *, timeout: float | None = TIMEOUT, lanes: ArrayLike | None = None) -> None:
         """`wait`, and closes every running episode as truncated. It also ends a `PackingError`.
 
         Call it when the next segment will not continue the last: after a reset from outside, or
@@ -290,9 +290,9 @@ class EpisodeBuffer(Reader):
         observation, so reset the environments after a gap.
 
         Args:
+            timeout: The seconds to wait for the writer, or `None` for no limit.
             lanes: The ids of the only lanes to close, such as those of a worker that has died. One
                 with no running episode is passed over. After a `PackingError`, all are closed.
-            timeout: The seconds to wait for the writer, or `None` for no limit.
 
         Raises:
             PackingError: Segments were dropped, and no call had said so. The episodes are closed

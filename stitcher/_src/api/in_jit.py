@@ -36,6 +36,7 @@ from stitcher._src.read.pool.ring import Ring, empty_ring, insert, recounted, wi
 from stitcher._src.read.request import Form, Options, ReadOptions, Request, Size
 from stitcher._src.read.source import Source
 from stitcher._src.relabel.relabelers import Relabelers
+from stitcher._src.write.lane_ids import lane_ids, lane_ids_in_jit
 from stitcher._src.write.transfer import pack_arrays, with_checks
 from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
@@ -336,7 +337,9 @@ class ReaderInJit:
 class InJit(ReaderInJit):
     """A buffer's calls as effects of a jitted function. They run in the order of the program."""
 
-    def add(self, segment: Segment, *, timeout: float | None = TIMEOUT) -> None:
+    def add(
+        self, segment: Segment, *, lanes: ArrayLike | None = None, timeout: float | None = TIMEOUT
+    ) -> None:
         """Packs a segment on the device, and queues it. Shapes are checked while it is traced.
 
         The host packs `"auto"` and `Patched` leaves, unless `buffer.pack` has done so.
@@ -344,6 +347,8 @@ class InJit(ReaderInJit):
         Args:
             segment: With leaves `[T, B, ...]`. NumPy arrays in it are constants of the program,
                 and keep every bit.
+            lanes: `[B]`: the id of each column, as in `EpisodeBuffer.add`. They may be traced, and
+                are then checked when the program runs.
             timeout: The seconds to wait for room, or `None` for no limit.
         """
         timeout = self._request("add", timeout=timeout).timeout
@@ -357,32 +362,39 @@ class InJit(ReaderInJit):
                 "segment, and call add outside."
             )
         segment = narrow_if_exact(segment, shared_schema(self._sources, 0))
+        ids = None if lanes is None else lane_ids_in_jit(lanes)
         # Those with a schema go first, so that a segment that they refuse sets no other's.
         for store in sorted(stores, key=lambda store: store.schema is None):
-            valid = store.validate(segment)
+            valid = store.validate(segment, lanes=None if ids is None else np.arange(len(ids)))
         schema, length = valid.schema, valid.length  # The callback must not hold on to tracers.
 
-        def enqueue(source: Source, arrays: SegmentArrays) -> None:
-            store, arrived = _store(source), ValidSegment(schema, length, arrays)
+        def enqueue(source: Source, sent: tuple[SegmentArrays, HostArray | None]) -> None:
+            store, named = _store(source), None if sent[1] is None else lane_ids(sent[1])
+            arrived = ValidSegment(schema, length, sent[0], named)
             store.writer.check_packing()
             store.enqueue(arrived, copy=False, timeout=timeout, in_callback=True)
 
         if length and schema.derived:
             valid = with_checks(valid)
         if length:
-            self._call("add", enqueue, pack_arrays(valid))
+            self._call("add", enqueue, (pack_arrays(valid), ids))
 
-    def truncate(self, *, timeout: float | None = TIMEOUT) -> None:
+    def truncate(self, *, timeout: float | None = TIMEOUT, lanes: ArrayLike | None = None) -> None:
         """As `EpisodeBuffer.truncate`. Call it wherever your program resets all its environments.
 
         Otherwise a second call of the program would continue the first call's last episodes.
 
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
+            lanes: The ids of the only lanes to close. They may be traced.
         """
         timeout = self._request("truncate", timeout=timeout).timeout
         _store(self._sources[0])  # It refuses a reader that only draws.
-        self._call("truncate", lambda source, _: _store(source).writer.truncate(timeout), None)
+
+        def truncate(source: Source, ids: HostArray | None) -> None:
+            _store(source).writer.truncate(timeout, None if ids is None else lane_ids(ids))
+
+        self._call("truncate", truncate, None if lanes is None else lane_ids_in_jit(lanes))
 
 
 def shared_schema(sources: Sequence[Source], i: int) -> Schema | None:

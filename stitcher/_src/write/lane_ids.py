@@ -4,9 +4,10 @@ import reprlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from stitcher._src.base.arrays import HostArray, Ints
+from stitcher._src.base.arrays import Array, HostArray, Ints
 from stitcher_storage.layout import MAX_LANES
 
 _RANGE = f"Number the environments with integers from 0, up to {MAX_LANES - 1:,}."
@@ -14,10 +15,6 @@ _RANGE = f"Number the environments with integers from 0, up to {MAX_LANES - 1:,}
 
 def lane_ids(lanes: Any) -> Ints:
     """A copy of them on the host, or a `ValueError` unless they are distinct integers in range."""
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(lanes)):
-        raise ValueError(
-            "lanes is being traced. Return it from the traced function, with the segment."
-        )
     # A tensor of PyTorch or JAX may lie on a device, and both give a list from there.
     ids = _array(lanes.tolist() if hasattr(lanes, "tolist") else lanes)
     if ids.ndim != 1:
@@ -37,6 +34,16 @@ def lane_ids(lanes: Any) -> Ints:
             "go along axis 0 of a segment, or in separate calls. Nothing was changed."
         )
     return ids.astype(np.int64)
+
+
+def lane_ids_in_jit(lanes: Any) -> Array:
+    """`lane_ids` for a traced function. Traced ones have only their shape and dtype checked."""
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(lanes)):
+        return lane_ids(lanes).astype(np.int32)
+    ids = jnp.asarray(lanes)
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise ValueError(f"lanes is {_shown(ids)}; expected integers [B], an id for each lane.")
+    return ids
 
 
 def _array(lanes: Any) -> HostArray:
