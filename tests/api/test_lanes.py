@@ -12,7 +12,9 @@ import pytest
 
 import stitcher
 import stitcher.cli
-from helpers import FUTURE, assert_same_bits, contents, draw, filled
+from helpers import FUTURE, assert_same_bits, contents, draw, filled, pairs
+from stitcher._src.api.reader import source_of
+from stitcher._src.read.request import BatchSpec
 from stitcher.packing import Bits
 from workers import Workers, check_batch, check_episodes, length_of, segment, state
 
@@ -419,3 +421,15 @@ def test_a_jitted_loop_adds_and_truncates_traced_lanes():
     assert check_episodes(buffer.episodes.running) == [(0, 1), (1, 1), (2, 1)]
     with pytest.raises(ValueError, match="expected integers"):
         run(steps, ids.astype(np.float32))
+
+
+@pytest.mark.parametrize("prioritize", [None, 1.0])
+def test_a_draw_that_was_overtaken_leaves_out_the_oldest_arrivals(prioritize):
+    workers = Workers()
+    buffer = workers.run(filled(capacity=128, prioritize=prioritize), 100)
+    population, numbers = source_of(buffer).members[0], np.linspace(0, 0.9999, 2000)[:, None]
+    safe_from = {None: len(workers.arrivals) - 50}
+    (share,) = population.choose(BatchSpec(), numbers, lambda _: None, safe_from).shares
+    rows = pairs(share.rows.time, share.rows.episode.lane)
+    assert rows == workers.drawable(buffer) & set(workers.arrivals[-50:])
+    assert set(check_batch(buffer.sample(4096))) == workers.drawable(buffer)

@@ -29,6 +29,7 @@ from helpers import (
 )
 from stitcher_storage import Directory
 from stitcher_storage.folder import COPY, LOCK
+from workers import Workers, check_batch, check_episodes
 
 OPTIONS = {"capacity": 64, "relabel": FUTURE}
 PRIORITIZED = OPTIONS | {"prioritize": 0.6}
@@ -379,3 +380,29 @@ with filled(path=sys.argv[1], capacity=64, relabel=FUTURE) as buffer:
     assert seen.count("access") == 10
     assert seen.count("unlink") > 5
     assert seen.count("rename") > 100
+
+
+@pytest.mark.parametrize(
+    "stride", [pytest.param(41, marks=pytest.mark.long), pytest.param(1, marks=pytest.mark.slow)]
+)
+def test_lanes_that_turn_uneven_survive_a_failure_at_any_write(stride, tmp_path):
+    def scenario(path, said):
+        workers = Workers()
+        workers.times = {0: 10, 1: 10}
+        with filled(path=path, resume=token, **OPTIONS) as buffer:
+            for _ in range(2):
+                said((workers.run(buffer, 5, steps=4).checkpoint(), dict(workers.times)))
+
+    with filled(path=tmp_path / "template", **OPTIONS) as buffer:
+        Workers().add(buffer, [0, 1], 10, named=False)
+        token = buffer.checkpoint()
+    for path, said in failing_in_turn(scenario, tmp_path / "template", tmp_path, stride):
+        check_episodes(stitcher.open(path))
+        assert stitcher.verify(path, progress=False).damaged_episodes == []
+        workers = Workers()
+        last, workers.times = said[-1] if said else (token, {0: 10, 1: 10})
+        with filled(path=path, resume=last, **OPTIONS) as buffer:
+            assert buffer.stats().added_steps == sum(workers.times.values())
+            check_episodes(workers.run(buffer, 3, steps=4).episodes)
+        check_batch(stitcher.Sampler(path).sample(64))
+        assert stitcher.verify(path, progress=False).ok

@@ -90,14 +90,13 @@ class Stitcher:
         """
         self.store.start_writing()
         schema = segments[-1].schema
-        snapshot = self.snapshot or self._create(schema, segments[0])
         is_uneven = [x.lanes is not None or x.endings.shape[1] != schema.lanes for x in segments]
-        if snapshot.strips or is_uneven[0]:
+        if any(is_uneven) and (first := is_uneven.index(True)):
+            self.append(segments[:first])
+            segments = segments[first:]
+        snapshot = self.snapshot or self._create(schema, segments[0])
+        if snapshot.strips or any(is_uneven):
             return self._append_uneven(replace(snapshot, schema=schema), segments)
-        if any(is_uneven):
-            self.snapshot = replace(snapshot, arrays=self.store.arrays)
-            self.append(segments[: is_uneven.index(True)])
-            return self.append(segments[is_uneven.index(True) :])
         next_step = self.settings.autoreset == "next_step"
         endings = np.concatenate([segment.endings for segment in segments])
         lanes, ended = advance(snapshot.lanes, endings, next_step=next_step)
@@ -136,15 +135,12 @@ class Stitcher:
             snapshot = self._with_exceptions(snapshot, segments, rows)
         if schema.derived:
             snapshot = with_probes(snapshot, segments, self.settings.capacity)
-        steps = {
-            leaf.name: np.concatenate(
-                [x.reshape(-1, *x.shape[2:]) for x in rows.pop(leaf.steps_array)]
-            )
-            for leaf in schema.leaves
-        }
-        finals = {
-            x.final_array: np.concatenate(rows.pop(x.final_array)) for x in schema.final_leaves
-        }
+        steps, finals = {}, {}
+        for leaf in schema.leaves:
+            pieces = rows.pop(leaf.steps_array)
+            steps[leaf.name] = np.concatenate([x.reshape(-1, *x.shape[2:]) for x in pieces])
+        for leaf in schema.final_leaves:
+            finals[leaf.final_array] = np.concatenate(rows.pop(leaf.final_array))
         ended_before = np.append(0, np.cumsum(endings != RUNNING))
         oldest = self.settings.oldest_kept(snapshot, snapshot.time + np.arange(len(lane)))
         cuts = np.flatnonzero(np.diff(np.maximum(oldest, snapshot.oldest_step))) + 1
