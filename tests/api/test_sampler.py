@@ -141,12 +141,12 @@ def test_priorities_never_meet_an_older_view_after_a_newer_one(tmp_path, monkeyp
         sampler.refresh()
         sampler.update_priorities(index, np.ones(len(index)))
 
-    def evict_slowly(table, floor):
+    def evict_slowly(table, floor, times):
         """Lets another thread go first, while a draw that was overtaken trims its view."""
         if floor > 100 and not moves:
             moves.append(pool.submit(move_on))
             wait(moves, timeout=0.5)  # It may have to wait for this draw.
-        return evict(table, floor)
+        return evict(table, floor, times)
 
     evict, moves = EpisodeIndex.evict, []
     monkeypatch.setattr(EpisodeIndex, "evict", evict_slowly)
