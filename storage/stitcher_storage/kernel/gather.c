@@ -94,16 +94,25 @@ static Job *sort(Job *jobs, Job *spare, int64_t count) {
     return jobs;
 }
 
-static void prefetch(const Array *array, int64_t chunks, int64_t chunk, bool only_entry) {
+static void prefetch(const Read *read, int64_t chunks, const Job *job, bool only_entry) {
+    const Array *array = &read->array;
+    const Layout *layout = &array->layout;
+    const int64_t chunk = job->chunk;
     const Shard *shard = shard_find(array->shards, array->shard_count, chunk / chunks);
     if (!shard) shard = shard_find(array->files, array->file_count, chunk / chunks);
     int64_t offset, size;
     if (shard && only_entry) {
         __builtin_prefetch(shard->index + 16 * (chunk % chunks));
     } else if (shard && !shard->path && shard_span(shard, chunk % chunks, &offset, &size)) {
-        for (int64_t at = 0; at < min(size, MOST_LINES * LINE); at += LINE) {
-            __builtin_prefetch(shard->bytes + offset + at);
+        const int64_t end = offset + size;
+        /* Of a chunk that did not compress, only the header and the row: 1.8 times as fast. */
+        if (!layout->planes && size == layout->chunk_rows * layout->row_bytes + FRAME_BYTES) {
+            __builtin_prefetch(shard->bytes + offset);
+            offset += read->rows[job->place] % layout->chunk_rows * layout->row_bytes;
+            size = layout->row_bytes + FRAME_BYTES + LINE;
         }
+        const int64_t stop = min(end, offset + min(size, MOST_LINES * LINE));
+        for (; offset < stop; offset += LINE) __builtin_prefetch(shard->bytes + offset);
     }
 }
 
@@ -152,8 +161,7 @@ static void do_jobs(const Read *read, const Job *jobs, int64_t count, uint8_t *s
         const int64_t row = read->rows[place], lane = read->lanes ? read->lanes[place] : 0;
         for (int64_t step = AHEAD / 2; step <= AHEAD && i + step < count; step *= 2) {
             const Job *later = jobs + i + step;
-            if (later->chunk != later[-1].chunk)
-                prefetch(array, chunks, later->chunk, step == AHEAD);
+            if (later->chunk != later[-1].chunk) prefetch(read, chunks, later, step == AHEAD);
         }
         if (!i || chunk != jobs[i - 1].chunk) {
             shard = row < array->memory_start
