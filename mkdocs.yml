@@ -44,6 +44,7 @@ nav:
       - Run on a cluster:
           - durability.md
           - scaling.md
+          - workers.md
   - Evidence:
       - learning.md
       - benchmarks.md

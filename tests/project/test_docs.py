@@ -24,6 +24,7 @@ RUN_BY = {
     "docs/sb3.md": ["tools/test_sb3.py", "tools/test_sb3_replay.py"],
     "docs/scaling.md": ["device/test_hosts.py", "storage/test_buckets.py"],
     "docs/tutorial.md": ["project/test_docs.py"],
+    "docs/workers.md": ["api/test_workers.py"],
 }
 GUIDES = [page for page in manual.PAGES if manual.blocks(page, "python")]
 GUIDES.remove("docs/index.md")

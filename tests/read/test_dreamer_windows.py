@@ -114,18 +114,16 @@ def test_windows_stay_dreamer_s_while_steps_are_evicted(dreamer_rows, autoreset)
 
 
 @BOTH_MODES
-def test_a_cut_episode_ends_in_one_row_of_zeros(dreamer_rows, autoreset):
+def test_a_cut_episode_ends_in_its_last_known_row(dreamer_rows, autoreset):
     with stitcher.EpisodeBuffer(1000, autoreset=autoreset) as buffer:
         for _ in range(2):
             for time in range(7):
                 buffer.add(step(autoreset, time)[0])
             buffer.truncate()
         windows = drawn(buffer, dreamer_rows)
-    cut = [
-        [*x[:6], (x[6][OBS], 0, x[6][REWARD], 0, 1, 0), (0, 0, 0, 0, 1, 0), *x[:6]] for x in STREAMS
-    ]
+    cut = [[*x[:6], (x[6][OBS], 0, x[6][REWARD], 0, 1, 0), *x[:6]] for x in STREAMS]
     assert windows <= set().union(*map(windows_of, cut))
-    assert any(row[OBS] == 0 for window in windows for row in window)
+    assert any(window[0][LAST] for window in windows)
 
 
 @pytest.mark.slow

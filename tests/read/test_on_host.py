@@ -8,6 +8,7 @@ import pytest
 
 import stitcher
 from helpers import assert_same_bits, filled, run_python
+from stitcher._src.write import arrival
 from walks import FORMS, KINDS, WAYS, buffer_of, code_of, reached, reader_of, reward, walks
 
 GOALS = {
@@ -119,6 +120,22 @@ with helpers.filled(walks.walks(), relabel=relabel, goals=goals, prioritize=0.6)
 @pytest.mark.parametrize("to", ["numpy", pytest.param("torch", marks=pytest.mark.slow)])
 def test_jax_opens_no_device(to):
     assert run_python(NO_BACKEND, to).splitlines() == ["(8, 4)"] * 2
+
+
+def test_jax_s_work_on_host_arrays_is_kept_to_the_cpu(monkeypatch):
+    devices = {}
+
+    def noting(name, function):
+        def noted(*arguments):
+            devices[name] = jax.default_device.value
+            return function(*arguments)
+
+        return noted
+
+    monkeypatch.setattr(arrival, "pack_on_device", noting("pack", arrival.pack_on_device))
+    with buffer_of(relabel=stitcher.Hindsight(noting("reward", reward), achieved="xy")) as buffer:
+        next(buffer.batches(8, to="numpy"))
+    assert devices == {"pack": "cpu", "reward": "cpu"}
 
 
 def test_what_needs_jax_arrays_is_refused():

@@ -227,7 +227,7 @@ def nested(depth):
     ("obs", "options", "message"),
     [
         (X.astype(object), {}, "obs has dtype object"),
-        (X.astype(str), {}, "obs has dtype <U"),
+        (X.astype(str), {}, "obs holds strings"),
         (np.zeros((5, 2, 0)), {}, "Use None"),
         (np.broadcast_to(np.uint8(0), (5, 2, 2**29)), {}, "268,435,456 bytes"),
         ({(1, 2): X}, {}, "strings or integers"),

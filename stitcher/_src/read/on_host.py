@@ -49,10 +49,10 @@ def hand_over(batch: PyTree, request: Request) -> PyTree:
     def own(x: Any) -> HostArray:
         if is_deferred(x):  # For Craftax, XLA is three times as fast as NumPy, with the copy.
             x = _unpack(x)
-        array = np.require(np.asarray(without_keys(x)), requirements=["C", "W"])
-        is_shared = (address := array.__array_interface__["data"][0]) in seen
-        seen.add(address)
-        return array.copy() if is_shared else array
+        array = x if type(x) is np.ndarray else np.asarray(without_keys(x))
+        is_own = array.flags.c_contiguous and array.flags.writeable and id(x) not in seen
+        seen.add(id(x))
+        return array if is_own else array.copy()
 
     batch = jax.tree.map(own, batch, is_leaf=is_deferred if request.unpack else None)
     return batch if to == "numpy" else to_tensors(batch, "cpu" if to == "torch" else to)

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -167,20 +167,22 @@ class Hindsight(Relabeler):
             stored, remap = pick_remap(snapshot, episode, time, wanted, choice)
             goal_time = time + remap["offset"]
             missing = wanted & (~stored | (goal_time < snapshot.oldest(episode.lane)))
+        if not missing.any():
+            return Goals(wanted, source, goal_time)
         # A row with no stored goal, or an evicted one, gets one now.
-        for strategy, chosen in split_rows(self.strategy, choice) if missing.any() else ():
-            if not len(rows := np.flatnonzero(missing & chosen)):
+        first = np.maximum(episode.start, snapshot.oldest(episode.lane))
+        columns = time, episode.start, first, episode.last_state, first_try
+        for strategy, chosen in split_rows(self.strategy, choice):
+            if not len(rows := (missing & chosen).nonzero()[0]):
                 continue
-            own = episode.take(rows)
             if strategy == "random":
-                columns = np.array(source)
-                found = _any_state(snapshot, own, first_try[rows], second_try[rows])
-                columns[:, rows], goal_time[rows] = found
-                source = EpisodeRanges(*columns)
+                sources = np.array(source)
+                found = _any_state(snapshot, episode.take(rows), first_try[rows], second_try[rows])
+                sources[:, rows], goal_time[rows] = found
+                source = EpisodeRanges(*sources)
             else:
-                first = np.maximum(own.start, snapshot.oldest(own.lane))
-                states = own.start, first, own.last_state
-                goal_time[rows] = goal_times(strategy, time[rows], *states, first_try[rows])
+                own: Any = columns if len(rows) == len(time) else [x[rows] for x in columns]
+                goal_time[rows] = goal_times(strategy, *own)
         return Goals(wanted, source, goal_time)
 
     def draw_in_trajectories(self, rows: Trajectories, uniform: jax.Array) -> TrajectoryGoals:

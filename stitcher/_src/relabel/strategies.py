@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import jax
@@ -77,9 +77,9 @@ def shares(strategy: Strategy) -> Mapping[Name | IndexFunction, float]:
 def split_rows(strategy: Strategy, uniform: A) -> Iterator[tuple[Name | IndexFunction, A]]:
     """Each part of a mixture, with a mask of the rows that it is for."""
     mixture: Mapping[Name | IndexFunction, float] = shares(strategy)
-    stops = np.array([0, *mixture.values()], float).cumsum()
-    for part, (low, high) in zip(mixture, pairwise(stops / stops[-1]), strict=True):
-        yield part, (uniform >= float(low)) & (uniform < float(high))
+    stops = list(accumulate(map(float, mixture.values()), initial=0.0))
+    for part, (low, high) in zip(mixture, pairwise(stops), strict=True):
+        yield part, (uniform >= low / stops[-1]) & (uniform < high / stops[-1])
 
 
 def _checked(returned: object, first: Array, last: Array) -> Array:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from stitcher._src.base.arrays import Array, HostArray, Ints, Mask
 from stitcher._src.base.dtypes import fits_device
 from stitcher._src.base.errors import DeriveError, PackingError
+from stitcher._src.device.placement import on_cpu
 from stitcher._src.index import patches
 from stitcher._src.index.boundaries import RUNNING
 from stitcher._src.index.patches import Exceptions
@@ -96,7 +97,8 @@ class _Arrival:
             x = spare = np.asarray(x, leaf.host_dtype)
             # The number of final rows varies, and each new number would compile again.
             if fits_device(leaf.host_dtype) and not (final or self._segment.from_callback):
-                with jax.default_device(self._segment.device):
+                device = self._segment.device
+                with jax.default_device(device) if device else on_cpu():
                     x = pack_on_device(x, leaf.packing, 2)
             elif not leaf.patched:
                 x = pack(x, leaf.packing, 1 if final else 2)

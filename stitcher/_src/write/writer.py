@@ -132,7 +132,7 @@ class Writer:
         if self._packing_error is not self._reported:
             self.check_packing()
 
-    @jax.transfer_guard("allow")  # It packs NumPy segments on the device, under any guard.
+    @jax.transfer_guard("allow")  # It packs NumPy segments with XLA, under any guard.
     def _run(self) -> None:
         try:
             while self._work():
