@@ -92,6 +92,66 @@ def dreamer(x):
     }
 
 
+def maniskill(episodes=EPISODES):
+    return {
+        f"traj_{number}/{name}": array
+        for number, x in enumerate(episodes, 9)
+        for name, array in {
+            "obs": states(x),
+            "actions": x.action,
+            "rewards": x.reward,
+            "terminated": x.terminated,
+            "truncated": x.truncated,
+            "success": x.terminated,
+            "env_states/actors/cube": -states(x),
+        }.items()
+    }
+
+
+def robomimic(episodes=EPISODES):
+    return {"mask/train": np.array([b"demo_9"])} | {
+        f"data/demo_{number}/{name}": array
+        for number, x in enumerate(episodes, 9)
+        for name, array in {
+            "obs/joints": x.obs,
+            "next_obs/joints": states(x)[1:],
+            "actions": x.action,
+            "rewards": x.reward,
+            "dones": x.terminated.astype(int),
+            "states": -x.obs,
+        }.items()
+    }
+
+
+def imitation(episodes=EPISODES):
+    return {
+        "obs": joined(states, episodes),
+        "acts": joined(lambda x: x.action, episodes),
+        "rews": joined(lambda x: x.reward, episodes),
+        "infos": joined(lambda x: np.full(len(x.obs), {}), episodes),
+        "terminal": np.array([x.terminated[-1] for x in episodes]),
+        "indices": np.cumsum([len(x.obs) for x in episodes[:-1]]),
+    }
+
+
+def replay(episodes=EPISODES):
+    """One environment's rows in DreamerV3's replay."""
+    parts = [dreamer(x) | {"action": np.append(x.action, 0)} for x in episodes]
+    arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    rows = len(arrays["action"])
+    return arrays | {"stepid": np.ones((rows, 20), "u1"), "dyn/deter": np.ones((rows, 2))}
+
+
+def chunks(folder, arrays, size, lane="a"):
+    """Names them as DreamerV3 does, but with times that fall, so that only ids give the order."""
+    folder.mkdir(exist_ok=True)
+    for i, start in enumerate(range(0, len(arrays["action"]), size)):
+        part = {name: x[start : start + size] for name, x in arrays.items()}
+        name = f"20250101T000000F{999 - i}-{lane}{i}-{lane}{i + 1}-{len(part['action'])}.npz"
+        npz(folder / name, part)
+    return folder
+
+
 def without(arrays, *names):
     return {name: x for name, x in arrays.items() if name not in names}
 

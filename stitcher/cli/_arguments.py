@@ -102,7 +102,7 @@ def _add_new_store(parser: argparse.ArgumentParser, name: str, packs: tuple[str,
 
 def _add_array_names(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading the source").add_argument
-    add("--format", help="such as d4rl or ogbench (default: by what the source holds)")
+    add("--format", help="such as d4rl or robomimic (default: by what the source holds)")
     for name, help in TREES.items():
         add(f"--{name.replace('_', '-')}", nargs="*", metavar="NAME", help=help)
     for name, help in FLAGS.items():

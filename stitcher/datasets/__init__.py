@@ -44,7 +44,7 @@ def read(
 
     Args:
         source: A local file or folder, or the id of a local Minari dataset.
-        format: One of `FORMATS`. By default, it is told from what the source holds.
+        format: One of `FORMATS`, in any case. By default, it is told from what the source holds.
         obs: The observations, s_t.
         action: The actions.
         reward: The rewards. They are zeros if no array may be one, or with `[]`.
@@ -76,8 +76,7 @@ def read(
         next_obs=next_obs,
         final_obs=final_obs,
     )
-    if format is not None and format not in FORMATS:
-        raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
+    format = None if format is None else _formats.named(format)
     if ending not in (None, "terminated", "truncated"):
         raise ValueError(f'ending must be "terminated" or "truncated", not {ending!r}.')
     episodes = _read_ahead(_formats.episodes(Source(_find(source), {}, options, ending), format))

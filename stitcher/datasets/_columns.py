@@ -4,7 +4,7 @@ import errno
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +63,18 @@ def sliced(path: Path, name: str, array: Any) -> Column:
     """The column of an array of NumPy, h5py or Zarr."""
 
     def blocks() -> Iterator[HostArray]:
+        if not array.shape:
+            return iter([np.atleast_1d(array[()])])
         size = chunked_rows(array.shape, getattr(array, "chunks", None), array.dtype)
         return (array[start : start + size] for start in range(0, array.shape[0], size))
 
     return Column(path, name, array.shape or (), array.dtype, blocks)
+
+
+def joined(parts: Sequence[Column], like: Column) -> Column:
+    """The rows of several columns, end to end, with the name and dtype of one."""
+    shape = (sum(part.shape[0] for part in parts), *like.shape[1:])
+    return replace(like, shape=shape, blocks=lambda: (x for part in parts for x in part.blocks()))
 
 
 @contextmanager

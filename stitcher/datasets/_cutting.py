@@ -1,6 +1,6 @@
 """Makes a segment of each episode's rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -40,18 +40,48 @@ def cut(fields: Fields, ends: Iterable[End], ending: Ending | None = None) -> It
         start = end.stop
 
 
+def cut_trajectories(
+    fields: Fields,
+    flags: Iterable[tuple[Mask, Mask]],
+    ending: Ending | None,
+    steps: int | None = None,
+    *,
+    lead_in: Sequence[str] = (),
+) -> Iterator[Segment]:
+    """The episodes of columns that have a row for each state: L + 1 for a trajectory of L steps.
+
+    Args:
+        flags: `terminated` and `truncated` of each trajectory, `[L]`.
+        steps: The sum of L. A column of this length has a row for each step instead.
+        lead_in: The fields whose rows lead into their state, so that the first is a filler.
+    """
+    cursors = jax.tree.map(Rows, fields)
+
+    def take(key: str, length: int) -> PyTree:
+        def of(column: Column, rows: Rows) -> PyTree:
+            more = column.shape[0] != steps
+            return rows.take(length + more)[int(more and key in lead_in) :]
+
+        return jax.tree.map(of, fields[key], cursors[key])
+
+    for terminated, truncated in flags:
+        rows = {key: take(key, len(terminated)) for key in fields}
+        yield from cut_trajectory(rows, terminated, truncated, ending)
+
+
 def cut_trajectory(
     rows: Fields, terminated: Mask, truncated: Mask, ending: Ending | None
 ) -> Iterator[Segment]:
     """The episodes of L steps: one, and another after each early flag.
 
-    The last has a final observation if there are L + 1, and so has the first. Those between have
+    If there are L + 1 observations, the last and the first have a final one. Those between have
     none, since a buffer refuses a run of episodes that each end where the next begins.
     """
-    start, last, states = 0, len(terminated) - 1, len(jax.tree.leaves(rows["obs"])[0])
+    start, last = 0, len(terminated) - 1
+    has_final = all(len(x) > len(terminated) for x in jax.tree.leaves(rows["obs"]))
     for row in np.flatnonzero(terminated | truncated | (np.arange(last + 1) == last)):
         stop = int(row) + 1
-        final = row_of(rows["obs"], stop) if stop < states and (not start or row == last) else None
+        final = row_of(rows["obs"], stop) if has_final and (not start or row == last) else None
         end = End(stop, terminated[row], truncated[row], final)
         yield episode(rows_of(rows, slice(start, stop)), stop - start, end, ending)
         start = stop

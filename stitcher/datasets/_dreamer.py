@@ -1,32 +1,24 @@
-"""Rows whose action and reward lead into them: Dreamer's episodes, and dm_env's time steps."""
+"""Rows whose reward leads into them: Dreamer's episodes and replay, and dm_env's time steps."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from pathlib import Path
 
 import jax
 import numpy as np
 
 from stitcher._src.base.segment import Segment
-from stitcher.datasets import _endings
-from stitcher.datasets._columns import Rows, in_blocks
-from stitcher.datasets._cutting import cut_trajectory, rows_of
+from stitcher.datasets import _chunks, _endings
+from stitcher.datasets._columns import Column, Rows, in_blocks
+from stitcher.datasets._cutting import cut_trajectories, marked
 from stitcher.datasets._source import Source, option, with_discrete_action
 
-MARKS = ("is_first", "is_last", "is_terminal", "discount", "step_type")
+_BOUNDS = ("is_first", "is_last")
+MARKS = (*_BOUNDS, "is_terminal", "discount", "step_type")
 _NOT_OBSERVED = (*MARKS, "reset", "logprob")
+# What DreamerV3 saves for itself: the ids of rows, and the states of its world model.
+_OF_REPLAY = ("stepid", "id", "consec", "enc", "dyn", "dec", "deter", "stoch")
 _FIRST, _MID, _LAST = range(3)
-
-
-def files_in(folder: Path) -> list[Path]:
-    """In the order of their names, with 9 before 10."""
-
-    def order(file: Path) -> str:
-        return re.sub(r"\d+", lambda digits: digits[0].zfill(40), file.name)
-
-    files = (x for x in folder.iterdir() if x.suffix.lower() == ".npz" and x.name[0] != ".")
-    return sorted((file for file in files if not file.is_dir()), key=order)
 
 
 def check_filler(source: Source) -> None:
@@ -52,38 +44,74 @@ def two_ways(source: Source, reason: str) -> ValueError:
     )
 
 
+def check_one_episode(source: Source) -> None:
+    """Only `step_type` and the ids of a replay tell which way a stream's actions lead."""
+    marks = [x for name in _BOUNDS if (x := _flag(source, name))]
+    several = marks and _bounds(source) - {0, source.count_rows(marks)}
+    if _chunks.is_chunk(source) or (several and "step_type" not in source):
+        raise source.error(
+            "is not one episode, but a stream that can be read two ways. If an action leads out "
+            f"of its row, as in DreamerV3's replay, pass {option('format', 'dreamerv3')}. If it "
+            f"leads into its row, as the reward does, pass {option('format', 'dreamer')}."
+        )
+
+
 def dreamer(source: Source) -> Iterator[Segment]:
+    return _time_steps(source, ("action", "reward", "extras"))
+
+
+def replay(request: Source) -> Iterator[Segment]:
+    """DreamerV3's chunks, in which the action leads out of its row. The request has no columns."""
+    for source in _chunks.streams(request):
+        marks = (row for name in _BOUNDS if (x := _flag(source, name)) for row in marked(x))
+        if request.path.is_file() and request.ending is None and next(marks, None) is None:
+            raise source.error(
+                "is the middle of an episode that goes on in other chunks of DreamerV3's replay. "
+                f"Give their folder, or pass {option('ending', 'truncated')} for this part alone."
+            )
+        yield from _time_steps(source, ("reward",), _OF_REPLAY)
+
+
+def _time_steps(
+    source: Source, lead_in: Sequence[str], unobserved: Sequence[str] = ()
+) -> Iterator[Segment]:
     flags = [x.name for x in source.spare() if _endings.is_mark(x)]
-    obs = source.others([*_NOT_OBSERVED, *flags, *source.names("action"), *source.reward_names()])
+    taken = [*source.names("action"), *source.reward_names()]
+    obs = source.others([*_NOT_OBSERVED, *unobserved, *flags, *taken])
     obs = [name for name in obs if not re.match(r"log(_|$)", name)]
     fields = with_discrete_action(source.fields(obs=obs))
-    types = source.flag(["step_type"] * ("step_type" in source))
-    total = source.count_rows(fields, types)
-    cuts = {0, total}
+    total = source.count_rows(fields, [_flag(source, x) for x in ("step_type", *_BOUNDS)])
+    cuts = _bounds(source) | {0, total}
+    lasts = frozenset(row - 1 for row in cuts if row)
+    found = _endings.find(source, total, lasts, fillers=frozenset(cuts))
+    if "terminated" not in found.kinds:
+        if "done" in source and source.ending is None:
+            raise _endings.ask_why(source, "ends an episode at done")
+        _endings.check_last_rewards(source, fields["reward"], found.unexplained)
+    if inner := (found.truncated | found.unexplained) - lasts:
+        raise source.error(
+            f"is not one episode, since one ends at row {min(inner)}. Mark where each begins, with "
+            "is_first or step_type, or save a file for each."
+        )
+    steps = (range(start + 1, stop) for start, stop in pairwise(sorted(cuts)))
+    ends = (found.flags(x, source.ending) for x in steps)
+    return cut_trajectories(fields, ends, source.ending, lead_in=lead_in)
+
+
+def _flag(source: Source, name: str) -> Column | None:
+    return source.flag([name] * (name in source))
+
+
+def _bounds(source: Source) -> set[int]:
+    """The first rows of episodes, and the rows after their last."""
+    cuts: set[int] = set()
+    for after, name in enumerate(_BOUNDS):
+        if column := _flag(source, name):
+            cuts.update(row + after for row in marked(column))
+    types = _flag(source, "step_type")
     for start, block in in_blocks(types) if types else ():
         if not np.isin(block, (_FIRST, _MID, _LAST)).all():
             raise source.error("has a step_type other than dm_env's 0, 1 and 2. Mend it.")
         cuts.update((start + np.flatnonzero(block == _FIRST)).tolist())
         cuts.update((start + 1 + np.flatnonzero(block == _LAST)).tolist())
-    lasts = frozenset(row - 1 for row in cuts if row)
-    found = _endings.find(source, total, lasts, fillers=frozenset(cuts))
-    if (found.truncated | found.unexplained) - lasts:
-        raise source.error(
-            "is not one episode, but a stretch of a stream, like a chunk of DreamerV3's replay. "
-            "There an action leads out of its row, and episodes go on in other files. Save a file "
-            "for each episode, with each action and reward in the row that it led to."
-        )
-    explained = "terminated" in found.kinds
-    if not explained:
-        if "done" in source and source.ending is None:
-            raise _endings.ask_why(source, "ends an episode at done")
-        _endings.check_last_rewards(source, fields["reward"], found.unexplained)
-    columns = Rows(fields)
-    for start, stop in pairwise(sorted(cuts)):
-        rows = columns.take(stop - start)
-        rows |= {key: rows_of(rows[key], slice(1, None)) for key in ("action", "reward", "extras")}
-        steps = range(start + 1, stop)
-        terminated = np.array([row in found.terminated for row in steps], bool)
-        truncated = np.array([row in found.truncated for row in steps], bool)
-        truncated[-1:] |= explained & ~terminated[-1:]
-        yield from cut_trajectory(rows, terminated, truncated, source.ending)
+    return cuts

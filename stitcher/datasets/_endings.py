@@ -4,16 +4,17 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from stitcher._src.base.arrays import HostArray, PyTree
-from stitcher.datasets._columns import Column, in_blocks, whole
+from stitcher._src.base.arrays import HostArray, Mask, PyTree
+from stitcher.datasets._columns import Column, block_rows, in_blocks, whole
 from stitcher.datasets._cutting import marked
 from stitcher.datasets._names import may_be_ending, meaning
-from stitcher.datasets._source import Source, option
+from stitcher.datasets._source import Ending, Source, option
 
 RowSet = frozenset[int]
 _NONE: RowSet = frozenset()
@@ -38,6 +39,16 @@ class Endings(NamedTuple):
     @property
     def rows(self) -> RowSet:
         return self.terminated | self.truncated | self.unexplained
+
+    def flags(self, rows: range, ending: Ending | None) -> tuple[Mask, Mask]:
+        """`terminated` and `truncated` at these rows."""
+        terminated, truncated, unexplained = (
+            np.array([row in kind for row in rows], bool)
+            for kind in (self.terminated, self.truncated, self.unexplained)
+        )
+        if ending == "terminated":
+            return terminated | unexplained, truncated
+        return terminated, truncated | unexplained
 
 
 class _Mark(NamedTuple):
@@ -136,6 +147,44 @@ def find(
     if "terminated" in kinds:
         truncated, unexplained = truncated | unexplained, _NONE
     return Endings(terminated, truncated, unexplained, frozenset(kinds))
+
+
+def flag_at(column: Column, rows: Sequence[int], total: int) -> Column:
+    """In place of a column, a flag of `total` steps that is set at some rows."""
+
+    def blocks() -> Iterator[HostArray]:
+        size = block_rows(16)
+        return (np.isin(np.arange(x, min(x + size, total)), rows) for x in range(0, total, size))
+
+    return replace(column, shape=(total,), dtype=np.dtype(bool), blocks=blocks)
+
+
+def with_episode_flags(source: Source, steps: int) -> Source:
+    """In a source of one episode, a flag with a single value is that of the last step."""
+    columns = dict(source.columns)
+    for keys, x in source.columns.items():
+        is_flag = x.name == "success" or meaning(x.name) in (*_REASONS, "done")
+        if is_flag and x.shape in ((), (1,)) and x.has_numbers:
+            value = whole(replace(x, shape=(1,)))[0]
+            if value in (0, 1):
+                columns[keys] = flag_at(x, [steps - 1] * int(value), steps)
+    return replace(source, columns=columns)
+
+
+def with_implied_flag(source: Source, name: str) -> Source:
+    """For formats whose own learners take `done`, or else this array, for a terminal state.
+
+    Their writers may set it at a time limit too, so `ending` can give it the other meaning.
+    """
+    spare = [x.name for x in source.spare() if x.shape]
+    kinds = {meaning(x): x for x in sorted(spare, key=lambda x: "/" not in x) if x != name}
+    if kinds.keys() & {"terminated", "mask"} or source.options.keys() & set(_REASONS):
+        return source
+    if "done" in kinds and "truncated" in kinds:
+        return source
+    flag = name if meaning(name) else kinds.get("done", name)
+    named = {source.ending or "terminated": [flag]} if flag in spare else {}
+    return replace(source, options={**source.options, **named})
 
 
 def ask_why(source: Source, finding: str) -> ValueError:

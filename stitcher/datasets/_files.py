@@ -8,16 +8,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from stitcher._src.base.arrays import HostArray
 from stitcher._src.inspect.frame_files import Header, archive_headers, read_header
 from stitcher.datasets._columns import Column, block_rows, parsing, sliced
+from stitcher.datasets._names import in_numeric_order
 from stitcher.datasets._source import Columns
 
 _MIN_FORTRAN_ROWS = 256  # A block takes one read for each number in a row.
+
+
+def files_in(folder: Path, *suffixes: str) -> list[Path]:
+    """In the order of their names, with 9 before 10."""
+    files = (x for x in folder.iterdir() if x.suffix.lower() in suffixes and x.name[0] != ".")
+    return sorted((x for x in files if not x.is_dir()), key=lambda x: in_numeric_order(x.name))
 
 
 @contextmanager
@@ -38,8 +45,26 @@ def open_npz(path: Path) -> Iterator[Columns]:
         }
 
 
+def first_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(32)
+
+
+def is_hdf5(path: Path) -> bool:
+    return first_bytes(path).startswith(b"\x89HDF\r\n\x1a\n")
+
+
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[Columns]:
+    with hdf5_file(path) as file:
+        with parsing(path):
+            columns = hdf5_columns(path, file)
+        yield columns
+
+
+def hdf5_file(path: Path) -> Any:
     try:
         import h5py
     except ImportError as error:
@@ -48,18 +73,19 @@ def open_hdf5(path: Path) -> Iterator[Columns]:
             "h5py."
         ) from error
 
+    with parsing(path):
+        return h5py.File(path, "r", rdcc_nbytes=0)  # No chunk is read twice.
+
+
+def hdf5_columns(path: Path, group: Any) -> Columns:
     columns: Columns = {}
 
     def visit(name: str, link: object) -> None:
-        if isinstance(array := file.get(name), h5py.Dataset):
+        if hasattr(array := group.get(name), "shape"):
             columns[tuple(name.split("/"))] = sliced(path, name, array)
 
-    with parsing(path):
-        file = h5py.File(path, "r", rdcc_nbytes=0)  # No chunk is read twice.
-    with file:
-        with parsing(path):
-            file.visititems_links(visit)
-        yield columns
+    group.visititems_links(visit)
+    return columns
 
 
 def read_rows(file: IO[bytes], header: Header) -> Iterator[HostArray]:
@@ -75,6 +101,7 @@ def read_rows(file: IO[bytes], header: Header) -> Iterator[HostArray]:
 def _npy_blocks(archive: zipfile.ZipFile, name: str) -> Iterator[HostArray]:
     with archive.open(f"{name}.npy") as member:
         header = read_header(member)
+        header = header._replace(shape=header.shape or (1,))
         yield from (_fortran_blocks if header.fortran_order else read_rows)(member, header)
 
 

@@ -1,8 +1,8 @@
 """The formats whose episodes lie end to end in the same arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import pairwise
 
 import jax
 import numpy as np
@@ -11,11 +11,18 @@ from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.segment import Segment
 from stitcher.datasets import _endings
 from stitcher.datasets._columns import Column, Rows, whole
-from stitcher.datasets._cutting import End, cut, cut_trajectory, final_states, jumps, marked, row_of
+from stitcher.datasets._cutting import (
+    End,
+    cut,
+    cut_trajectories,
+    final_states,
+    jumps,
+    marked,
+    row_of,
+)
 from stitcher.datasets._endings import Endings, RowSet
 from stitcher.datasets._source import Fields, Source, option, with_discrete_action
 
-_NEXT = ("next_observations", "next_obs", "next_observation")
 _MOSTLY = 0.75
 
 
@@ -50,15 +57,37 @@ def _ogbench(source: Source) -> Iterator[Segment]:
     compact = "valids" in source  # Its loader has marked the row before each of them too.
     flag = _flag(source, "valids" if compact else "terminals")
     total = source.count_rows(fields, flag)
-    reached = _endings.find(source, total, goes_on=True).terminated
-    rows, start = Rows(fields), 0
-    for row in chain(marked(flag, zeros=compact), [total - 1]):
-        if row >= start:
-            steps = range(start, row)
-            terminated = np.array([step in reached for step in steps], bool)
-            truncated = np.array([step == row - 1 for step in steps], bool)
-            yield from cut_trajectory(rows.take(row + 1 - start), terminated, truncated, None)
-            start = row + 1
+    found = _endings.find(source, total, goes_on=True)
+    stops = sorted({0, total, *(row + 1 for row in marked(flag, zeros=compact))})
+    steps = (range(start, stop - 1) for start, stop in pairwise(stops))
+    flags = ((found.flags(x, None)[0], np.array(x) == x.stop - 1) for x in steps)
+    yield from cut_trajectories(fields, flags, None)
+
+
+def imitation(source: Source) -> Iterator[Segment]:
+    """`indices` has the steps at which episodes begin. Each has a `terminal` and L + 1 `obs`."""
+    fields = with_discrete_action(source.fields())
+    total = source.count_rows(fields["action"], fields["reward"])
+    starts, terminal = whole(_flag(source, "indices")), _flag(source, "terminal")
+    stops = np.append(starts, total).astype(np.int64)
+    states = total + len(stops)
+    if (
+        (starts % 1 != 0).any()
+        or (np.diff(stops, prepend=0) < 1).any()
+        or terminal.shape != stops.shape
+        or any(x.shape[0] != states for x in jax.tree.leaves(fields["obs"]))
+        or any(x.shape[0] not in (total, states) for x in jax.tree.leaves(fields))
+    ):
+        raise source.error(
+            f"has {total} steps in {len(stops)} episodes, so it needs indices that rise between 0 "
+            f"and {total}, a terminal for each episode, and {states} observations."
+        )
+    at_steps = _endings.flag_at(terminal, (stops[list(marked(terminal))] - 1).tolist(), total)
+    source = replace(source, columns=source.columns | {("terminal",): at_steps})
+    source = _endings.with_implied_flag(source, "terminal")
+    found = _endings.find(source, total, frozenset((stops - 1).tolist()))
+    flags = (found.flags(range(*x), source.ending) for x in pairwise([0, *stops.tolist()]))
+    return cut_trajectories(fields, flags, source.ending, total)
 
 
 def stable_baselines(source: Source) -> Iterator[Segment]:
@@ -133,12 +162,14 @@ def _transitions(
 ) -> Iterator[Segment]:
     """Cuts rows of s_t, a_t and its reward. `bounds` and `goes_on` are for `_endings.find`."""
     obs, at_every_row = fields["obs"], not source.options.get("final_obs")
-    after = _states_after(source, obs, "next_obs" if at_every_row else "final_obs")
+    after = source.states_after(obs)
     total = source.count_rows(fields | {"obs": None})
     if not (one_more := after is None and _has_one_more(obs, total)):
         source.count_rows(fields, after)
     if not total:
         return iter(())
+    if one_more:
+        source = _endings.with_episode_flags(source, total)
     last, lanes = total - 1, source.lane_steps or total
     breaks = frozenset(jumps(obs, after) if after is not None else ())
     cuts = frozenset(range(lanes - 1, total, lanes)) | (breaks if at_every_row else frozenset())
@@ -174,6 +205,15 @@ def _transitions(
     return cut(fields, ends, source.ending)
 
 
+def is_one_episode(source: Source, flags: Sequence[str]) -> bool:
+    """Whether the observations have one row more than the actions, and than these flags."""
+    obs, action = source.names("obs"), source.names("action")
+    if not (obs and action):
+        return False
+    steps = {x.shape[0] for x in jax.tree.leaves(source.tree([*action, *flags]))}
+    return len(steps) == 1 and _has_one_more(source.tree(obs), steps.pop())
+
+
 def _has_one_more(obs: PyTree, steps: int) -> bool:
     return all(column.shape[0] == steps + 1 for column in jax.tree.leaves(obs))
 
@@ -190,27 +230,3 @@ def _resets(found: Endings, breaks: RowSet, last: int, goes_on: bool) -> RowSet:
         if len(same) >= max(2, _MOSTLY * len(rows - {last})):
             resets |= same | ({last} if last in rows or last not in breaks else set())
     return resets
-
-
-def _states_after(source: Source, obs: PyTree, key: str) -> PyTree:
-    """The columns of s_{t+1}, or `None`."""
-    if source.options.get("next_obs") and source.options.get("final_obs"):
-        raise ValueError(f"Give {option('next_obs')} or {option('final_obs')}, not both.")
-    obs_names = source.names("obs")
-    usual = [f"next_{name}" for name in obs_names]
-    if len(obs_names) == 1 and f"next_{obs_names[0]}" in _NEXT and usual[0] not in source:
-        usual = [name for name in _NEXT if name in source][:1]
-    names = source.options.get(key, usual if all(name in source for name in usual) else [])
-    if not names:
-        return None
-    after = source.tree(names, obs_names if len(names) == len(obs_names) else None)
-    if _outline(after) != _outline(obs):
-        raise source.error(
-            f"has other keys, shapes or kinds of number in {' and '.join(names)} than in "
-            f"{' and '.join(obs_names)}. Name one for each observation with {option(key)}."
-        )
-    return after
-
-
-def _outline(columns: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: f"{x.dtype.kind}{x.shape[1:]}", columns)

@@ -1,5 +1,6 @@
 """Tells what kind of file a source is and which format it has, and hands it to its reader."""
 
+import re
 import zipfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
@@ -8,7 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stitcher._src.base.segment import Segment
-from stitcher.datasets import _dreamer, _files, _flat, _minari, _unread, _vault, _zarr
+from stitcher.datasets import (
+    _chunks,
+    _dreamer,
+    _files,
+    _flat,
+    _groups,
+    _minari,
+    _unread,
+    _vault,
+    _zarr,
+)
 from stitcher.datasets._columns import parsing
 from stitcher.datasets._names import meaning
 from stitcher.datasets._source import Columns, Source, option
@@ -18,7 +29,8 @@ _FLAGS = ("terminated", "truncated")
 _D4RL_TERMINATED = ("terminals", "terminations", "terminated")
 _D4RL_TRUNCATED = ("timeouts", "truncations", "truncated")
 _ENDINGS = (*_FLAGS, "next_obs", "final_obs")
-_HDF5 = b"\x89HDF\r\n\x1a\n"
+_IN_GROUPS = ("maniskill", "robomimic")
+_NOT_DREAMER = ("terminals", "timeouts", "episode_starts", "stepid")
 
 
 class Reader(NamedTuple):
@@ -40,10 +52,31 @@ READERS = {
     "ogbench": Reader(_flat.ogbench, ("terminated",), ("timeouts", "episode_starts")),
     "diffusion_policy": Reader(_flat.diffusion_policy, _FLAGS),
     "stable_baselines": Reader(_flat.stable_baselines, _ENDINGS),
-    "dreamer": Reader(_dreamer.dreamer, _FLAGS, ("terminals", "timeouts", "episode_starts")),
+    "dreamer": Reader(_dreamer.dreamer, _FLAGS, _NOT_DREAMER),
+    "dreamerv3": Reader(_dreamer.replay, _FLAGS),
+    "maniskill": Reader(_groups.episodes, _ENDINGS),
+    "robomimic": Reader(_groups.episodes, _ENDINGS),
+    "imitation": Reader(_flat.imitation, _FLAGS),
     "vault": Reader(_flat.vault, _ENDINGS),
     "stitcher": Reader(_flat.exported),
 }
+# The tools that save in another's format.
+_ALIASES = {
+    "robosuite": "robomimic",
+    "isaaclab": "robomimic",
+    "d3rlpy": "d4rl",
+    "vd4rl": "dreamer",
+    "dmenv": "dreamer",
+    "umi": "diffusion_policy",
+}
+
+
+def named(format: str) -> str:
+    """The key of `READERS` for a format's name, in any case and spelling."""
+    keys = {key.replace("_", ""): key for key in READERS} | _ALIASES
+    if key := keys.get(re.sub(r"[-_ ]", "", str(format).lower())):
+        return key
+    raise ValueError(f"format must be one of {', '.join(READERS)}, not {format!r}.")
 
 
 def episodes(request: Source, format: str | None) -> Generator[Segment, None, None]:
@@ -58,6 +91,14 @@ def episodes(request: Source, format: str | None) -> Generator[Segment, None, No
         raise ValueError(
             f"{path} is not in the format {format}, which is a folder with a metadata.json. Give "
             f"that folder, or leave out {option('format', format)}."
+        )
+    elif found := _groups.detect(request):
+        same = format in _IN_GROUPS
+        yield from _read(request, _only(found, None if same else format, path))
+    elif format in _IN_GROUPS:
+        raise ValueError(
+            f"{path} is not in the format {format}, which is an HDF5 file with groups such as "
+            f"traj_0 or data/demo_0. Give that file, or leave out {option('format', format)}."
         )
     elif path.is_dir() and not _zarr.is_group(path):
         yield from _read_folder(request, format)
@@ -90,22 +131,34 @@ def _only(found: str, format: str | None, path: Path) -> str:
 
 
 def _read_folder(request: Source, format: str | None) -> Iterator[Segment]:
-    """A folder with a file for each episode. Files with no actions are something else."""
+    """Dreamer's episodes or replay, or V-D4RL's shards. Files with no actions are left out."""
     path, found = request.path, False
-    for file in _dreamer.files_in(path) if format in (None, "dreamer") else ():
+    files = _files.files_in(path, ".npz") or _files.files_in(path, ".hdf5", ".h5")
+    for file in files if format in (None, "dreamer", "dreamerv3") else ():
+        if _groups.detect(replace(request, path=file)):
+            continue
         with _open(file) as columns:
             source = replace(request, path=file, columns=columns)
             _unread.check_arrays(source)
-            if any(name in source for name in (*source.names("action"), "is_first", "reward")):
-                if (format := format or _detect(source)) != "dreamer":
-                    break
-                found = True
-                yield from _read(source, format)
+            if not any(name in source for name in (*source.names("action"), "is_first", "reward")):
+                continue
+            kind = format or ("dreamer" if found else _detect(source))
+            if kind == "dreamerv3":
+                yield from _read(request, kind)
+                return
+            if kind != "dreamer":
+                break
+            if found and not format:
+                _dreamer.check_one_episode(source)
+            found = True
+            yield from _read(source, kind)
     if not found:
         _unread.check_folder(path)
+        inside = [*files, *path.glob("replay/"), *path.glob("*.zarr*")]
         raise ValueError(
             f"{path} is a folder, but not a Minari dataset, a Vault, a Zarr group or a folder of "
-            "Dreamer's episodes. Give the path of one of those, or of one .npz or HDF5 file."
+            "Dreamer's files. Give the path of one of those, or of one .npz or HDF5 file"
+            + (f", such as {inside[0]}." if inside else ".")
         )
 
 
@@ -113,18 +166,14 @@ def _open(path: Path) -> AbstractContextManager[Columns]:
     """Goes by a file's first bytes, whatever its name."""
     if path.is_dir():
         return _zarr.open_zarr(path)
-    start = b""
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(32)
+    start = _files.first_bytes(path)
     if start.startswith(b"PK"):
         with parsing(path), zipfile.ZipFile(path) as archive:
             is_zarr = _zarr.root_in(archive) is not None
-            is_torch = any(name.endswith("/data.pkl") for name in archive.namelist())
-        if is_torch:
-            raise _unread.refuse_pickle(path)
+            names = [] if is_zarr else archive.namelist()
+        _unread.check_zip(path, names)
         return _zarr.open_zarr(path) if is_zarr else _files.open_npz(path)
-    if start.startswith(_HDF5):
+    if _files.is_hdf5(path):
         return _files.open_hdf5(path)
     raise _unread.refuse_file(path, start)
 
@@ -137,9 +186,17 @@ def _detect(source: Source) -> str:
         return "diffusion_policy"
     if has("episode_index") and has("has_final"):
         return "stitcher"
+    if has("acts") and has("indices"):
+        return "imitation"
+    if _chunks.is_chunk(source):
+        return "dreamerv3"
+    marks = [name for name in _dreamer.MARKS if has(name)]
+    if not has("episode_starts", "step_type") and _flat.is_one_episode(source, marks):
+        return "d4rl"
     flags = has(*_D4RL_TERMINATED, *_D4RL_TRUNCATED)
     if not (flags or has("episode_starts")):
-        if has("step_type") or (has(*_dreamer.MARKS) and has("action")):
+        if has("step_type") or (marks and has("action")):
+            _dreamer.check_one_episode(source)
             _dreamer.check_filler(source)
             return "dreamer"
         if has("is_first", "is_last") and not set(_FLAGS) & source.options.keys():

@@ -10,10 +10,9 @@ import jax
 import numpy as np
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.segment import Segment
 from stitcher.datasets._columns import parsing, sliced, whole
-from stitcher.datasets._cutting import as_flags, cut_trajectory
+from stitcher.datasets._cutting import as_flags, cut_trajectories
 from stitcher.datasets._source import Source, name_of
 
 
@@ -95,14 +94,11 @@ def _episodes_of(source: Source, notes: dict[str, Any], number: int) -> Iterator
                     f"{column.name}. Minari has one observation more than it has steps."
                 )
 
-    def of_steps(tree: PyTree) -> PyTree:
-        """The first of L + 1 infos is that of the reset."""
-        return jax.tree.map(lambda x: x[len(x) - steps :], tree)
-
-    rows = whole(fields)
-    rows |= {key: of_steps(rows[key]) for key in ("action", "reward", "extras")}
     terminated, truncated = (as_flags(whole(x), x) for x in flags if x)
-    segments = cut_trajectory(rows, terminated, truncated, source.ending)
+    lead_in = ("action", "reward", "extras")  # The first of L + 1 infos is that of the reset.
+    segments = cut_trajectories(
+        fields, [(terminated, truncated)], source.ending, steps, lead_in=lead_in
+    )
     if ours and not notes["has_final"]:  # The export had to put zeros there.
         return (replace(segment, final_obs=None) for segment in segments)
     return segments

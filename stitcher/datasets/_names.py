@@ -43,6 +43,11 @@ def may_be_ending(name: str) -> bool:
     return any(_LIKE_ENDING.search(_words(part)) for part in name.split("/"))
 
 
+def in_numeric_order(name: str) -> str:
+    """A key for sorting, by which 9 comes before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(40), name)
+
+
 def _words(name: str) -> str:
     """`TimeLimit.truncated` as `time_limit_truncated`."""
     return "_".join(re.findall("[a-z0-9]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))

@@ -21,8 +21,9 @@ Fields: TypeAlias = dict[str, PyTree]
 
 _USUAL_NAMES = {
     "obs": ("observations", "obs", "observation"),
-    "action": ("actions", "action"),
+    "action": ("actions", "action", "acts"),
 }
+_NEXT = ("next_observations", "next_obs", "next_observation")
 _PARTS = ("reward", "terminated", "truncated")
 _INFO_GROUPS = ("next", "info", "infos")
 _MAX_LISTED = 40
@@ -161,6 +162,26 @@ class Source:
             fields[key] = self.tree(names)
         return fields | {"reward": without_unit_axis(fields["reward"])}
 
+    def states_after(self, obs: PyTree) -> PyTree:
+        """The columns of s_{t+1}, by `next_obs` or `final_obs`, or `None`."""
+        key = "final_obs" if self.options.get("final_obs") else "next_obs"
+        if key == "final_obs" and self.options.get("next_obs"):
+            raise ValueError(f"Give {option('next_obs')} or {option('final_obs')}, not both.")
+        obs_names = self.names("obs")
+        usual = [f"next_{name}" for name in obs_names]
+        if len(obs_names) == 1 and f"next_{obs_names[0]}" in _NEXT and usual[0] not in self:
+            usual = [name for name in _NEXT if name in self][:1]
+        names = self.options.get(key, usual if all(name in self for name in usual) else [])
+        if not names:
+            return None
+        after = self.tree(names, obs_names if len(names) == len(obs_names) else None)
+        if _outline(after) != _outline(obs):
+            raise self.error(
+                f"has other keys, shapes or kinds of number in {' and '.join(names)} than in "
+                f"{' and '.join(obs_names)}. Name one for each observation with {option(key)}."
+            )
+        return after
+
     def flag(self, names: Sequence[str]) -> Column | None:
         """The column of a flag. In lanes, it may have a value for each agent."""
         column = without_unit_axis(self.tree(names))
@@ -218,6 +239,10 @@ def with_discrete_action(fields: Fields) -> Fields:
     action = fields["action"]
     discrete = isinstance(action, Column) and action.dtype.kind in "iu" and len(action.shape) == 2
     return fields | {"action": without_unit_axis(action) if discrete else action}
+
+
+def _outline(columns: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: f"{x.dtype.kind}{x.shape[1:]}", columns)
 
 
 def _equal(*trees: PyTree) -> bool:

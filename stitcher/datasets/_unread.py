@@ -14,6 +14,8 @@ _FIRST_BYTES = {
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file, as Hugging Face's datasets saves",
     rb"\x93NUMPY": "a .npy file, with one array",
     rb"\x1f\x8b": "compressed with gzip",
+    rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed with bzip2, xz or zstd",
+    rb"\x89MCAP|#ROSBAG": "a ROS bag",
     rb"MATLAB": "a MATLAB file",
     rb"....ftyp": "a video",
     rb'.{8}\{"': "a safetensors file",
@@ -24,15 +26,11 @@ _FILES = {
     "*.parquet": "a folder of Parquet files",
 }
 _GROUPS = {
-    r"traj_\d+/": "a group for each episode, as ManiSkill saves",
-    r"data/demo_\d+/": "a group for each episode, as robomimic, robosuite and Isaac Lab save",
+    r"(data/)?(traj|demo)_\d+/": "a group for each episode, but is not HDF5",
     r"episode_\d+/": "a group for each episode, as Minari saves beside a metadata.json",
     r"observations_\d+$": "arrays for each episode, as d3rlpy 2 saves",
 }
 _ARRAYS = {
-    ("acts", "indices"): "the trajectories of the imitation library",
-    ("is_first", "stepid"): "a chunk of DreamerV3's replay, which is not one episode",
-    ("is_first", "id"): "a chunk of DreamerV3's replay, which is not one episode",
     ("step_type", "next_step_type"): "a trajectory of TF-Agents",
 }
 
@@ -45,6 +43,8 @@ def refuse_file(path: Path, start: bytes) -> ValueError:
         return ValueError(f"{path} is only a pointer of Git LFS. Fetch the data with git lfs pull.")
     if ".tfrecord" in path.name:
         return ValueError(f"{path} is a TFRecord file, as RLDS saves. {_WAY_OUT}")
+    if path.suffix == ".json" and (data := path.with_suffix(".h5")).is_file():
+        return ValueError(f"{path} only describes the episodes. Give the path {data}.")
     for pattern, what in _FIRST_BYTES.items():
         if re.match(pattern, start, re.DOTALL):
             return ValueError(f"{path} is {what}. {_WAY_OUT}")
@@ -58,6 +58,16 @@ def refuse_pickle(path: Path) -> ValueError:
         f"{path} looks like a pickle, as pickle.dump and torch.save write, which can run code and "
         "is never loaded. If you trust it, load it yourself and save its arrays with np.savez."
     )
+
+
+def check_zip(path: Path, names: list[str]) -> None:
+    if any(name.endswith("/data.pkl") for name in names):
+        raise refuse_pickle(path)
+    if names and not any(name.endswith(".npy") for name in names):
+        raise ValueError(
+            f"{path} is a zip file of other files, such as {names[-1]}. Unpack it, and give the "
+            "path of the data set in it."
+        )
 
 
 def check_folder(path: Path) -> None:

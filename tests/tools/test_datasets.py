@@ -178,13 +178,6 @@ def test_older_dreamers_end_with_a_discount_of_zero(x, tmp_path):
     check(path, less(flags=True, episodes=[x]), "dreamer", terminated="")
 
 
-@pytest.mark.parametrize("name", ["is_first", "is_last", "stepid", "id"])
-def test_a_chunk_of_dreamer_v3_is_not_taken_for_an_episode(name, tmp_path):
-    path = npz(tmp_path / "a", files.dreamer(EPISODES[0]) | {name: np.arange(6) == 3})
-    with pytest.raises(ValueError, match="not one episode"):
-        datasets.read(path)
-
-
 def minari_dataset(root, episodes, observation_space=None, **options):
     spaces = (
         observation_space or gym.spaces.Box(-np.inf, np.inf, (2, 3)),

@@ -135,6 +135,8 @@ def test_an_array_with_an_unknown_codec_matters_only_if_it_is_needed(tmp_path):
     ("changes", "options", "message"),
     [
         ({}, {"format": "D4"}, "format must be one of minari, d4rl"),
+        ({}, {"format": "Isaac Lab"}, "not in the format robomimic, which is an HDF5 file"),
+        ({}, {"format": "DreamerV3"}, "has no chunk of DreamerV3's replay"),
         ({}, {"format": "minari"}, "not in the format minari"),
         ({}, {"format": "stable_baselines"}, "no array named 'episode_starts'. It holds: obs"),
         ({}, {"format": "ogbench", "truncated": "timeouts"}, "Leave out truncated="),
@@ -170,20 +172,29 @@ def test_image_codecs_are_named_when_they_are_missing(tmp_path, monkeypatch):
         datasets.read(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "codec",
-    [{"id": "imagecodecs_jpegxl", "lossless": True}, {"id": "imagecodecs_jpeg2k", "level": 0}],
-)
+# UMI and Diffusion Policy save every argument of their own copies of these codecs.
+JPEG_XL = {"id": "imagecodecs_jpegxl", "level": 99, "lossless": False, "numthreads": 1}
+JPEG_XL |= dict.fromkeys(["bitspersample", "decodingspeed", "distance", "effort", "index"])
+JPEG_XL |= dict.fromkeys(["keeporientation", "photometric", "planar", "usecontainer"])
+JPEG_2000 = {"id": "imagecodecs_jpeg2k", "level": 50, "mct": True, "verbose": 0}
+JPEG_2000 |= dict.fromkeys(["bitspersample", "codecformat", "colorspace", "numthreads", "planar"])
+JPEG_2000 |= dict.fromkeys(["resolutions", "reversible", "tile"])
+
+
+@pytest.mark.parametrize("codec", [JPEG_XL, JPEG_2000])
 def test_frames_in_an_image_codec(codec, tmp_path):
     imagecodecs = pytest.importorskip("imagecodecs")
     frames = np.random.default_rng(0).integers(0, 256, (13, 8, 8, 3), "u1")
-    zarr_v2(tmp_path, files.diffusion_policy() | {"data/state": frames}, rows=1)
-    file = tmp_path / "data/state/.zarray"
+    folder = zarr_v2(tmp_path / "a", files.diffusion_policy() | {"data/state": frames}, rows=1)
+    file = folder / "data/state/.zarray"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"compressor": codec}))
-    encode = getattr(imagecodecs, codec["id"].removeprefix("imagecodecs_") + "_encode")
+    name = codec["id"].removeprefix("imagecodecs_")
     for row, frame in enumerate(frames):
-        file.with_name(f"{row}.0.0.0").write_bytes(encode(frame, **without(codec, "id")))
-    assert np.array_equal(files.joined(lambda x: x.obs, datasets.read(tmp_path)), frames)
+        data = getattr(imagecodecs, f"{name}_encode")(frame, level=codec["level"])
+        file.with_name(f"{row}.0.0.0").write_bytes(data)
+        frames[row] = getattr(imagecodecs, f"{name}_decode")(data)
+    for path in (folder, shutil.make_archive(tmp_path / "a.zarr", "zip", folder)):
+        assert np.array_equal(files.joined(lambda x: x.obs, datasets.read(path)), frames)
 
 
 @pytest.mark.parametrize(
@@ -197,10 +208,9 @@ def test_frames_in_an_image_codec(codec, tmp_path):
         ("a.tfrecord-00000-of-00001", b"\x80\1" + bytes(10), "TFRecord"),
         ("a/meta/info.json", b"{}", "LeRobot"),
         ("a/dataset_info.json", b"{}", "RLDS"),
-        ("a", ["traj_0/obs", "traj_0/actions", "traj_0/terminated"], "ManiSkill"),
-        ("a", ["data/demo_0/obs/x", "data/demo_0/actions", "data/demo_0/dones"], "robomimic"),
+        ("a", b"\x28\xb5\x2f\xfd", "zstd"),
+        ("a", b"\x89MCAP0", "ROS bag"),
         ("a", ["observations_0", "actions_0", "terminated_0"], "d3rlpy 2"),
-        ("a", ["obs", "acts", "rews", "indices", "terminal"], "imitation"),
         ("a", ["observation", "action", "step_type", "next_step_type"], "TF-Agents"),
     ],
 )
@@ -222,7 +232,9 @@ def test_sources_that_are_no_data_set(tmp_path):
     npz(tmp_path / "shards/0.npz", files.d4rl())
     with stitcher.EpisodeBuffer(99, autoreset="same_step", path=tmp_path / "store") as buffer:
         buffer.add_episode(replace(EPISODES[0], action=EPISODES[0].obs))
+    shutil.make_archive(tmp_path / "b", "zip", tmp_path / "shards")
     messages = {"empty": "is empty", "page": "not a .npz", "shards": "is a folder", "": "a folder"}
+    messages["b.zip"] = "other files, such as 0.npz. Unpack it"
     for name, message in (messages | {"store": "is a store.*stitcher copy"}).items():
         with pytest.raises(ValueError, match=message):
             datasets.read(tmp_path / name)
