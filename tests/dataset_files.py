@@ -72,11 +72,11 @@ def stable_baselines():
     }
 
 
-def diffusion_policy():
+def diffusion_policy(episodes=EPISODES):
     return {
-        "data/state": joined(lambda x: x.obs),
-        "data/action": joined(lambda x: x.action),
-        "meta/episode_ends": np.cumsum([len(x.obs) for x in EPISODES]),
+        "data/state": joined(lambda x: x.obs, episodes),
+        "data/action": joined(lambda x: x.action, episodes),
+        "meta/episode_ends": np.cumsum([len(x.obs) for x in episodes]),
     }
 
 

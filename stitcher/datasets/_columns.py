@@ -16,6 +16,7 @@ from stitcher._src.base.arrays import DType, HostArray, PyTree
 
 BLOCK_BYTES = 2**20
 MAX_BLOCK_BYTES = 2**28
+MAX_BLOCK_CHUNKS = 256  # Along the rows. Zarr holds over 2 kB for each chunk of a read.
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def chunked_rows(shape: Sequence[int], chunks: Sequence[int] | None, dtype: DTyp
     if not chunks:
         return block_rows(row_bytes)
     limit = max(MAX_BLOCK_BYTES, math.prod(chunks) * dtype.itemsize, row_bytes) // row_bytes
-    return min(limit, max(1, block_rows(row_bytes) // chunks[0]) * chunks[0])
+    count = min(MAX_BLOCK_CHUNKS, max(1, block_rows(row_bytes) // chunks[0]))
+    return min(limit, count * chunks[0])
 
 
 def sliced(path: Path, name: str, array: Any) -> Column:

@@ -14,7 +14,7 @@ from stitcher._src.base.arrays import HostArray, Mask, PyTree
 from stitcher.datasets._columns import Column, block_rows, in_blocks, whole
 from stitcher.datasets._cutting import marked
 from stitcher.datasets._names import may_be_ending, meaning
-from stitcher.datasets._source import Ending, Source, option
+from stitcher.datasets._source import Ending, Options, Source, option
 
 RowSet = frozenset[int]
 _NONE: RowSet = frozenset()
@@ -183,7 +183,7 @@ def with_implied_flag(source: Source, name: str) -> Source:
     if "done" in kinds and "truncated" in kinds:
         return source
     flag = name if meaning(name) else kinds.get("done", name)
-    named = {source.ending or "terminated": [flag]} if flag in spare else {}
+    named: Options = {source.ending or "terminated": [flag]} if flag in spare else {}
     return replace(source, options={**source.options, **named})
 
 

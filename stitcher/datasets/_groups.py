@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -34,54 +34,60 @@ def detect(request: Source) -> str | None:
     """Options that name the arrays of one group ask for those as flat arrays."""
     if not _files.is_hdf5(request.path) or any(map(_GROUP.match, request.names("obs"))):
         return None
-    with _files.hdf5_file(request.path) as file, parsing(request.path):
-        names = _names(file)
+    names = _names(request.path)
     return None if not names else "robomimic" if "/" in names[0] else "maniskill"
 
 
 def episodes(request: Source) -> Iterator[Segment]:
-    """The request has no columns: each group has, and only one group's are open at a time."""
-    with _files.hdf5_file(request.path) as file:
-        has_reward = None
-        for source, fields, steps, found in _groups(request, file):
-            if has_reward is None:
-                has_reward = fields["reward"] is not None
-                if has_reward and not found.kinds and request.ending is None:
-                    _check_last_rewards(request, file, source, fields["reward"])
-            if has_reward != (fields["reward"] is not None):
-                raise source.error(
-                    f"has {'no ' * has_reward}rewards, unlike the first episode. For rewards of "
-                    f"zero in all, give {option('reward')} an empty name."
-                )
-            terminated, truncated = found.flags(range(steps), source.ending)
-            # These recorders go on after a success or a time limit, and the flag stays on.
-            truncated[:-1] &= ~truncated[1:]
-            if not request.options.get("terminated"):
-                terminated[:-1] &= ~terminated[1:]
-            fields = _with_final_state(source, fields, steps)
-            yield from cut_trajectories(fields, [(terminated, truncated)], source.ending, steps)
+    """The request has no columns: each group has."""
+    has_reward = None
+    for source, fields, steps, found in _groups(request):
+        if has_reward is None:
+            has_reward = fields["reward"] is not None
+            if has_reward and "terminated" not in found.kinds and request.ending is None:
+                _check_last_rewards(request, source, fields["reward"])
+        if has_reward != (fields["reward"] is not None):
+            raise source.error(
+                f"has {'no ' * has_reward}rewards, unlike the first episode. For rewards of zero "
+                f"in all, give {option('reward')} an empty name."
+            )
+        terminated, truncated = found.flags(range(steps), source.ending)
+        # These recorders go on after a success or a time limit, and the flag stays on.
+        truncated[:-1] &= ~truncated[1:]
+        if not request.options.get("terminated"):
+            terminated[:-1] &= ~terminated[1:]
+        fields = _with_final_state(source, fields, steps)
+        yield from cut_trajectories(fields, [(terminated, truncated)], source.ending, steps)
 
 
-def _names(file: Any) -> list[str]:
-    inner = file.get("data")
-    names = [*file, *(f"data/{name}" for name in (inner if hasattr(inner, "keys") else ()))]
-    found = (x for x in names if _GROUP.match(x) and hasattr(file[x], "keys"))
-    return sorted(found, key=in_numeric_order)
+def _names(path: Path) -> list[str]:
+    with _files.hdf5_file(path) as file, parsing(path):
+        inner = file["data"] if hasattr(file.get("data"), "keys") else ()
+        names = [x for x in (*file, *(f"data/{name}" for name in inner)) if _GROUP.match(x)]
+        return sorted(
+            names if names and hasattr(file[names[0]], "keys") else [], key=in_numeric_order
+        )
 
 
-def _groups(request: Source, file: Any) -> Iterator[_Group]:
-    """Those with steps. Isaac Lab also saves a reset that no step followed."""
-    for name in _names(file):
+def _sources(request: Source) -> Iterator[Source]:
+    """Opens the file for each group. Else HDF5 caches their metadata: 17 MB for 500 groups."""
+    for name in _names(request.path):
         path = request.path / name
-        with parsing(path):
-            attrs = file[name].attrs
-            flags = [key for key in attrs if key == "success" or meaning(key)]
-            columns: Columns = {(x,): sliced(path, x, np.asarray(attrs[x])) for x in flags}
-            columns |= _files.hdf5_columns(path, file[name])
-        if all(keys[0] == "initial_state" or not x.shape for keys, x in columns.items()):
+        with _files.hdf5_file(request.path) as file:
+            with parsing(path):
+                attrs = file[name].attrs
+                flags = [key for key in attrs if key == "success" or meaning(key)]
+                columns: Columns = {(x,): sliced(path, x, np.asarray(attrs[x])) for x in flags}
+                columns |= _files.hdf5_columns(path, file[name])
+            yield replace(request, path=path, columns=columns)
+
+
+def _groups(request: Source) -> Iterator[_Group]:
+    """Those with steps. Isaac Lab also saves a reset that no step followed."""
+    for source in _sources(request):
+        if all(keys[0] == "initial_state" or not x.shape for keys, x in source.columns.items()):
             continue
-        source = _with_states_before_actions(replace(request, path=path, columns=columns))
-        source = _without_notes(source)
+        source = _without_notes(_with_states_before_actions(source))
         fields = with_discrete_action(source.fields())
         if not (steps := source.count_rows(fields["action"], fields["reward"])):
             continue
@@ -137,20 +143,23 @@ def _with_final_state(source: Source, fields: Fields, steps: int) -> Fields:
     return fields | {"obs": jax.tree.map(extended, obs, final)}
 
 
-def _check_last_rewards(request: Source, file: Any, first: Source, reward: PyTree) -> None:
+def _check_last_rewards(request: Source, first: Source, reward: PyTree) -> None:
     """Over the whole file, since one episode says too little."""
 
-    def blocks(leaf: int) -> Iterator[HostArray]:
-        for group in _groups(request, file):
-            zeros = np.zeros((group.steps, *leaves[leaf].shape[1:]))
-            own = jax.tree.leaves(group.fields["reward"])[leaf:]
-            yield from own[0].blocks() if own else [zeros]
+    def rewarded() -> Iterator[_Group]:
+        return (x for x in _groups(request) if x.fields["reward"] is not None)
 
-    stops = list(accumulate(group.steps for group in _groups(request, file)))
-    leaves = jax.tree.leaves(reward)
+    def blocks(leaf: int) -> Iterator[HostArray]:
+        for group in rewarded():
+            yield from jax.tree.leaves(group.fields["reward"])[leaf].blocks()
+
+    total, lasts = 0, set()
+    for _, _, steps, found in rewarded():
+        total += steps
+        if steps - 1 not in found.rows:
+            lasts.add(total - 1)
     columns = [
-        replace(x, shape=(stops[-1], *x.shape[1:]), blocks=partial(blocks, leaf))
-        for leaf, x in enumerate(leaves)
+        replace(x, shape=(total, *x.shape[1:]), blocks=partial(blocks, leaf))
+        for leaf, x in enumerate(jax.tree.leaves(reward))
     ]
-    lasts = frozenset(stop - 1 for stop in stops)
-    _endings.check_last_rewards(replace(first, path=request.path), columns, lasts)
+    _endings.check_last_rewards(replace(first, path=request.path), columns, frozenset(lasts))

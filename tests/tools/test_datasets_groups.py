@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 
 import dataset_files as files
@@ -170,6 +171,14 @@ def test_an_unknown_flag_in_a_group_is_not_passed_over(tmp_path):
     path = hdf5(tmp_path / "a", files.maniskill() | {"traj_9/game_over": np.arange(5) == 1})
     with pytest.raises(ValueError, match="game_over, which may mark endings"):
         datasets.read(path)
+
+
+def test_closing_the_generator_closes_the_file(tmp_path):
+    path = hdf5(tmp_path / "a", files.robomimic())
+    episodes = datasets.read(path)
+    assert str(path) in [file.path for file in psutil.Process().open_files()]
+    episodes.close()
+    assert str(path) not in [file.path for file in psutil.Process().open_files()]
 
 
 def test_other_paths_and_formats_lead_to_the_right_one(tmp_path):

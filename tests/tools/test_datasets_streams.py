@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dataset_files as files
-from dataset_files import EPISODES, check, hdf5, less, npz, without
+from dataset_files import EPISODES, check, hdf5, less, npz, without, zarr_v2
 from stitcher import datasets
 from stitcher.datasets import _columns
 
@@ -134,6 +134,7 @@ FAMILIES = {
     "robomimic": lambda path, episodes: hdf5(path, files.robomimic(episodes)),
     "imitation": lambda path, episodes: npz(path, files.imitation(episodes)),
     "v-d4rl": lambda path, episodes: hdf5(path, time_steps(episodes)),
+    "diffusion_policy": lambda path, episodes: zarr_v2(path, files.diffusion_policy(episodes), 50),
     "dreamerv3": lambda path, episodes: files.chunks(path, files.replay(episodes), 128),
 }
 
@@ -153,4 +154,5 @@ def test_memory_is_flat_at_ten_times_the_size(family, tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    assert peak(30) < 1.25 * peak(3)
+    # The larger file has 34 MB of frames. Which blocks are alive at once varies by an episode.
+    assert peak(4) + 2**20 > peak(40)
