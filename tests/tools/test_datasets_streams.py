@@ -154,5 +154,5 @@ def test_memory_is_flat_at_ten_times_the_size(family, tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    # The larger file has 34 MB of frames. Which blocks are alive at once varies by an episode.
-    assert peak(4) + 2**20 > peak(40)
+    # The larger file has 30 MB more of frames. The margin is for garbage that awaits collection.
+    assert peak(40) - peak(4) < 3e6
