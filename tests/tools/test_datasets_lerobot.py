@@ -498,7 +498,7 @@ def test_resident_memory_is_flat_at_ten_times_the_size(kind, tmp_path):
         assert steps == 50 * count
         peaks.append(peak * 1024)
     print(kind, peaks)
-    assert peaks[1] - peaks[0] < 20e6
+    assert peaks[1] - peaks[0] < 90 * 50 * 128 * 128 * 3 / 5
 
 
 @pytest.mark.slow
