@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stitcher._src.base.arrays import HostArray
+from stitcher._src.base.arrays import HostArray, Mask
 from stitcher._src.base.segment import Segment
 from stitcher.datasets import _endings, _lerobot_parquet, _lerobot_video
 from stitcher.datasets._columns import Column, block_rows, in_blocks, parsing
@@ -16,7 +16,7 @@ from stitcher.datasets._endings import RowSet
 from stitcher.datasets._flat import _transitions
 from stitcher.datasets._lerobot_meta import INFO, Meta, unread_version
 from stitcher.datasets._names import may_be_ending, may_be_reward, meaning
-from stitcher.datasets._source import Source, option, with_discrete_action
+from stitcher.datasets._source import Options, Source, option, with_discrete_action
 
 _OBSERVED = re.compile(r"(observations?|obs)([._].*)?")
 _STATE = re.compile(r"states?(\..*)?")
@@ -41,7 +41,7 @@ def find(path: Path) -> Path | None:
 
 def episodes(request: Source) -> Iterator[Segment]:
     """A row has s_t, a_t and, as `next.reward` and `next.done`, what came of them."""
-    columns, lengths = _open(request.path)
+    columns, lengths = _open(request.path, request.options)
     if not lengths:
         return iter(())
     lasts = frozenset(stop - 1 for stop in accumulate(lengths))
@@ -63,7 +63,7 @@ def _root_above(path: Path) -> Path | None:
     return next((x.parent for x in folders if (x.parent / INFO).exists()), None)
 
 
-def _open(path: Path) -> tuple[list[Column], list[int]]:
+def _open(path: Path, options: Options) -> tuple[list[Column], list[int]]:
     """The columns, and the rows of each episode. A file with no `meta` above it has no videos."""
     root = path if (path / INFO).exists() else _root_above(path)
     meta = Meta(root) if root else None
@@ -83,12 +83,31 @@ def _open(path: Path) -> tuple[list[Column], list[int]]:
             lengths[number] = rows
     if meta and path == root:
         meta.check_complete(lengths)
+    elif meta and path.is_dir():  # Only what has arrived is asked for.
+        named = {name for names in options.values() for name in names}
+        wanted = [name for name in meta.cameras if name in named or "obs" not in options]
+        filmed = {number: rows for number, rows in lengths.items() if meta.has(wanted, number)}
+        if 0 < len(filmed) < len(lengths):
+            stops, keep = np.cumsum([*lengths.values()]), np.isin([*lengths], [*filmed])
+            columns = {name: _part(column, stops, keep) for name, column in columns.items()}
+            lengths = filmed
     if meta and meta.cameras and lengths:
         times = Source(path, {(name,): x for name, x in columns.items()}, {}).tree(["timestamp"])
         for name, feature in meta.cameras.items():
             clips = [meta.clip(name, number) for number in lengths]
             columns[name] = _lerobot_video.camera(name, feature, clips, times)
     return list(columns.values()), list(lengths.values())
+
+
+def _part(column: Column, stops: HostArray, keep: Mask) -> Column:
+    """The rows of some of the episodes that stop at these rows."""
+
+    def blocks() -> Iterator[HostArray]:
+        for start, block in in_blocks(column):
+            yield block[keep[np.searchsorted(stops, start + np.arange(len(block)), "right")]]
+
+    total = int(np.diff(stops, prepend=0)[keep].sum())
+    return replace(column, shape=(total, *column.shape[1:]), blocks=blocks)
 
 
 def _episodes_in(file: Path) -> list[tuple[int, int]]:

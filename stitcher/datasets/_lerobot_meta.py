@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,10 @@ class Meta:
                 f"{file} has {rows:,} rows of episode {number}, but {self.root / 'meta'} {says}. "
                 "Download both again, from one revision of the data set."
             )
+
+    def has(self, cameras: Iterable[str], number: int) -> bool:
+        """Whether an episode's videos have been downloaded."""
+        return not any(absence(self.clip(name, number).file) for name in cameras)
 
     def clip(self, name: str, number: int) -> Clip:
         rows = self.lengths[number]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -37,7 +38,9 @@ def camera(name: str, feature: Mapping[str, Any], clips: Sequence[Clip], times: 
     try:
         depths = _depths({**(feature.get("video_info") or {}), **(feature.get("info") or {})})
         files = dict.fromkeys(clip.file for clip in clips)
-        if not (problem := next(filter(None, map(absence, files)), None)):
+        if problem := next(filter(None, map(absence, files)), None):
+            problem += f". For the episodes whose videos are there, give {times.path / 'data'}"
+        else:
             with parsing(clips[0].file), _open(clips[0].file) as video:
                 stream = video.streams.video[0]
                 shape = (stream.height, stream.width, 3 if depths is None else 1)
@@ -65,8 +68,14 @@ def _depths(info: Mapping[str, Any]) -> HostArray | None:
     return millimetres
 
 
-def _open(file: Path) -> Any:
-    return needed("av", "av").open(str(file), container_options=_VIDEOS_ONLY)
+@contextmanager
+def _open(file: Path) -> Iterator[Any]:
+    av = needed("av", "av")
+    try:
+        with av.open(str(file), container_options=_VIDEOS_ONLY) as video:
+            yield video
+    except av.FFmpegError as error:  # At a damaged size, it is also a MemoryError.
+        raise ValueError(f"FFmpeg says of {file}: {error.strerror}") from error
 
 
 def _blocks(
@@ -91,7 +100,6 @@ def _frames(video: Any, clips: Iterator[Clip], timestamps: Rows) -> Iterator[Any
     """The frame of each row of the clips of one video. No frame serves two rows of a clip."""
     stream = video.streams.video[0]
     stream.thread_type = "AUTO"
-    stream.codec_context.options = {"err_detect": "explode"}  # Else damage is painted over.
     frames, first, last = video.decode(stream), -math.inf, -math.inf  # Of the clip before.
     for clip in clips:
         stamps = timestamps.take(clip.rows).reshape(clip.rows)
@@ -108,7 +116,8 @@ def _frames(video: Any, clips: Iterator[Clip], timestamps: Rows) -> Iterator[Any
         if times[0] <= last + tolerance and times[-1] >= first - tolerance:
             raise ValueError(f"{what} has frames of the episode before it")
         if not last < times[0] <= max(last, 0) + _SEEK_BEYOND:
-            video.seek(math.floor((times[0] - tolerance) / stream.time_base), stream=stream)
+            # FFmpeg may land on a key frame that is decoded before this one, but shown after it.
+            video.seek(int(max(0, times[0] - _SEEK_BEYOND) / stream.time_base), stream=stream)
             frames = video.decode(stream)
         first, last = times[0], times[-1]
         for row, time in enumerate(times):

@@ -197,11 +197,12 @@ def test_import_needs_no_flags(filmed, tmp_path):
     np.testing.assert_array_equal(joined(stored, lambda x: shown(x.obs[TOP][:])), ROWS)
 
 
-def test_frames_go_by_timestamps_and_not_by_their_count(tmp_path):
+@pytest.mark.parametrize("coding", [{}, {"x264-params": "open-gop=1:b-adapt=0:scenecut=0"}])
+def test_frames_go_by_timestamps_and_not_by_their_count(coding, tmp_path):
     """Rows were dropped after recording, and the episodes lie in another order in the video."""
     write(tmp_path, more={"timestamp": np.array([0, 0.2, 0.3, 0, 0.5, 0.1])}, lengths=(3, 2, 1))
     spans = {"from_timestamp": (4.1, 0.7, 3.0), "to_timestamp": (4.5, 1.3, 3.2)}
-    write_video(tmp_path / "top.mp4", [frame(x) for x in range(50)])
+    write_video(tmp_path / "top.mp4", [frame(x) for x in range(50)], **coding)
     edit_info(tmp_path, video_path="top.mp4", features={TOP: {"dtype": "video"}})
     for i in range(3):
         edit_episode(tmp_path, i, chunk_index=0, file_index=0, **{k: spans[k][i] for k in spans})
@@ -384,6 +385,19 @@ def test_a_partial_download_is_refused_and_its_data_folder_is_read(major, copy):
     found = joined(read(root / "data"), lambda x: shown(x.obs[TOP]))
     np.testing.assert_array_equal(found, ROWS[start:])
     assert shown(read(rest[0])[0].obs[WRIST])[0] == start + 100
+
+
+@pytest.mark.parametrize(("major", "lost"), [(2, range(5, 8)), (3, range(8, 26))])
+def test_the_data_folder_gives_the_episodes_whose_videos_arrived(major, lost, copy):
+    root = copy(major)
+    sorted(x for x in root.rglob("*.mp4") if WRIST in x.parts)[1].write_bytes(POINTER)
+    with pytest.raises(ValueError, match=r"whose videos are there, give .*/data\."):
+        read(root)
+    episodes, rows = read(root / "data"), np.delete(ROWS, lost)
+    np.testing.assert_array_equal(joined(episodes, lambda x: x.action[:, 0]), rows)
+    np.testing.assert_array_equal(joined(episodes, lambda x: shown(x.obs[TOP])), rows)
+    np.testing.assert_array_equal(joined(episodes, lambda x: shown(x.obs[WRIST])), rows + 100)
+    assert len(read(root / "data", obs=TOP)) == len(LENGTHS)
 
 
 @pytest.mark.parametrize(
