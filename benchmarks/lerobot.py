@@ -1,7 +1,7 @@
 """A LeRobot data set beside the store that it is imported to: bytes, and a random batch's time.
 
-It needs lerobot 0.6 or newer with its `dataset` extra, and so Python 3.12. The frames are synthetic,
-and LeRobot's own writer encodes them with its defaults. `--dataset` measures a real one instead.
+It needs lerobot 0.6 or newer with its `dataset` extra, and so Python 3.12. The frames are
+synthetic, and LeRobot's own writer encodes them with its defaults. `--dataset` takes a real one.
 """
 
 import argparse

@@ -16,7 +16,7 @@ from stitcher.datasets._endings import RowSet
 from stitcher.datasets._flat import _transitions
 from stitcher.datasets._lerobot_meta import INFO, Meta, unread_version
 from stitcher.datasets._names import may_be_ending, may_be_reward, meaning
-from stitcher.datasets._source import Options, Source, option, with_discrete_action
+from stitcher.datasets._source import Columns, Options, Source, option, with_discrete_action
 
 _OBSERVED = re.compile(r"(observations?|obs)([._].*)?")
 _STATE = re.compile(r"states?(\..*)?")
@@ -53,7 +53,7 @@ def episodes(request: Source) -> Iterator[Segment]:
     if "extras" not in source.options:
         kept = [x for x in columns if x.name == "task_index" and not x.problem] + successes
         fields["extras"] = {x.name: x for x in kept} or None
-    flags = {(x.name,): _once(x, lasts) for x in columns}
+    flags: Columns = {(x.name,): _once(x, lasts) for x in columns}
     return _transitions(replace(source, columns=flags), fields, lasts)
 
 

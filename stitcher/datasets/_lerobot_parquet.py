@@ -30,8 +30,8 @@ def needed(module: str, package: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"Reading {_PACKAGES[package]}, as LeRobot saves them, needs {package}. Run pip install "
-            f'".[lerobot]" in the clone, or pip install {package}.'
+            f"Reading {_PACKAGES[package]}, as LeRobot saves them, needs {package}. Run pip "
+            f'install ".[lerobot]" in the clone, or pip install {package}.'
         ) from error
 
 
