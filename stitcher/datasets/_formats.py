@@ -15,6 +15,7 @@ from stitcher.datasets import (
     _files,
     _flat,
     _groups,
+    _lerobot,
     _minari,
     _unread,
     _vault,
@@ -57,6 +58,7 @@ READERS = {
     "maniskill": Reader(_groups.episodes, _ENDINGS),
     "robomimic": Reader(_groups.episodes, _ENDINGS),
     "imitation": Reader(_flat.imitation, _FLAGS),
+    "lerobot": Reader(_lerobot.episodes, _ENDINGS),
     "vault": Reader(_flat.vault, _ENDINGS),
     "stitcher": Reader(_flat.exported),
 }
@@ -87,6 +89,13 @@ def episodes(request: Source, format: str | None) -> Generator[Segment, None, No
         yield from _read(vault, _only("vault", format, path))
     elif folder := _minari.find(path):
         yield from _read(replace(request, path=folder), _only("minari", format, path))
+    elif part := _lerobot.find(path):
+        yield from _read(replace(request, path=part), _only("lerobot", format, path))
+    elif format == "lerobot":
+        raise ValueError(
+            f"{path} is not in the format lerobot, which is a folder with a meta/info.json, or a "
+            f"Parquet file with episode_index. Give one, or leave out {option('format', format)}."
+        )
     elif format in ("vault", "minari"):
         raise ValueError(
             f"{path} is not in the format {format}, which is a folder with a metadata.json. Give "

@@ -10,7 +10,7 @@ _WAY_OUT = (
     "as a Segment, or save flat arrays with np.savez."
 )
 _FIRST_BYTES = {
-    rb"PAR1": "a Parquet file, as LeRobot and RLlib save",
+    rb"PAR1": "a Parquet file without LeRobot's episode_index, as RLlib saves",
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file, as Hugging Face's datasets saves",
     rb"\x93NUMPY": "a .npy file, with one array",
     rb"\x1f\x8b": "compressed with gzip",
@@ -21,7 +21,6 @@ _FIRST_BYTES = {
     rb'.{8}\{"': "a safetensors file",
 }
 _FILES = {
-    "meta/info.json": "a LeRobot data set",
     "dataset_info.json": "a data set of TensorFlow Datasets (RLDS) or of Hugging Face",
     "*.parquet": "a folder of Parquet files",
 }
