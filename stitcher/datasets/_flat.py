@@ -28,14 +28,14 @@ _MOSTLY = 0.75
 
 def d4rl(source: Source) -> Iterator[Segment]:
     """A row has s_t, a_t, its reward, and whether the episode ended at s_{t+1}."""
-    return _transitions(source, with_discrete_action(source.fields()))
+    return transitions(source, with_discrete_action(source.fields()))
 
 
 def vault(source: Source) -> Iterator[Segment]:
     """Rows as in D4RL, in several lanes, with no usual names for the flags."""
     if not ({"terminated", "truncated"} & source.options.keys() or source.ending):
         raise _no_endings(source)
-    return _transitions(source, source.fields())
+    return transitions(source, source.fields())
 
 
 def ogbench(source: Source) -> Iterator[Segment]:
@@ -52,7 +52,7 @@ def _ogbench(source: Source) -> Iterator[Segment]:
     source = replace(source, options={**source.options, "truncated": ["terminals"]})
     fields = with_discrete_action(source.fields())
     if "next_observations" in source:  # OGBench's loader has taken those rows out.
-        yield from _transitions(source, fields, goes_on=True)
+        yield from transitions(source, fields, goes_on=True)
         return
     compact = "valids" in source  # Its loader has marked the row before each of them too.
     flag = _flag(source, "valids" if compact else "terminals")
@@ -94,7 +94,7 @@ def stable_baselines(source: Source) -> Iterator[Segment]:
     """`episode_starts` marks first rows."""
     fields, starts = with_discrete_action(source.fields()), _flag(source, "episode_starts")
     stops = [*marked(starts), source.count_rows(fields, starts)]
-    return _transitions(source, fields, frozenset(stop - 1 for stop in stops if stop))
+    return transitions(source, fields, frozenset(stop - 1 for stop in stops if stop))
 
 
 def diffusion_policy(source: Source) -> Iterator[Segment]:
@@ -115,7 +115,7 @@ def diffusion_policy(source: Source) -> Iterator[Segment]:
             f"has {total} rows, so meta/episode_ends must be whole numbers that rise from 0 to at "
             f"most that, not {np.array2string(stops, threshold=8)}."
         )
-    return _transitions(data, fields, frozenset(int(stop) - 1 for stop in stops if stop))
+    return transitions(data, fields, frozenset(int(stop) - 1 for stop in stops if stop))
 
 
 def exported(source: Source) -> Iterator[Segment]:
@@ -157,7 +157,7 @@ def _no_endings(source: Source) -> ValueError:
     )
 
 
-def _transitions(
+def transitions(
     source: Source, fields: Fields, bounds: RowSet | None = None, *, goes_on: bool = False
 ) -> Iterator[Segment]:
     """Cuts rows of s_t, a_t and its reward. `bounds` and `goes_on` are for `_endings.find`."""

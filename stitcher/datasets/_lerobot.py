@@ -13,7 +13,7 @@ from stitcher._src.base.segment import Segment
 from stitcher.datasets import _endings, _lerobot_parquet, _lerobot_video
 from stitcher.datasets._columns import Column, block_rows, in_blocks, parsing
 from stitcher.datasets._endings import RowSet
-from stitcher.datasets._flat import _transitions
+from stitcher.datasets._flat import transitions
 from stitcher.datasets._lerobot_meta import INFO, Meta, unread_version
 from stitcher.datasets._names import may_be_ending, may_be_reward, meaning
 from stitcher.datasets._source import Columns, Options, Source, option, with_discrete_action
@@ -54,7 +54,7 @@ def episodes(request: Source) -> Iterator[Segment]:
         kept = [x for x in columns if x.name == "task_index" and not x.problem] + successes
         fields["extras"] = {x.name: x for x in kept} or None
     flags: Columns = {(x.name,): _once(x, lasts) for x in columns}
-    return _transitions(replace(source, columns=flags), fields, lasts)
+    return transitions(replace(source, columns=flags), fields, lasts)
 
 
 def _root_above(path: Path) -> Path | None:

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import stitcher
+import walks
 from helpers import (
     FUTURE,
     GUARDS,
@@ -350,3 +351,12 @@ class Sharded:
             draw(buffer, 6, sharding=sharding)
         with pytest.raises(ValueError, match="Name the batch's axes alone"):
             draw(buffer, 8, sharding=NamedSharding(mesh(), P(None, "data")))
+
+    def test_further_goals_are_sharded_and_their_rows_are_read(self):
+        sharding, goals = NamedSharding(mesh(), P("data")), {"actor": stitcher.Hindsight()}
+        options = {"only": ["goals"], "stack": 2}
+        with walks.buffer_of(goals=goals) as buffer, walks.buffer_of(goals=goals) as other:
+            batch = buffer.sample(16, sharding=sharding, **options)
+            assert_same_bits(batch, other.sample(16, **options))
+            assert np.array_equal(buffer.read(batch.index).action, 2 * walks.code_of(batch.index))
+        assert batch.goals["actor"].goal["xy"].sharding.is_equivalent_to(sharding, 2)

@@ -71,6 +71,15 @@ def test_running_episodes_are_read_up_to_their_newest_row(path):
         assert check(buffer.read(index, OFFSETS), index, OFFSETS).sum() == 5 + 5 + 7
 
 
+def test_each_run_reads_what_its_program_has_just_added():
+    def program(run):
+        runs.in_jit(run).add(counting(0, 3).replace(action=run + np.ones((3, 2), np.int32)))
+        return runs.in_jit(run).read([1, 0, 1], [-1, 1, 2], only=["action"]).action
+
+    with stitcher.Runs([filled(), filled()]) as runs:
+        assert jax.jit(jax.vmap(program))(np.int32([0, 1])).tolist() == [[1, 1, 0], [2, 2, 0]]
+
+
 def test_evicted_rows_are_not_valid(path):
     with buffer_of(capacity=3 * STEPS, path=path) as buffer:
         index = buffer.sample(256).index

@@ -85,6 +85,16 @@ def test_a_derived_leaf_brings_its_sources_unseen():
     assert other.obs["twice"] is None
 
 
+def test_it_names_leaves_of_goals_and_of_recurrent_states():
+    state = {"h": np.arange(3, dtype=np.int32), "c": np.ones(3, np.int32)}
+    window = stitcher.Window(4, start="segment", across=True)
+    with buffer_of(walks().replace(state=state), relabel=stitcher.Hindsight()) as buffer:
+        batch = buffer.sample(8, window=window, only=["state.h", "goal.xy"], to="numpy")
+        assert buffer.sample(8, window=window, only=["obs"]).state is None
+    assert_same_bits(batch.state, {"h": batch.index[:, 1], "c": None})
+    assert_same_bits(batch.goal, {"xy": code_of(batch.goal_index), "picture": None})
+
+
 def test_a_goal_set_still_ends_its_rows():
     def draw(only):
         with filled(with_masks([(), (1,), (1, 2)]), relabel=stitcher.GoalSet("mask")) as buffer:

@@ -131,15 +131,25 @@ class ReaderInJit:
         batch = unpack_tree(batch) if request.unpack else batch
         return jax.tree.map(partial(masked, ready), batch), ready
 
-    def read(self, index: jax.Array, offsets: ArrayLike = 0, **options: Unpack[ReadOptions]) -> Any:
+    def read(
+        self,
+        index: jax.Array,
+        offsets: ArrayLike = 0,
+        *,
+        wait: bool = True,
+        timeout: float | None = TIMEOUT,
+        **options: Unpack[ReadOptions],
+    ) -> Any:
         """As `EpisodeBuffer.read`. With no step stored yet, no row is `valid`.
 
         Args:
             index: `[..., 3]`: the `index` or the `goal_index` of a batch.
             offsets: One number, `[K]` or `[..., K]`. They may be traced.
+            wait: Whether to wait for all that was added, so that a seed always gives the same run.
+            timeout: The seconds to wait for that, or `None` for no limit.
             options: Those of `EpisodeBuffer.read`, but `to`. `gamma` may be traced.
         """
-        self._request("read")
+        timeout = self._request("read", timeout=timeout).timeout
         fixed, traced = _split_traced(options)
         at, steps = (
             x if isinstance(x, jax.Array) else narrow(np.asarray(x)) for x in (index, offsets)
@@ -148,7 +158,7 @@ class ReaderInJit:
         plans = {i: self._plan(i, request) for i in self._sources[0].members}
 
         def read(source: Source, arrays: tuple[HostArray, HostArray]) -> PyTree:
-            _refresh(source, False, None)
+            _refresh(source, wait, timeout)
             found = (by_index.read(source, i, request, *arrays, plan) for i, plan in plans.items())
             return [plan.narrowed(rows) for plan, rows in found]
 
