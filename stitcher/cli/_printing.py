@@ -1,8 +1,13 @@
 """What the commands print, and the files that they draw."""
 
+import argparse
+import csv
 import json
-from collections.abc import Iterable, Sequence
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from stitcher_storage import local_path
 
@@ -21,6 +26,32 @@ def print_table(rows: Iterable[Sequence[str]], text_columns: int) -> None:
             for i, cell in enumerate(row)
         )
         print("  ".join(padded).rstrip())
+
+
+def print_data(table: Mapping[str, Any], args: argparse.Namespace) -> bool:
+    """Prints arrays as the columns of JSON or CSV, if either is asked for, and says whether."""
+    if args.json and args.csv:
+        raise ValueError("Give either --json or --csv.")
+    if not args.json and not args.csv:
+        return False
+    rows = zip(*(column.tolist() for column in table.values()), strict=True)
+    if args.json:
+        print_json([dict(zip(table, map(_for_json, row), strict=True)) for row in rows])
+    else:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(map(printable, table))
+        writer.writerows([printable(str(x)) for x in row] for row in rows)
+    return True
+
+
+def cells(column: Any) -> list[str]:
+    return [f"{x:.6g}" if isinstance(x, float) else str(x) for x in column.tolist()]
+
+
+def _for_json(value: object) -> object:
+    if isinstance(value, complex):
+        return str(value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_lines(text: str) -> None:

@@ -1,23 +1,27 @@
-"""Craftax for a `Collector`, lossless packings for it, and its pixels drawn again from scenes.
+"""Craftax for a `Collector`, its scores, lossless packings, and pixels drawn again from scenes.
 
-This module and `packing` work without Craftax installed.
+This module, `packing` and `scores` work without Craftax installed.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from stitcher._src.base.arrays import PyTree
-from stitcher._src.base.checks import check_choice
+from stitcher._src.base.checks import check_choice, check_int
+from stitcher._src.inspect.achievements import read_achievements
+from stitcher._src.inspect.columns import Table
+from stitcher._src.inspect.curves import borders, read_run
 from stitcher._src.packing.craftax import packing, plain_name
 from stitcher.craftax._classic import Classic
 from stitcher.craftax._full import Full
 from stitcher.craftax._game import Game, import_craftax
 
-__all__ = ["Env", "packing", "render", "render_classic"]
+__all__ = ["Env", "packing", "render", "render_classic", "scores"]
 
 _NAMES = [
     f"Craftax-{game}{view}-v1" for game in ("", "Classic-") for view in ("Symbolic", "Pixels")
@@ -44,6 +48,44 @@ def render_classic(obs: Mapping[str, PyTree]) -> jax.Array:
         obs: Observations of `Env(..., scene=True)`. Only `"scene"` is read: `uint8[N, 110]`.
     """
     return Classic.load().render(obs)
+
+
+def scores(
+    episodes: Any,
+    bins: int = 1,
+    *,
+    achieved: str | int = "achievements",
+    names: Sequence[str] | None = None,
+    progress: bool = True,
+) -> Table:
+    """Success rates and scores over a run: one array for each column, for `pandas.DataFrame`.
+
+    An episode counts where it ended, with the mask of its last known state, so one whose head is
+    evicted counts exactly. Those that still run, or that `truncate()` cut off, do not count.
+
+    | Column | Meaning |
+    |---|---|
+    | `store` | For a folder of stores, each of which has rows of its own |
+    | `steps`, `episodes` | The store's steps at the row's end, and the episodes that ended in it |
+    | `return` | Their mean return, or NaN if any of them is partly evicted |
+    | `score` | Classic: Crafter's score, `exp(mean(log(1 + rate))) - 1` (Hafner, 2021) |
+    | `episode_score` | Classic: the mean of Craftax's `info["score"]`, which is per episode |
+    | `return_percent` | The full game: `return` as a percentage of the greatest, 226 |
+    | `rate.collect_wood`, ... | The percentage of the episodes that have that achievement |
+
+    Args:
+        episodes: A buffer, its episodes, `stitcher.open(path)` or a selection.
+        bins: The rows: equal stretches of steps, from the first ending that is held to the last.
+        achieved: The key of `obs` that holds the mask, or a name such as `"extras.achievements"`.
+        names: The name of each entry. By default Craftax's, for a mask of 22 or 67.
+        progress: Whether to show a bar, if it takes more than a second.
+    """
+    bins, run = check_int("bins", bins, 1), read_run(episodes, progress=progress)
+    edges, tables = borders(run.table["ended"][~run.table["running"]], bins), []
+    for name, store in run.stores().items():
+        table = read_achievements(store, achieved, names).over(edges)
+        tables.append({"store": np.full(bins, name)} | table if "store" in run.table else table)
+    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
 class Env:

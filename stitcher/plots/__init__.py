@@ -11,7 +11,8 @@ except ImportError as error:
 from stitcher.plots._browser import browser
 from stitcher.plots._craftax import craftax_map
 from stitcher.plots._episode import Animation, animation, filmstrip, goals
-from stitcher.plots._run import lanes, returns
+from stitcher.plots._lanes import lanes
+from stitcher.plots._returns import returns
 from stitcher.plots._summary import goal_summary
 
 __all__ = [

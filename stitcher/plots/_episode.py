@@ -14,9 +14,12 @@ from matplotlib.axes import Axes
 from PIL import Image, ImageDraw, ImageOps
 from tqdm import tqdm
 
-from stitcher._src.inspect.episode import Episode, ending, total_reward
-from stitcher.plots._frames import Frames, Key, Render, Steps
+from stitcher._src.inspect.episode import Episode, ending, return_text
+from stitcher._src.inspect.goal_counts import check_names
+from stitcher._src.inspect.steps import Leaves
+from stitcher.plots._frames import Frames, Key, Keys, Render, Steps, cameras, side_by_side
 from stitcher.plots._notes import Names, Notes
+from stitcher.plots._series import Series
 from stitcher.plots._style import (
     BLUE,
     DARK_ORANGE,
@@ -33,6 +36,7 @@ from stitcher_storage import local_path
 _WIDTH = 11  # Inches.
 _GAP, _TITLE = 0.1, 0.25  # Inches between frames, and above one.
 _COLUMNS = 4
+_CAMERA_COLUMNS, _CAMERA_WIDTH, _CAMERA_NAME = 8, 14, 0.3  # With several: frames, inches, inches.
 _GOAL_COLUMNS = 5
 _UNLOCKS, _ANIMATED_UNLOCKS = 12, 3  # The most lines of them for one frame.
 _LINE, _LINE_PIXELS = 0.17, 18  # The height of a line of notes, in inches and in a GIF.
@@ -68,7 +72,8 @@ def filmstrip(
     episode: Episode,
     steps: Steps = 8,
     *,
-    key: Key = None,
+    key: Keys = None,
+    series: Leaves = None,
     render: Render = None,
     names: Names = None,
     achieved: Key = None,
@@ -81,48 +86,66 @@ def filmstrip(
     before, each with the first step that holds it.
 
     Args:
-        episode: A finished episode, such as `buffer.episodes[0]`.
+        episode: A finished or running episode, such as `buffer.episodes[0]`.
         steps: A number of evenly spaced frames, or a slice or list of steps. The step
             `episode.length` is the final observation.
-        key: The leaf of `obs` to draw, with dots between nested keys. By default it is a Craftax
-            map, else an image, else the largest leaf, as coloured cells.
+        key: The leaf of `obs` to draw, with dots between nested keys, or a list for a row of each.
+            By default every Craftax map and image has a row. With none of those, the largest leaf
+            is drawn as coloured cells.
+        series: Leaves to plot against the steps, beneath the frames, named as for the table's
+            `steps`: `["obs.position", "action", "reward"]`, or `True` for all small ones.
         render: Your own function from one observation, or its leaf `key`, to an image.
         names: The name of each goal's id, such as `env.achievements`.
         achieved: The key of `obs` that holds the mask. By default it is the one with a bool for
             each of `names`.
         desired: The key of `obs` that holds the agent's goal, if `Segment.goal` does not.
     """
-    frames, notes = Frames(episode, key, render), Notes(episode, names, achieved, desired)
+    views, notes = cameras(episode, key, render), Notes(episode, names, achieved, desired)
+    frames, several = next(iter(views.values())), len(views) > 1
     chosen = frames.choose(steps)
-    images = list(frames.images(chosen))
-    columns = min(len(chosen), max(_COLUMNS, math.isqrt(len(chosen)) + 1))
-    width, captions = min(_WIDTH / columns, 3), list(frames.captions(chosen))
+    curves = Series(episode, series, check_names(names), frames.actions)
+    images = {name: list(view.images(chosen)) for name, view in views.items()}
+    columns = _CAMERA_COLUMNS if several else max(_COLUMNS, math.isqrt(len(chosen)) + 1)
+    columns, margin = min(len(chosen), columns), _CAMERA_NAME * several
+    width = min(((_CAMERA_WIDTH if several else _WIDTH) - margin) / columns, 3)
+    captions = frames.captions(chosen)
+    if width < 2:
+        captions = [caption.replace(", reward", "\nreward") for caption in captions]
     given, unlocks = notes.goals(chosen), notes.unlocks(chosen, _UNLOCKS)
     lines = [bool(goal) + len(gains) for goal, gains in zip(given, unlocks, strict=True)]
     # Frames are placed in inches, since Matplotlib's layouts cut off notes of uneven length.
     above = _LINE * max(len(caption.splitlines()) for caption in captions) + 0.1
-    frame = _height(images[0], width - _GAP) - _TITLE
+    heights = {name: _height(x[0], width - _GAP) - _TITLE for name, x in images.items()}
+    frame = sum(heights.values()) + _GAP * (len(views) - 1)
     below = [_LINE * max(lines[i : i + columns]) + _GAP for i in range(0, len(lines), columns)]
     tops = np.cumsum([0.35, *(above + frame + inches for inches in below)])
-    figure = new_figure(max(width * columns, 5), tops[-1])
+    across = max(width * columns + margin, 8 if curves.inches else 5)
+    down = tops[-1] + curves.inches
+    figure = new_figure(across, down)
     figure.set_layout_engine("none")
-    figure.suptitle(headline(episode), y=1 - 0.05 / tops[-1], fontsize=11, color=INK)
-    across, down = figure.get_size_inches()
+    figure.suptitle(headline(episode), y=1 - 0.05 / down, fontsize=11, color=INK)
     for i, caption in enumerate(captions):
-        left = (across - width * columns + _GAP) / 2 + i % columns * width
-        bottom = down - tops[i // columns] - above - frame
-        place = left / across, bottom / down, (width - _GAP) / across, frame / down
-        axes = figure.add_axes(place)
-        _show(axes, images[i], caption, width, border=ORANGE if unlocks[i] else None)
+        left = (across + margin - width * columns + _GAP) / 2 + i % columns * width
+        bottom = down - tops[i // columns] - above + _GAP
+        for row, (name, height) in enumerate(heights.items()):
+            bottom -= height + _GAP
+            place = left / across, bottom / down, (width - _GAP) / across, height / down
+            axes, border = figure.add_axes(place), ORANGE if unlocks[i] and not row else None
+            _show(axes, images[name][i], "" if row else caption, width, border)
+            if several and not i % columns:
+                size = min(10, height * 125 / max(len(name), 1))
+                axes.set_ylabel(name, fontsize=size, color=INK, parse_math=False)
         _write_below(axes, given[i], unlocks[i], width)
     if notes.goal_is_large:
-        for axes, image in zip(figure.axes, frames.goal_images(notes.goal, chosen), strict=True):
+        firsts = figure.axes[:: len(views)]
+        for axes, image in zip(firsts, frames.goal_images(notes.goal, chosen), strict=True):
             corner = axes.inset_axes((0.66, 0.66, 0.33, 0.33), anchor="NE")
             corner.imshow(image)
             corner.set(xticks=[], yticks=[])
             corner.spines[:].set(color=BLUE, linewidth=2)
             box = {"facecolor": BLUE, "linewidth": 0, "pad": 1.5}
             corner.set_xlabel("goal", fontsize=8, color="white", bbox=box, labelpad=2)
+    curves.draw(figure, chosen, episode.length)
     return figure
 
 
@@ -130,7 +153,7 @@ def animation(
     episode: Episode,
     steps: Steps = 500,
     *,
-    key: Key = None,
+    key: Keys = None,
     render: Render = None,
     names: Names = None,
     achieved: Key = None,
@@ -141,9 +164,9 @@ def animation(
     """An episode as a GIF. Above each frame are the agent's goal and the latest unlocks.
 
     Args:
-        episode: A finished episode.
+        episode: A finished or running episode.
         steps: The most frames to show, evenly spaced, or a slice or list of steps.
-        key: As for `filmstrip`.
+        key: As for `filmstrip`. Several cameras are side by side.
         render: As for `filmstrip`.
         names: As for `filmstrip`.
         achieved: As for `filmstrip`.
@@ -153,13 +176,15 @@ def animation(
     """
     if not 0.01 <= fps <= 50:
         raise ValueError(f"A GIF plays 0.01 to 50 frames a second, not fps={fps}.")
-    frames, notes = Frames(episode, key, render), Notes(episode, names, achieved, desired)
+    views, notes = cameras(episode, key, render), Notes(episode, names, achieved, desired)
+    frames = next(iter(views.values()))
     chosen = frames.choose(steps)
     given, unlocks = notes.goals(chosen), notes.unlocks(chosen, _ANIMATED_UNLOCKS)
     top = 22 + _LINE_PIXELS * (any(given) + max(map(len, unlocks)))
 
     def pictures() -> Iterator[Image.Image]:
-        shots = enumerate(zip(frames.images(chosen), frames.captions(chosen), strict=True))
+        images = map(side_by_side, zip(*(x.images(chosen) for x in views.values()), strict=True))
+        shots = enumerate(zip(images, frames.captions(chosen), strict=True))
         bar = tqdm(shots, "Drawing", len(chosen), leave=False, delay=1, disable=not progress)
         corners = frames.goal_images(notes.goal, chosen) if notes.goal_is_large else None
         latest: list[str] = []
@@ -203,6 +228,8 @@ def goals(
         ValueError: The buffer stores no goals.
     """
     frames = Frames(episode, key, render)
+    if episode.running:
+        raise ValueError("A running episode has no stored goals yet. Take one that has finished.")
     if episode.remaps is None:
         raise ValueError(
             "This buffer stores no goals: it has no `relabel`, or it draws them when sampling, as "
@@ -254,7 +281,7 @@ def headline(episode: Episode) -> str:
     return (
         f"Episode {episode.id}, lane {episode.lane}: {episode.length:,} steps"
         + (f" after {episode.evicted:,} evicted" if episode.evicted else "")
-        + f", return {total_reward(episode):.4g}, {ending(episode)}"
+        + f", return {return_text(episode, 4)}, {ending(episode)}"
     )
 
 
@@ -290,6 +317,6 @@ def _write_below(axes: Axes, goal: str, unlocks: list[str], width: float) -> Non
 def _show(axes: Axes, image: Pixels, title: str, width: float, border: str | None = None) -> None:
     axes.imshow(image)
     axes.set(xticks=[], yticks=[])
-    size = min(10, width * 125 / max(map(len, title.splitlines())))
+    size = min(10, width * 125 / max(map(len, title.splitlines()), default=1))
     axes.set_title(title, fontsize=size, color=INK, pad=5, parse_math=False)
     axes.spines[:].set(visible=border is not None, color=border or GREY, linewidth=3)

@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw
 from stitcher._src.base import trees
 from stitcher._src.base.arrays import Floats, HostArray, PyTree
 from stitcher._src.base.checks import check_int
+from stitcher._src.index.schema import DerivedLeaf
 from stitcher._src.inspect.episode import Episode, ending, state_count
 from stitcher._src.inspect.lazy import LazyArray
 from stitcher.plots import _scene
@@ -22,6 +23,7 @@ from stitcher.plots._craftax import craftax_map
 from stitcher.plots._style import Pixels, font
 
 Key: TypeAlias = str | int | None
+Keys: TypeAlias = Key | Sequence[str | int]
 Render: TypeAlias = Callable[[PyTree], ArrayLike] | None
 Steps: TypeAlias = int | slice | Sequence[int] | HostArray
 
@@ -94,7 +96,7 @@ class Frames:
         episode, length = self.episode, self.episode.length
         rows = episode[np.minimum(steps, length - 1)]
         actions = [np.asarray(x) for x in jax.tree.leaves(rows.action)]
-        parts = [_real(np.asarray(x)).reshape(len(steps), -1) for x in jax.tree.leaves(rows.reward)]
+        parts = [real(np.asarray(x)).reshape(len(steps), -1) for x in jax.tree.leaves(rows.reward)]
         captions = []
         for i, reward in enumerate(np.hstack(parts)):
             shown = reward if len(reward) <= _LISTED else [reward.sum()]
@@ -117,9 +119,13 @@ class Frames:
         if action.size > _LISTED:
             return ""
         if action.shape == () and action.dtype.kind in "iu":
-            named = self._is_craftax and 0 <= action < len(_scene.ACTIONS)
-            return _scene.ACTIONS[action].replace("_", " ") if named else f"action {action}"
-        return "action " + " ".join(f"{x:.2g}" for x in _real(action).ravel())
+            return self.actions[action] if 0 <= action < len(self.actions) else f"action {action}"
+        return "action " + " ".join(f"{x:.2g}" for x in real(action).ravel())
+
+    @cached_property
+    def actions(self) -> list[str]:
+        """The name of each action, if the game is known."""
+        return [name.replace("_", " ") for name in _scene.ACTIONS] if self._is_craftax else []
 
     @cached_property
     def _is_craftax(self) -> bool:
@@ -131,21 +137,54 @@ class Frames:
         shape = self._rows.shape[1:]
         if self._rows.dtype == np.uint8 and len(shape) == 3 and shape[1] >= 32:
             return 0, 255  # Pixels. A smaller array is likely a grid of small codes.
-        ranges = np.array([_range_of(_real(state)) for state in self._states(self.choose(16))])
+        ranges = np.array([_range_of(real(state)) for state in self._states(self.choose(16))])
         return ranges[:, 0].min(), ranges[:, 1].max()
+
+
+def cameras(episode: Episode, key: Keys, render: Render) -> dict[str, Frames]:
+    """The frames of each key. By default, those of every map and image, the main one first."""
+    if isinstance(key, Sequence) and not isinstance(key, str):
+        if not key:
+            raise ValueError("key is an empty list. Name some leaves of obs, or leave it out.")
+        return {str(x): Frames(episode, x, render) for x in key}
+    main = Frames(episode, key, render)
+    if key is not None or render is not None:
+        return {"": main}
+    names, leaves = _leaf_names(episode.obs), jax.tree.leaves(episode.obs)
+    found = {names[_choose_leaf(episode.obs, None)]: main}
+    outline = jax.tree.leaves(episode._snapshot.schema.obs.outline())  # noqa: SLF001
+    for name, rows, leaf in zip(names, leaves, outline, strict=True):
+        lacks_function = isinstance(leaf, DerivedLeaf) and leaf.recipe is None
+        if not lacks_function and (_is_image(rows.shape[1:]) or _is_craftax(rows)):
+            found.setdefault(name, Frames(episode, name))
+    return found
+
+
+def side_by_side(images: Sequence[Pixels]) -> Pixels:
+    """One image, in which all have the height of the first."""
+    height = len(images[0])
+    sizes = [(max(round(x.shape[1] * height / len(x)), 1), height) for x in images]
+    pairs = zip(map(Image.fromarray, images), sizes, strict=True)
+    return np.hstack([np.asarray(x.resize(size, Image.Resampling.NEAREST)) for x, size in pairs])
+
+
+def _leaf_names(obs: PyTree) -> list[str]:
+    return [".".join(map(str, keys)) for keys, _ in trees.paths(obs)]
 
 
 def _draw_alone(state: HostArray, scale: tuple[float, float] | None = None) -> Pixels:
     """Any array, on a scale or else on its own."""
-    return (_picture if _is_image(state.shape) else _cells)(state, scale or _range_of(_real(state)))
+    return (_picture if _is_image(state.shape) else _cells)(state, scale or _range_of(real(state)))
 
 
 def _choose_leaf(obs: PyTree, key: Key) -> int:
     leaves = jax.tree.leaves(obs)
-    names = [".".join(map(str, keys)) for keys, _ in trees.paths(obs)]
+    names = _leaf_names(obs)
     if key is None:
         ranks = [(_is_craftax(x), _is_image(x.shape[1:]), math.prod(x.shape)) for x in leaves]
         return ranks.index(max(ranks))
+    if str(key) in (full := [f"obs.{x}".removesuffix(".") for x in names]) and key not in names:
+        return full.index(str(key))
     if str(key) not in names:
         known = f"Its leaves are {names}" if any(names) else "It is one array: leave the key out"
         raise ValueError(f"obs has no leaf {key!r}. {known}.")
@@ -163,7 +202,7 @@ def _is_image(shape: tuple[int, ...]) -> bool:
     return len(shape) == 2 and min(shape) >= 32
 
 
-def _real(values: HostArray) -> Floats:
+def real(values: HostArray) -> Floats:
     return np.asarray(np.abs(values) if values.dtype.kind == "c" else values, np.float64)
 
 
@@ -180,7 +219,7 @@ def _picture(image: HostArray, scale: tuple[float, float] | None = None) -> Pixe
     """An image with its channels first or last. Two or four of them are a stack of grey frames."""
     if image.ndim not in (2, 3) or not image.size:
         raise ValueError(f"render must give an image [height, width, 3], not {image.shape}.")
-    values = np.atleast_3d(_real(image))
+    values = np.atleast_3d(real(image))
     if values.shape[2] > 4:
         values = np.moveaxis(values, 0, -1)
     if scale is None:  # From `render`, whose fourth channel is alpha.
@@ -197,7 +236,7 @@ def _picture(image: HostArray, scale: tuple[float, float] | None = None) -> Pixe
 
 def _cells(state: HostArray, scale: tuple[float, float]) -> Pixels:
     """Any array as coloured cells, with their values if they are few."""
-    values = _real(state)
+    values = real(state)
     shown: HostArray = np.ones(values.shape, bool)
     if values.ndim != 2:
         width = math.ceil(math.sqrt(values.size))

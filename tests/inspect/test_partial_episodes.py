@@ -70,6 +70,7 @@ def test_running_episodes_are_listed_as_truncate_would_leave_them(path):
         assert set(np.asarray(drawn.action)) == set(range(7))
         buffer.truncate()
         ended = buffer.episodes[2:]
+        assert table.pop("running").all()
         np.testing.assert_equal(table, {x: ended.table()[x] for x in table})
         assert [e.action[:].tolist() for e in running] == [[5, 6, 7]] * 2
         assert not buffer.episodes.running

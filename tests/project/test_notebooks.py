@@ -10,11 +10,12 @@ from helpers import ROOT
 EXPECTED = {
     "1_rollout": (2, r"16,384 in 32 lanes.*relabeled rows: (7|8)\d%"),
     "2_episodes": (
-        6,
-        r"65,536 in 32 lanes.*selected episodes.*image/gif.*no goal ahead.*wake_up"
-        r".*is step \d+ of episode \d+.*IntSlider",
+        7,
+        r"65,536 in 32 lanes.*selected episodes.*image/gif.*obs.health.*so far"
+        r".*no goal ahead.*wake_up.*is step \d+ of episode \d+.*IntSlider",
     ),
     "3_memory": (2, r"\d{3} episodes are identical.*1,\d{3},\d{3} steps take \d\d MB"),
+    "4_runs": (1, r"episode_score.*seed-5"),
 }
 
 

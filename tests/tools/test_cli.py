@@ -16,7 +16,7 @@ from PIL import Image
 
 import stitcher
 from benchmarks import inspecting
-from helpers import FUTURE, counting, filled, run_python
+from helpers import FUTURE, counting, filled, run_python, with_masks
 from stitcher.cli import main
 
 
@@ -268,3 +268,34 @@ def test_the_benchmark_runs():
     figures = list(inspecting.opening(SimpleNamespace(rounds=1, many=500_000)))
     assert figures[0].name.startswith("open 524,288 steps")
     assert [figure.value > 0 for figure in figures] == [True] * 3
+
+
+def test_steps_and_running_episodes_are_listed(run, store):
+    running = json.loads(run("episodes", store, "--running", "--json").out)
+    assert [(x["lane"], x["length"], x["running"]) for x in running] == [(0, 2, True), (1, 2, True)]
+    assert "2 so far  running" in run("episodes", store, "--running").out
+    lines = run("episodes", store, "--ids", 79, "--steps", "action", "--csv").out.splitlines()
+    assert lines[0] == "id,lane,step,terminated,truncated,action"
+    assert lines[1:] == [f"79,1,{t},{t == 4},False,{195 + t}" for t in range(5)]
+    assert "obs[39]" in run("episodes", store, "--running", "--lane", 1, "--steps").out
+    assert "no lasting id" in run("episodes", store, "--running", "--ids", 1, code=1).err
+
+
+def test_a_running_episode_is_shown_by_its_lane(run, store):
+    assert "give `1 --running`" in run("show", store, 83, code=1).err
+    assert "No episode runs in lane 2" in run("show", store, 2, "--running", code=1).err
+    assert ".png" in run("show", store, 79, "--series", "-o", "a.gif", code=1).err
+    assert run("show", store, 1, "--running", "--series", "reward").out == "lane-1.png\n"
+    with Image.open("lane-1.png") as image:
+        assert image.height > 500  # The frames alone take 365.
+
+
+def test_runs_are_plotted_and_scored(run, tmp_path):
+    for i in range(2):
+        filled(with_masks([set(), {i}], goals=2), path=tmp_path / "lr=1" / str(i)).close()
+    rows = json.loads(run("scores", "lr=1", "--achieved", "mask", "--json").out)
+    assert [(x["store"], x["rate.0"]) for x in rows] == [("0", 100), ("1", 0)]
+    assert "obs.mask" in run("scores", "lr=1", code=1).err
+    run("plot", "lr=1", "mine=lr=1/0", "mine=lr=1/1", "-o", "a.svg")
+    picture = (tmp_path / "a.svg").read_text()
+    assert all(f"{label}: mean ± s.d. of 2 seeds" in picture for label in ("lr=1", "mine"))

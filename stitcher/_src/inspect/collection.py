@@ -58,7 +58,7 @@ class Collection(EpisodeSequence):
         return self._described(f"{len(self.stores)} stores in {self._root.path}")
 
     def _repr_html_(self) -> str:
-        return html.of_summary("Episodes", read_summary(self._root))
+        return html.of_summary("Episodes", read_summary(self._root), self._running_facts())
 
     def _snapshots(self) -> dict[str | None, Snapshot]:
         return {name: x._snapshot for name, x in self.stores.items() if x._snapshot}  # noqa: SLF001

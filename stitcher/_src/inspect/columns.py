@@ -60,12 +60,13 @@ def make_table(
     """That of the sources' episodes, one source's after another's, in new arrays.
 
     Args:
-        optional: `store` or parts of the return, which the table has even with no episode.
+        optional: `store`, `running` or parts of the return, which it has even if none needs them.
     """
     counts = [len(source.ids) for source in sources]
     values = {name: np.empty(sum(counts), object) for name in columns}
     tables, first = [_plain(np.zeros(0, np.int64), EpisodeIndex().episodes, EpisodeIndex(), {})], 0
-    tables[0] |= {name: np.zeros(0) for name in ("return", *optional) if name != "store"}
+    tables[0] |= {name: np.zeros(0) for name in ("return", *optional) if name.startswith("return")}
+    runs = [np.zeros(0, bool)]
     for source in sources:
         snapshot, ids, ranges, _ = source
         running = ids >= snapshot.episode_ids.stop
@@ -80,6 +81,7 @@ def make_table(
         for column in returns.values():
             column[running | (plain["evicted"] > 0)] = np.nan
         tables.append(plain | returns)
+        runs.append(running)
         first += len(ids)
     table = {}
     if "store" in optional or any(source.store is not None for source in sources):
@@ -89,6 +91,8 @@ def make_table(
         table[name] = np.concatenate(
             [x[name] if name in x else np.full(len(x["id"]), np.nan) for x in tables]
         )
+    if "running" in optional or any(map(np.any, runs)):
+        table["running"] = np.concatenate(runs)
     return table | {name: _to_column(name, x.tolist()) for name, x in values.items()}
 
 

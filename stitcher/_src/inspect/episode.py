@@ -166,7 +166,7 @@ class Episode:
         facts = {
             "steps": f"{self.length:,}, from time {self.start:,} of lane {self.lane}"
             + (f", after {self.evicted:,} evicted" if self.evicted else ""),
-            "return": f"{total_reward(self):.6g}",
+            "return": return_text(self, 6),
             **{name: f"{x:.6g}" for name, x in zip(parts, part_returns(self), strict=False)},
             "ending": ending(self)
             + (", with" if self._range.has_final else ", without")
@@ -196,11 +196,11 @@ class Episode:
         )
 
     def _tree(self, name: str, count: int | None = None) -> PyTree:
-        def lazy(leaf: Leaf) -> LazyArray:
-            shape = (self.length if count is None else count, *leaf.host_shape)
-            return LazyArray(shape, leaf.host_dtype, partial(self._rows, leaf))
-
+        lazy = partial(self._leaf, count=self.length if count is None else count)
         return jax.tree.map(lazy, self._snapshot.schema.fields[name].outline())
+
+    def _leaf(self, leaf: Leaf, count: int) -> LazyArray:
+        return LazyArray((count, *leaf.host_shape), leaf.host_dtype, partial(self._rows, leaf))
 
     def _row(self, name: str, step: int) -> PyTree:
         """A field at one step, in NumPy. A leaf that lacks its function raises when it is used."""
@@ -225,12 +225,19 @@ def total_reward(episode: Episode) -> float:
     return float(sum(part_returns(episode).tolist()))
 
 
-def part_returns(episode: Episode) -> Floats:
+def return_text(episode: Episode, digits: int) -> str:
+    """Its return or, while it runs, what it has so far."""
+    total = sum(part_returns(episode, so_far=True).tolist())
+    return f"{total:.{digits}g}" + " so far" * (episode.running and not episode.evicted)
+
+
+def part_returns(episode: Episode, *, so_far: bool = False) -> Floats:
     """The return in each part of a reward, or NaN unless all of the episode is held."""
     leaves = (np.asarray(x).real.astype(np.float64) for x in jax.tree.leaves(episode.reward))
     with np.errstate(invalid="ignore", over="ignore"):
         sums = np.concatenate([x.sum(axis=0).ravel() for x in leaves])
-    return np.full_like(sums, np.nan) if episode.evicted or episode.running else sums
+    is_partial = episode.evicted or (episode.running and not so_far)
+    return np.full_like(sums, np.nan) if is_partial else sums
 
 
 def part_names(schema: Schema) -> tuple[str, ...]:

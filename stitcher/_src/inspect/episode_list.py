@@ -9,9 +9,10 @@ import numpy as np
 
 from stitcher._src.base.arrays import HostArray
 from stitcher._src.index.episode_index import COLUMNS, EpisodeRanges
+from stitcher._src.index.schema import Schema
 from stitcher._src.inspect import html
 from stitcher._src.inspect.columns import Columns, Source, Table, make_table
-from stitcher._src.inspect.episode import Episode, ending
+from stitcher._src.inspect.episode import Episode, ending, return_text
 from stitcher._src.inspect.tabular import Tabular
 
 _SHOWN = 10
@@ -27,6 +28,7 @@ class EpisodeList(list[Episode], Tabular):
     # The columns that only some tables have, and that the table of its origin had. With them, code
     # that reads a selection's table also works when nothing was selected.
     _optional: tuple[str, ...] = ()
+    _schema: Schema | None = None  # The same for the table of steps.
 
     @overload
     def __getitem__(self, index: SupportsIndex) -> Episode: ...  # type: ignore[overload-overlap]
@@ -37,28 +39,38 @@ class EpisodeList(list[Episode], Tabular):
         get = super().__getitem__
         if isinstance(index, int) or (not isinstance(index, slice) and np.ndim(index) == 0):
             return get(index)
-        return selection(map(get, positions(index, len(self))), self._optional)
+        return selection(map(get, positions(index, len(self))), self)
 
     def __add__(self, other: list[Any]) -> "EpisodeList":  # type: ignore[override]
         if not isinstance(other, list):
             return NotImplemented
-        return selection([*self, *other], self._optional)
+        return selection([*self, *other], self, *getattr(other, "_optional", ()))
 
     def __mul__(self, times: SupportsIndex) -> "EpisodeList":
-        return selection(super().__mul__(times), self._optional)
+        return selection(super().__mul__(times), self)
 
     def copy(self) -> "EpisodeList":
         """Another list of the same episodes."""
         return self[:]
 
-    def _table(self, columns: Columns, progress: bool) -> Table:
-        sources, rows = sources_of(self)
-        table = make_table(sources, columns, () if self else self._optional, progress=progress)
-        return {name: column[rows] for name, column in table.items()}
+    def _origin(self) -> tuple[tuple[str, ...], Schema | None]:
+        return self._optional, self._schema
+
+    def _sources(self) -> tuple[list[Source], HostArray]:
+        return sources_of(self)
+
+    def _table(
+        self, sources: Sequence[Source], places: HostArray, columns: Columns, progress: bool
+    ) -> Table:
+        optional = [x for x in self._optional if x == "running" or not self]
+        table = make_table(sources, columns, optional, progress=progress)
+        return {name: column[places] for name, column in table.items()}
 
     def _repr_html_(self) -> str:
         check_episodes(self)
         facts = {"steps": f"{sum(episode.length for episode in self):,}"}
+        if running := sum(episode.running for episode in self):
+            facts["running"] = f"{running:,}"
         if len(self) > _SHOWN:
             facts["shown"] = f"the first {_SHOWN}; to_pandas() has them all"
         first = self[:_SHOWN]
@@ -68,7 +80,7 @@ class EpisodeList(list[Episode], Tabular):
         text = len(cells)
         counts = ["id", "lane", "start", "length", *["evicted"] * bool(table["evicted"].any())]
         cells |= {x: [f"{n:,}" for n in table[x]] for x in counts}
-        cells["return"] = [f"{total:.6g}" for total in table["return"]]
+        cells["return"] = [return_text(episode, 6) for episode in first]
         title = f"{len(self):,} selected episode{'s' * (len(self) != 1)}"
         return html.card(title, facts, list(cells), list(zip(*cells.values(), strict=True)), text)
 
@@ -77,9 +89,10 @@ class EpisodeList(list[Episode], Tabular):
 jax.tree_util.register_pytree_node(EpisodeList, lambda x: (x, None), lambda _, x: EpisodeList(x))
 
 
-def selection(episodes: Iterable[Episode], optional: tuple[str, ...]) -> EpisodeList:
-    chosen = EpisodeList(episodes)
-    chosen._optional = optional  # noqa: SLF001
+def selection(episodes: Iterable[Episode], origin: Tabular, *more: str) -> EpisodeList:
+    """A list whose table has the optional columns of its origin, and `more`."""
+    chosen, (optional, schema) = EpisodeList(episodes), origin._origin()  # noqa: SLF001
+    chosen._optional, chosen._schema = tuple(dict.fromkeys((*optional, *more))), schema  # noqa: SLF001
     return chosen
 
 

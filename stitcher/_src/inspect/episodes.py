@@ -31,13 +31,10 @@ class Episodes(EpisodeSequence):
 
     `buffer.episodes` and `stitcher.open` make one. On disk, a writer may evict rows after that
     moment. Reading them then raises `Evicted`.
-
-    Args:
-        load: Gives the store's newest snapshot.
-        directory: Its folder, or `None` in RAM.
     """
 
     def __init__(self, load: Callable[[], Snapshot | None], directory: Folder | None) -> None:
+        # `load` gives the store's newest snapshot. In RAM, there is no `directory`.
         self._load, self._directory = load, directory
         self.refresh()
 
@@ -94,7 +91,8 @@ class Episodes(EpisodeSequence):
         settings = (
             Record(commit, folder).settings() if folder and (commit := folder.commit()) else {}
         )
-        return html.of_summary("Episodes", summarize(self._snapshot, folder, settings))
+        summary = summarize(self._snapshot, folder, settings)
+        return html.of_summary("Episodes", summary, self._running_facts())
 
     def _snapshots(self) -> dict[str | None, Snapshot]:
         return {None: self._snapshot} if self._snapshot else {}

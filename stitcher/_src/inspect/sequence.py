@@ -10,6 +10,7 @@ from stitcher._src.base.arrays import HostArray
 from stitcher._src.index import loading
 from stitcher._src.index.boundaries import end_all
 from stitcher._src.index.episode_index import EpisodeRanges
+from stitcher._src.index.schema import Schema
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.columns import Columns, Source, Table, make_table
 from stitcher._src.inspect.episode import Episode, make_episode, part_names
@@ -28,11 +29,12 @@ class EpisodeSequence(Sequence[Episode], Tabular):
     def running(self) -> EpisodeList:
         """The episodes that had not ended, as `truncate()` would leave them, and with those ids.
 
-        They are not part of the sequence, and their return is NaN. An export of the whole sequence
-        includes them.
+        They are not part of the sequence, and their return is NaN. Their table has the column
+        `running`, and so has that of `episodes[:] + episodes.running`. An export of the whole
+        sequence includes them.
         """
         episodes = (x for name, own in self._snapshots().items() for x in _running(own, name))
-        return selection(episodes, self._optional_columns())
+        return selection(episodes, self, "running")
 
     @overload
     def __getitem__(self, index: int | np.integer[Any]) -> Episode: ...
@@ -42,7 +44,7 @@ class EpisodeSequence(Sequence[Episode], Tabular):
         """The episode at a position, or a list for a slice, a mask or an array of positions."""
         if not isinstance(index, slice) and np.ndim(index) == 0:
             return self._at(checked_position(index, len(self)))
-        return selection(map(self._at, positions(index, len(self))), self._optional_columns())
+        return selection(map(self._at, positions(index, len(self))), self)
 
     @abstractmethod
     def _at(self, position: int) -> Episode:
@@ -56,7 +58,10 @@ class EpisodeSequence(Sequence[Episode], Tabular):
         """The built-in columns of its table that not every table has."""
         return tuple(name for x in self._snapshots().values() for name in part_names(x.schema))
 
-    def _table(self, columns: Columns, progress: bool) -> Table:
+    def _origin(self) -> tuple[tuple[str, ...], Schema | None]:
+        return self._optional_columns(), next((x.schema for x in self._snapshots().values()), None)
+
+    def _sources(self) -> tuple[list[Source], HostArray]:
         sources = []
         for name, snapshot in self._snapshots().items():
             whole = with_all_episodes(snapshot)
@@ -65,7 +70,20 @@ class EpisodeSequence(Sequence[Episode], Tabular):
                 sources.append(Source(whole, np.arange(ids.start, ids.stop), ranges, name))
             else:
                 sources.append(Source(whole, ids, ranges.take(ids - whole.finished.first_id), name))
+        return sources, np.arange(sum(len(source.ids) for source in sources))
+
+    def _table(
+        self, sources: Sequence[Source], places: HostArray, columns: Columns, progress: bool
+    ) -> Table:
         return make_table(sources, columns, self._optional_columns(), progress=progress)
+
+    def _running_facts(self) -> dict[str, str]:
+        if not (running := self.running):
+            return {}
+        x = max(running, key=lambda episode: episode.length + episode.evicted)
+        where = f"lane {x.lane}" + (f" of {x.store}" if x.store else "")
+        steps = x.length + x.evicted
+        return {"running": f"the longest has {steps:,} steps, in {where}; .running lists them"}
 
     def _described(self, place: object) -> str:
         running = f", and {count} running" if (count := len(self.running)) else ""

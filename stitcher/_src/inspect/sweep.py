@@ -133,7 +133,10 @@ class _SweptEpisode(Episode):
     def _tree(self, name: str, count: int | None = None) -> PyTree:
         count = self.length if count is None else count
         leaves, structure = self.sweep.outlines[name]
-        return structure.unflatten([self._lazy(x, (count,), slice(count)) for x in leaves])
+        return structure.unflatten([self._leaf(x, count) for x in leaves])
+
+    def _leaf(self, leaf: Leaf, count: int) -> LazyArray:
+        return self._lazy(leaf, (count,), slice(count))
 
     def _row(self, name: str, step: int) -> PyTree:
         leaves, structure = self.sweep.outlines[name]

@@ -1,9 +1,13 @@
 """The table that a store's episodes, a collection and a selection all have."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from stitcher._src.inspect.columns import Columns, Table, check_columns
+from stitcher._src.base.arrays import HostArray
+from stitcher._src.index.schema import Schema
+from stitcher._src.inspect.columns import Columns, Source, Table, check_columns
+from stitcher._src.inspect.steps import Leaves, check_leaves, find_leaves, step_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -12,8 +16,10 @@ if TYPE_CHECKING:
 class Tabular(ABC):
     """Episodes in some order."""
 
-    def table(self, columns: Columns | None = None, *, progress: bool = True) -> Table:
-        """One array for each column, with a row for each episode.
+    def table(
+        self, columns: Columns | None = None, *, steps: Leaves = None, progress: bool = True
+    ) -> Table:
+        """One array for each column, with a row for each episode, or with `steps` for each step.
 
         The columns are the attributes of `Episode`, and `return`: the sum of all its rewards, over
         all their parts, or NaN if its head is evicted. Rewards with a tree or a shape also give a
@@ -25,18 +31,33 @@ class Tabular(ABC):
                 or string, such as `lambda e: e.states["achievements"][:, 13].any()`. Only the
                 rewards and the leaves that these use are decoded, for many episodes at once. So
                 they are called in no set order, and the leaves of `final_obs` are lazy too.
+            steps: Leaves, named as for `only=`: `["obs.position", "action"]`. `True` takes all
+                stored leaves of at most 128 numbers. Only those and the rewards are decoded. Each
+                number gets a column, such as `obs.position[0]`, after `episode` (its position),
+                `id`, `lane`, `step`, `terminated` and `truncated`. `columns` repeat at each step.
             progress: Whether to show a bar, if it takes more than a second.
 
         Raises:
-            ValueError: A name is that of a built-in column, or a function gives no single value.
+            ValueError: A name is that of a built-in column, a function gives no single value, or
+                `steps` names no leaf, or a frame: a leaf of 1,024 numbers or more.
         """
-        return self._table(check_columns(columns), progress)
+        columns, names = check_columns(columns), check_leaves("steps", steps)
+        sources, places = self._sources()
+        table = self._table(sources, places, columns, progress)
+        if names is False:
+            return table
+        schemas = [x.snapshot.schema for x in sources] or filter(None, [self._origin()[1]])
+        leaves = [find_leaves(schema, "steps", names) for schema in schemas]
+        return step_table(sources, places, table, list(columns), leaves, progress=progress)
 
-    def to_pandas(self, columns: Columns | None = None, *, progress: bool = True) -> "pd.DataFrame":
+    def to_pandas(
+        self, columns: Columns | None = None, *, steps: Leaves = None, progress: bool = True
+    ) -> "pd.DataFrame":
         """`table` as a frame. Its index holds positions, so `episodes[frame.index]` works.
 
         Args:
             columns: As for `table`.
+            steps: As for `table`. The positions are then in the column `episode`.
             progress: Whether to show a bar, if it takes more than a second.
         """
         try:
@@ -46,8 +67,18 @@ class Tabular(ABC):
                 'to_pandas needs pandas: run `pip install ".[inspect]"` in the clone, or '
                 "`pip install pandas`. table() gives the same columns as arrays."
             ) from error
-        return pd.DataFrame(self.table(columns, progress=progress))
+        return pd.DataFrame(self.table(columns, steps=steps, progress=progress))
 
     @abstractmethod
-    def _table(self, columns: Columns, progress: bool) -> Table:
-        """`table`, with checked arguments."""
+    def _origin(self) -> tuple[tuple[str, ...], Schema | None]:
+        """The optional columns and a schema, for a selection that may have no episode."""
+
+    @abstractmethod
+    def _sources(self) -> tuple[list[Source], HostArray]:
+        """The distinct episodes of each snapshot, and each episode's place among all of those."""
+
+    @abstractmethod
+    def _table(
+        self, sources: Sequence[Source], places: HostArray, columns: Columns, progress: bool
+    ) -> Table:
+        """That of the episodes, from `_sources` and checked arguments."""
