@@ -33,9 +33,9 @@ class Episodes(EpisodeSequence):
     moment. Reading them then raises `Evicted`.
     """
 
-    def __init__(self, load: Callable[[], Snapshot | None], directory: Folder | None) -> None:
-        # `load` gives the store's newest snapshot. In RAM, there is no `directory`.
-        self._load, self._directory = load, directory
+    def __init__(self, _load: Callable[[], Snapshot | None], _directory: Folder | None) -> None:
+        # Only the library makes one. `_load` gives the newest snapshot. In RAM there is no folder.
+        self._load, self._directory = _load, _directory
         self.refresh()
 
     def refresh(self) -> Self:
