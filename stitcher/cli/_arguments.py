@@ -50,16 +50,41 @@ def parser() -> argparse.ArgumentParser:
         return sub
 
     command("_checking:info", "Print the counts, and the bytes of each leaf.", slow=False)
-    _add_selection(command("_reading:episodes", "List the finished episodes."))
+    episodes = command("_reading:episodes", "List episodes, or their steps.")
+    add = episodes.add_argument
+    add("--running", action="store_true", help="list those that have not ended instead")
+    text = "a row for each step, with leaves such as obs.position (default: all small ones)"
+    add("--steps", nargs="*", metavar="LEAF", help=text)
+    add("--csv", action="store_true", help="print CSV")
+    _add_selection(episodes)
 
     show = command("_reading:show", "Draw an episode, as a filmstrip or an animation.", data=False)
-    show.add_argument("id", type=int, help="the episode's id")
+    show.add_argument("id", type=int, help="the episode's id or, with --running, its lane")
+    show.add_argument("--running", action="store_true", help="draw the episode that runs in a lane")
     show.add_argument("-o", "--output", help="a .png or .gif file (default: episode-ID.png)")
     show.add_argument("--force", action="store_true", help="replace that file if it exists")
-    show.add_argument("--key", help="the leaf of obs to draw, with dots between nested keys")
+    text = "a leaf of obs to draw, with dots between nested keys; repeat it for a row of each"
+    show.add_argument("--key", action="append", help=text)
+    text = "leaves to plot beneath, such as obs.position action reward (default: all small ones)"
+    show.add_argument("--series", nargs="*", metavar="LEAF", help=text)
     show.add_argument("--frames", type=_positive, help="at most this many (default: 8, or 500)")
     show.add_argument("--fps", type=float, default=10, help="frames a second (default: 10)")
     _add_derive(show)
+
+    runs = "[LABEL=]path", "a store, or a folder whose stores are seeds"
+    plot = command("_curves:plot", "Draw returns over one run or several.", data=False, path=runs)
+    add = plot.add_argument
+    add("more", nargs="*", metavar=runs[0], help="more runs; those with one label are seeds")
+    add("-o", "--output", default="returns.png", help="a .png, .pdf or .svg file")
+    add("--force", action="store_true", help="replace that file if it exists")
+    text = "add the score and the rates of this mask of obs (default: achievements)"
+    add("--achieved", nargs="?", const="achievements", metavar="KEY", help=text)
+    add("--bins", type=_positive, metavar="N", help="the points of a line")
+
+    add = command("_curves:scores", "Print Craftax's success rates and score.").add_argument
+    add("--achieved", default="achievements", metavar="KEY", help="the mask in obs")
+    add("--bins", type=_positive, default=1, metavar="N", help="stretches of the run (default: 1)")
+    add("--csv", action="store_true", help="print CSV")
 
     command("_checking:verify", "Read the whole store, and list what is damaged.")
 
