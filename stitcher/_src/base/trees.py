@@ -38,6 +38,17 @@ def by_path(tree: PyTree) -> dict[str, Any]:
     return {path: x for (_, path), x in zip(paths(tree), flatten(tree)[0], strict=True)}
 
 
+def names(field: str, tree: PyTree) -> list[list[str]]:
+    """For each leaf of a field, all that ask for it: as errors write it, then with dots.
+
+    Those go from the field down to the leaf, so its own is the last, as in `obs.position`.
+    """
+    return [
+        [field + path, *(".".join(map(str, (field, *keys[:n]))) for n in range(len(keys) + 1))]
+        for keys, path in paths(tree)
+    ]
+
+
 def keys(tree: PyTree) -> list[Key]:
     """The top-level keys, field names or positions of a tree. An array has none."""
     return [_key(path[0]) for path, _ in _children(tree)[0] if path]

@@ -65,9 +65,8 @@ def all_leaves(schema: Schema) -> dict[Named, list[str]]:
     leaves = {}
     for field in (*schema.fields, "next_obs"):
         outline = schema.fields[field.removeprefix("next_")].outline()
-        for (keys, path), leaf in zip(trees.paths(outline), trees.flatten(outline)[0], strict=True):
-            dotted = [".".join(map(str, (field, *keys[:n]))) for n in range(len(keys) + 1)]
-            leaves[Named(dotted[-1], field, leaf)] = [field + path, *dotted]
+        for names, leaf in zip(trees.names(field, outline), trees.flatten(outline)[0], strict=True):
+            leaves[Named(names[-1], field, leaf)] = names
     return leaves
 
 

@@ -1,11 +1,11 @@
 """`only=`: the names of a batch's fields and leaves, and the batch without the others."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from stitcher._src.base import trees
-from stitcher._src.base.arrays import Key, PyTree
+from stitcher._src.base.arrays import PyTree
 from stitcher._src.base.segment import Batch
 from stitcher._src.base.window import WindowBatch
 
@@ -38,7 +38,7 @@ def check_leaves(only: Only, outlines: Mapping[str, PyTree]) -> None:
     """Raises a `ValueError` for a name that is in none of these trees, one for each field."""
     for name in only or ():
         if (field := _field_of(name)) != name:
-            leaves = [list(_names(field, *path)) for path in trees.paths(outlines.get(field))]
+            leaves = trees.names(field, outlines.get(field))
             if not any(name in names for names in leaves):
                 known = ", ".join(names[-1] for names in leaves if names[-1] != field)
                 raise ValueError(
@@ -59,7 +59,7 @@ def part(only: Only, field: str, tree: PyTree) -> PyTree:
     if not has_field(only, field):
         return None
     leaves, structure = trees.flatten(tree)
-    wanted = (any(x in only for x in _names(field, *path)) for path in trees.paths(tree))
+    wanted = (any(x in only for x in names) for names in trees.names(field, tree))
     return structure.unflatten(x if keep else None for x, keep in zip(leaves, wanted, strict=True))
 
 
@@ -77,10 +77,3 @@ def _is_optional(field: str) -> bool:
 
 def _field_of(name: str) -> str:
     return name.partition(".")[0].partition("[")[0]
-
-
-def _names(field: str, keys: tuple[Key, ...], path: str) -> Iterator[str]:
-    """All that ask for one leaf: as errors write it, then with dots, from its field down to it."""
-    yield field + path
-    for depth in range(len(keys) + 1):
-        yield ".".join(map(str, (field, *keys[:depth])))
