@@ -69,11 +69,10 @@ def two_goals(states: np.ndarray, actions: np.ndarray) -> stitcher.EpisodeBuffer
     strategy = {"current": 0.2, stitcher.geometric(GAMMA, clip=True): 0.5, "random": 0.3}
     value = stitcher.Hindsight(cost, done_fn=reached, strategy=strategy, reward_at="current")
     goals = {"actor": stitcher.Hindsight()}
-    with stitcher.EpisodeBuffer(10**7, autoreset="same_step", relabel=value, goals=goals) as buffer:
-        zeros = np.zeros(STATES - 1, np.float32)
-        for obs, action in zip(states, actions, strict=True):
-            episode = stitcher.Segment(obs[:-1], action[:-1], zeros, zeros, final_obs=obs[-1])
-            buffer.add_episode(episode)
+    buffer = stitcher.EpisodeBuffer(10**7, autoreset="same_step", relabel=value, goals=goals)
+    zeros = np.zeros(STATES - 1, np.float32)
+    for obs, action in zip(states, actions, strict=True):
+        buffer.add_episode(stitcher.Segment(obs[:-1], action[:-1], zeros, zeros, final_obs=obs[-1]))
     return buffer
 
 
@@ -108,10 +107,14 @@ def beside_ogbench(file: str) -> Iterator[Figure]:
         "ours, on the device": partial(buffer.sample, GOAL_BATCH),
     }
     times = latencies(cases, 9, 100)
+    with buffer.batches(GOAL_BATCH) as batches:  # Long runs, so that none lives on its head start.
+        runs = latencies({"batches": lambda: [next(batches).reward for _ in range(500)]}, 9, 1)
+    times["ours, on the device from batches"] = runs["batches"] / 500
     for name, time in times.items():
         yield Figure(f"{GOAL_BATCH} rows with two goals: {name}", 1e3 * time, "ms")
-    for place in ("NumPy", "on the device"):
-        ratio = times[f"ours, {place}"] / min(times[f"OGBench, {place}"].rounds)
+    for place in ("NumPy", "on the device", "on the device from batches"):
+        best = min(times[f"OGBench, {place.removesuffix(' from batches')}"].rounds)
+        ratio = times[f"ours, {place}"] / best
         yield Figure(f"  {place}, over OGBench's best round", ratio, "x", ("<=", 1.5))
 
 
