@@ -130,14 +130,9 @@ class Model:
         """The `length + 1` places from a transition on: a state or `None`, and its transition."""
         places = []
         for episode in self.followed(transition, across=across, unfinished=unfinished):
-            places += self.places(episode, drawable)
+            places += [*episode.states, None][: episode.rows + 1]
         places = (places[transition.step :] + [None] * (length + 1))[: length + 1]
         return [(state, drawable.get(state)) for state in places]
-
-    def places(self, episode, drawable):
-        """An episode's states in a window. A last row that can be drawn has a place after it."""
-        leads_on = episode.states[episode.rows - 1] in drawable
-        return [*episode.states, None][: episode.rows + leads_on]
 
     def is_full(self, transition, length, drawable, *, across, unfinished, relabels):
         """Whether a window from this transition has no padding, whichever goal it is given."""
@@ -145,7 +140,8 @@ class Model:
         rows = [drawable[state] for state in last.states if state in drawable]
         # Without a next state, a row is valid only under its own goal, which a first row keeps.
         valid = [row.step for row in rows if row.next or not relabels or length == 1]
-        room = sum(len(self.places(x, drawable)) for x in earlier) + max(valid, default=-1) + 1
+        resets = len(earlier)
+        room = sum(episode.rows for episode in earlier) + resets + max(valid, default=-1) + 1
         return transition.step + length <= room
 
     def followed(self, transition, *, across, unfinished):

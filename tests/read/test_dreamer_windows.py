@@ -114,16 +114,17 @@ def test_windows_stay_dreamer_s_while_steps_are_evicted(dreamer_rows, autoreset)
 
 
 @BOTH_MODES
-def test_a_cut_episode_ends_in_its_last_known_row(dreamer_rows, autoreset):
+def test_a_cut_episode_repeats_its_last_state_as_an_episode_of_one_row(dreamer_rows, autoreset):
     with stitcher.EpisodeBuffer(1000, autoreset=autoreset) as buffer:
         for _ in range(2):
             for time in range(7):
                 buffer.add(step(autoreset, time)[0])
             buffer.truncate()
         windows = drawn(buffer, dreamer_rows)
-    cut = [[*x[:6], (x[6][OBS], 0, x[6][REWARD], 0, 1, 0), *x[:6]] for x in STREAMS]
+    ends = [[(x[6][OBS], 0, x[6][REWARD], 0, 1, 0), (x[6][OBS], 0, 0, 1, 1, 0)] for x in STREAMS]
+    cut = [[*x[:6], *end, *x[:6]] for x, end in zip(STREAMS, ends, strict=True)]
     assert windows <= set().union(*map(windows_of, cut))
-    assert any(window[0][LAST] for window in windows)
+    assert any(row[FIRST] and row[LAST] for window in windows for row in window[1:])
 
 
 @pytest.mark.slow

@@ -1,8 +1,8 @@
 """Extends rows into *sequences* of consecutive steps, for n-step returns, windows and stacks.
 
-A sequence of L rows has L + 1 positions, each for one state. An episode of n rows that can be drawn
-takes n + 1 positions, even if its last state is not known. So the position after a valid row is
-never another episode's.
+A sequence of L rows has L + 1 positions, each for one state. An episode of n rows takes n + 1
+positions, even if its last state is not known. So the position after a row is never another
+episode's.
 """
 
 from typing import NamedTuple
@@ -149,9 +149,7 @@ def _along_lanes(
     episode = snapshot.episode_at(times, rows.episode.lane[:, None])
     is_row = (times >= episode.start) & (times < episode.stop) & (unfinished | ~episode.running)
     # Each time offers two states: its row's and, after an episode's last row, the final one.
-    # A last row that cannot be drawn holds the final state itself.
-    ends = (times + 1 == episode.stop) & (times < snapshot.finished.drawable_stop(episode))
-    offered = np.stack([is_row, is_row & ends], -1).reshape(len(times), -1)
+    offered = np.stack([is_row, is_row & (times + 1 == episode.stop)], -1).reshape(len(times), -1)
     taken = np.argsort(~offered, axis=1, kind="stable")[:, :count]
     source = sequence, taken // 2
     return episode.take(source), times[source] + taken % 2, offered[sequence, taken]

@@ -100,8 +100,7 @@ def _reach_in_lanes(full: Full, index: EpisodeIndex, episodes: EpisodeRanges) ->
     ours = episodes.take(order)
     is_last = np.diff(ours.lane, append=-1) != 0
     # A window has a row for each reset too.
-    stop = np.where(is_last, full.valid_stop(index, ours), index.drawable_stop(ours) + 1)
-    rows = stop - ours.start
+    rows = np.where(is_last, full.valid_stop(index, ours), ours.stop + 1) - ours.start
     totals, last = np.cumsum(rows), np.searchsorted(ours.lane, ours.lane, side="right") - 1
     reach = np.empty_like(rows)
     reach[order] = ours.start + rows + totals[last] - totals
