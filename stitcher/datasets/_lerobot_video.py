@@ -42,8 +42,9 @@ def camera(name: str, feature: Mapping[str, Any], clips: Sequence[Clip], times: 
             problem += f". For the episodes whose videos are there, give {times.path / 'data'}"
         else:
             with parsing(clips[0].file), _open(clips[0].file) as video:
-                stream = video.streams.video[0]
-                shape = (stream.height, stream.width, 3 if depths is None else 1)
+                if (frame := next(video.decode(video=0), None)) is None:
+                    raise ValueError("it has no frame")
+                shape = (frame.height, frame.width, 3 if depths is None else 1)
     except (ValueError, ImportError) as error:
         problem = str(error).rstrip(".")
     if problem:
@@ -99,7 +100,7 @@ def _blocks(
 def _frames(video: Any, clips: Iterator[Clip], timestamps: Rows) -> Iterator[Any]:
     """The frame of each row of the clips of one video. No frame serves two rows of a clip."""
     stream = video.streams.video[0]
-    stream.thread_type = "AUTO"
+    stream.codec_context.thread_type = "AUTO"
     frames, first, last = video.decode(stream), -math.inf, -math.inf  # Of the clip before.
     for clip in clips:
         stamps = timestamps.take(clip.rows).reshape(clip.rows)

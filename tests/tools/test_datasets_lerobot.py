@@ -1,5 +1,6 @@
 """LeRobot's data sets. Every frame shows the number of its row, so a misplaced one is seen."""
 
+import gc
 import io
 import json
 import shutil
@@ -60,7 +61,8 @@ def write_video(file, frames, codec="libx264", ticks=None, formats=("rgb24", "yu
     file.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(file), "w", format="mp4") as video:
         stream = video.add_stream(codec, FPS, options={"g": "6", **options})
-        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], formats[1]
+        coder = stream.codec_context
+        (coder.height, coder.width), coder.pix_fmt = frames[0].shape[:2], formats[1]
         for tick, image in zip(ticks or range(len(frames)), frames, strict=True):
             picture = av.VideoFrame.from_ndarray(image, formats[0])
             picture.pts, picture.time_base = tick, Fraction(1, FPS)
@@ -482,6 +484,7 @@ def test_memory_is_flat_at_ten_times_the_size(kind, tmp_path, monkeypatch):
     peaks = []
     for count in 3, 30:
         root, in_arrow = write_large(tmp_path / str(count), kind, count, 16, 48), []
+        gc.collect()  # Or what earlier tests left would be freed while this one counts.
         before = pa.total_allocated_bytes()
         tracemalloc.start()
         try:
