@@ -101,6 +101,17 @@ def test_derived_leaves_and_keys_come_as_arrays():
     assert {type(x) for x in jax.tree.leaves(batch)} == {np.ndarray}
 
 
+def test_a_derived_leaf_is_not_made_from_a_wrapped_integer():
+    ids = np.arange(120, dtype=np.int64).reshape(40, 3)
+    ids[17, 1] = 2**40 + 1
+    segment = walks().replace(obs={"id": ids}, final_obs=None)
+    with filled(segment, derive={"next": lambda obs: obs["id"] + 1}) as buffer:
+        assert buffer.read([15, 1, 1], to="numpy").obs["next"] == 47
+        with pytest.raises(ValueError, match="holds 1099511627777, which does not fit"):
+            buffer.read([17, 1, 3], only=["obs"], to="numpy")
+        assert buffer.read([17, 1, 3], only=["obs.id"], to="numpy").obs["id"] == 2**40 + 1
+
+
 NO_BACKEND = """
 import os
 os.environ["JAX_PLATFORMS"] = "none_at_all"  # So any work for JAX would raise.

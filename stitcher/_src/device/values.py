@@ -1,6 +1,6 @@
 """Stored rows as the leaves of a user's tree, with the derived leaves beside them."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import jax
 import numpy as np
@@ -20,19 +20,23 @@ _FEW_ROWS, _MOST_ROWS, _BLOCK_BYTES = 8, 2**12, 2**24
 
 
 def to_tree(
-    field: Field, arrays: Sequence[Array | None], present: Array | None, known: Array
+    field: Field,
+    arrays: Sequence[Array | None],
+    wanted: Container[str],
+    present: Array | None,
+    known: Array,
 ) -> PyTree:
     """A field's stored rows as a tree. Packed leaves stay packed, and derived ones wait.
 
     Args:
-        arrays: `None` stays so, and so does a leaf that is derived from it.
+        arrays: `None` stays so.
+        wanted: The names of the derived leaves to give. The others are `None`.
         present: The rows outside this mask are zero bytes, and must unpack to zeros.
         known: The rows of a derived leaf outside this mask are zeros.
     """
 
     def derive(leaf: DerivedLeaf, sources: list[Value]) -> Derived | None:
-        recipe = leaf.checked_recipe()
-        return None if any(x is None for x in sources) else Derived(sources, known, recipe)
+        return Derived(sources, known, leaf.checked_recipe()) if leaf.name in wanted else None
 
     pairs = zip(field.leaves, arrays, strict=True)
     return field.build_all([x if x is None else to_value(y, x, present) for y, x in pairs], derive)

@@ -39,7 +39,7 @@ def to_trees(rows: Rows, contents: Contents) -> Rows:
     for name, field in contents.fields.items():
         if contents.read[name] or not field.leaves:
             masks = present.get(name), known.get(name, is_row)
-            values[name] = to_tree(field, rows.values[name], *masks)
+            values[name] = to_tree(field, rows.values[name], contents.read[name], *masks)
     for plan, goal in zip(contents.goals, rows.goals, strict=True):
         if goal.ids is not None and plan.is_read:
             own = own_goal(plan.relabel, values["obs"], values["goal"])

@@ -10,7 +10,9 @@ import numpy as np
 from stitcher._src.base.arrays import Array, DType, HostArray, PyTree
 from stitcher._src.base.dtypes import without_keys
 from stitcher._src.base.tensors import to_tensors
+from stitcher._src.device.narrowing import narrow
 from stitcher._src.index.schema import Field
+from stitcher._src.packing.derived import Derived
 from stitcher._src.packing.packed import is_deferred, unpack_tree
 from stitcher._src.read.assemble import AnyBatch
 from stitcher._src.read.request import Request
@@ -21,6 +23,15 @@ _unpack = jax.jit(unpack_tree)
 def sum_dtype(reward: Field) -> DType:
     """That of discounts, and of sums of such rewards."""
     return np.dtype(np.float64 if any(x.dtype == "float64" for x in reward.leaves) else np.float32)
+
+
+def with_narrow_sources(trees: PyTree) -> PyTree:
+    """Derived leaves are computed by JAX, which would wrap a 64-bit source without a word."""
+    return jax.tree.map(
+        lambda x: narrow(x, "A derived leaf") if isinstance(x, Derived) else x,
+        trees,
+        is_leaf=is_deferred,
+    )
 
 
 def with_stored_dtypes(batch: AnyBatch, reward: Field) -> AnyBatch:

@@ -173,7 +173,9 @@ class Plan:
     def _deliver_on_host(self, rows: Rows, request: Request) -> Any:
         with on_cpu():
             gamma = np.asarray(request.gamma, on_host.sum_dtype(self.schema.reward))
-            batch = on_host.with_stored_dtypes(self.finish(rows, gamma), self.schema.reward)
+            trees = self.trees(rows)
+            trees = on_host.with_narrow_sources(trees) if self.schema.derived else trees
+            batch = on_host.with_stored_dtypes(self.score(trees, gamma), self.schema.reward)
             return on_host.hand_over(batch, request)
 
     @cached_property
