@@ -150,7 +150,7 @@ def test_jax_s_work_on_host_arrays_is_kept_to_the_cpu(monkeypatch):
 
 
 def test_what_needs_jax_arrays_is_refused():
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    sharding = jax.device_put(0).sharding
     with buffer_of() as buffer:
         for call, message in [
             (lambda: buffer.sample(8, to="cuda"), "unless it is a torch.device, must be one of"),
