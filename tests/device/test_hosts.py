@@ -120,8 +120,8 @@ with filled(relabel=FUTURE, seed=host) as buffer:
 again = filled(relabel=FUTURE, load=folder, resume=token).refill(saved, 128)
 assert_same_bits(*(jax.tree.map(mine, x) for x in (again, pool)))
 
-from packing.test_exceptions import DECLARED, Run
-run = Run(odd=40 * host, seed=host)  # The hosts plan apart, and one alone has exceptions.
+from packing.test_outliers import DECLARED, Run
+run = Run(odd=40 * host, seed=host)  # The hosts plan apart, and one alone has outliers.
 for options in ({"pack": "auto"}, {"pack": DECLARED, "patch_slots": 40}):
     buffer = filled(*run.segments(), **options)
     pool = buffer.refill(buffer.pool(64, sharding=rows), 16)

@@ -120,7 +120,7 @@ def test_a_leaf_from_a_lossy_one_is_checked_as_a_reader_will_get_it(packing, tmp
     first, x = next(segments()), np.random.default_rng(0).random((8, LANES, 4), np.float32)
     options = {"pack": {"x": packing}, "derive": {"y": lambda obs: 2 * obs["x"]}}
     bare = replace(first, obs={"x": x}, final_obs={"x": x * 0})
-    with warnings.catch_warnings(action="ignore"):  # Half of the values are exceptions.
+    with warnings.catch_warnings(action="ignore"):  # Half of the values are outliers.
         filled(bare, path=tmp_path, **options).close()
     obs = stitcher.open(tmp_path, derive=options["derive"])[0].obs
     assert_same_bits(obs["y"][:], 2 * obs["x"][:])

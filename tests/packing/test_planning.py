@@ -33,7 +33,7 @@ LEAD = 8, 32
 
 
 def fits(x, plan):
-    """Whether rows `[T, B, ...]` need no exception."""
+    """Whether rows `[T, B, ...]` need no outlier."""
     return not pack(x, plan.packing, 2).misfit_column.any()
 
 

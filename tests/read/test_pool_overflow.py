@@ -1,4 +1,4 @@
-"""Rows with more exceptions than a pool has slots: they come back whole, and widen no others."""
+"""Rows with more outliers than a pool has slots: they come back whole, and widen no others."""
 
 import json
 import warnings

@@ -80,7 +80,7 @@ class EpisodeBuffer(Reader):
             Each can take as many bytes as the buffer. The default is 2, or what the store has.
         derive: For some keys of `obs`, a JAX function of a batch of the other, stored keys. Such a
             leaf is computed when it is read. If segments carry it, every row is checked.
-        patch_slots: The fewest slots for exceptions that an `"auto"` or `Patched` row has on the
+        patch_slots: The fewest slots for outliers that an `"auto"` or `Patched` row has on the
             device. It makes room where shapes cannot grow: in a traced `pack`, or `in_jit.pool`.
         codec: That of a new store. `"lz4"` is the fastest to draw from, and `"zstd"` the smallest.
             `"auto"` takes LZ4, but for leaves whose first rows it would make much larger.
@@ -228,7 +228,7 @@ class EpisodeBuffer(Reader):
         Called inside your scan, it keeps raw frames from piling up in device memory. Derived
         leaves are checked and dropped. `"auto"` leaves stay raw if it is called or traced before
         the first `add`. Traced, it cannot give a row more slots than `patch_slots`, or than rows
-        have needed so far: one with more exceptions is a `PackingError`.
+        have needed so far: one with more outliers is a `PackingError`.
 
         Args:
             segment: With any leading axes, such as `[B, ...]` for one step.

@@ -299,7 +299,7 @@ class ReaderInJit:
     def _plan(self, i: int, request: Request) -> Plan:
         """That of a member, if the shapes of such a batch can be known while tracing.
 
-        Leaves that keep exceptions come unpacked, so that no later row can outgrow the program.
+        Leaves that keep outliers come unpacked, so that no later row can outgrow the program.
         """
         schema, member = shared_schema(self._sources, i), self._sources[0].members[i]
         if not schema or not all(x.members[i].provider.known_schema() for x in self._sources):

@@ -23,7 +23,7 @@ class PackingError(ValueError):
         value: The value.
         step: Its row in the segment.
         lane: Its lane.
-        slots: For a row whose exceptions outnumbered its slots under `jit`, how many it had.
+        slots: For a row whose outliers outnumbered its slots under `jit`, how many it had.
         in_episode: Whether `add_episode` raised it. `segment` then counts episodes, and the buffer
             takes the next with no `truncate()`.
     """

@@ -75,17 +75,17 @@ class Leaf:
 
     @cached_property
     def patched(self) -> Patched | None:
-        """Its packing, if that keeps exceptions."""
+        """Its packing, if that keeps outliers."""
         return self.packing if isinstance(self.packing, Patched) else None
 
     @property
     def slots(self) -> int:
-        """The exceptions that a row has room for."""
+        """The outliers that a row has room for."""
         return min(self.patched.slots, math.prod(self.shape)) if self.patched else 0
 
     @property
     def slot_bytes(self) -> int:
-        """Those of one exception."""
+        """Those of one outlier."""
         return slot_bytes(math.prod(self.shape), self.host_dtype)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""How a store keeps the exceptions of a `Patched` leaf: in its rows' slots, and then in a list.
+"""How a store keeps the outliers of a `Patched` leaf: in its rows' slots, and then in a list.
 
 The list is made of *pages*: a time step, then 16 slots. A row that overflows has a *link* to its
 pages in its first bytes. Reading puts them back behind the row's own slots, which makes it wider.
@@ -15,7 +15,7 @@ from stitcher._src.base.arrays import HostArray, Ints
 from stitcher._src.base.bits import to_words
 from stitcher._src.base.ranges import expand
 from stitcher._src.index.schema import Leaf
-from stitcher._src.packing.patched import LINK_BYTES, count_exceptions, encode_whole
+from stitcher._src.packing.patched import LINK_BYTES, count_outliers, encode_whole
 from stitcher_storage import Array, DamagedStore
 
 _PAGE_SLOTS = 16
@@ -26,7 +26,7 @@ _POOR_SHARE = 0.25  # Of a segment's rows.
 
 
 class Tally(NamedTuple):
-    """What a store has seen of one leaf's exceptions.
+    """What a store has seen of one leaf's outliers.
 
     Attributes:
         total: How many it has taken, held or evicted.
@@ -46,7 +46,7 @@ class Tally(NamedTuple):
         return {"total": self.total, "last_needed": sorted(map(list, self.last_needed.items()))}
 
     def after(self, leaf: Leaf, counts: Ints, time: int) -> "Tally":
-        """With some more rows, which have `counts` exceptions and are no newer than `time`."""
+        """With some more rows, which have `counts` outliers and are no newer than `time`."""
         most, needed = int(counts.max(initial=0)), self.last_needed
         if most > leaf.slots:
             alike = [n for n in needed if (n - 1).bit_length() == (most - 1).bit_length()]
@@ -62,7 +62,7 @@ class Tally(NamedTuple):
         return least if most <= least else 1 << (most - 1).bit_length()
 
 
-class Exceptions(NamedTuple):
+class Outliers(NamedTuple):
     """Those in some new rows of a leaf.
 
     Attributes:
@@ -75,14 +75,14 @@ class Exceptions(NamedTuple):
     overflow: HostArray
 
     def complaint(self) -> str | None:
-        """A warning if many rows overflow, or have exceptions of half the bytes of a raw row."""
+        """A warning if many rows overflow, or have outliers of half the bytes of a raw row."""
         leaf, counts = self.leaf, self.counts
         poor = counts > min(leaf.slots, max(leaf.raw_bytes // 2 // leaf.slot_bytes, 1))
         if np.count_nonzero(poor) <= _POOR_SHARE * len(counts):
             return None
         return (
             f"The {'plan' if leaf.auto else 'packing'} of {leaf.label} has stopped paying: "
-            f"{poor.mean():.0%} of a segment's rows had {counts[poor].mean():,.0f} exceptions on "
+            f"{poor.mean():.0%} of a segment's rows had {counts[poor].mean():,.0f} outliers on "
             f"average, and a row has {leaf.slots:,} slots. Nothing is lost, but it costs bytes and "
             "time. For the next run, take a packing from stitcher.advise(buffer.episodes)."
         )
@@ -92,7 +92,7 @@ def page_bytes(leaf: Leaf) -> int:
     return _TIME.itemsize + _PAGE_SLOTS * leaf.slot_bytes
 
 
-def pack_rows(leaf: Leaf, raw: HostArray) -> tuple[HostArray, Exceptions]:
+def pack_rows(leaf: Leaf, raw: HostArray) -> tuple[HostArray, Outliers]:
     """`split` for raw rows `[N, ...]`, which it packs on the host."""
     assert leaf.patched
     words = np.asarray(to_words(raw)).reshape(len(raw), math.prod(leaf.shape))
@@ -101,48 +101,48 @@ def pack_rows(leaf: Leaf, raw: HostArray) -> tuple[HostArray, Exceptions]:
     return split(leaf, [encode_whole(leaf.patched, block, leaf.host_dtype) for block in blocks])
 
 
-def split(leaf: Leaf, blocks: Sequence[HostArray]) -> tuple[HostArray, Exceptions]:
-    """Rows `[N, bytes]` of any widths as the store keeps them, and their exceptions."""
+def split(leaf: Leaf, blocks: Sequence[HostArray]) -> tuple[HostArray, Outliers]:
+    """Rows `[N, bytes]` of any widths as the store keeps them, and their outliers."""
     assert leaf.patched
     (nbytes,), width = leaf.stored_shape, math.prod(leaf.shape)
     blocks = blocks or [leaf.stored_zeros(0)]
-    counts = [count_exceptions(leaf.patched, x, width, leaf.host_dtype) for x in blocks]
+    counts = [count_outliers(leaf.patched, x, width, leaf.host_dtype) for x in blocks]
     most = max(x.shape[1] for x in blocks) - nbytes
     overflow = [
         with_width(x[n > leaf.slots, nbytes:], max(most, 0))
         for x, n in zip(blocks, counts, strict=True)
     ]
     rows = [with_width(x, nbytes) for x in blocks]
-    exceptions = Exceptions(leaf, np.concatenate(counts), np.concatenate(overflow))
-    return np.concatenate(rows) if rows[1:] else rows[0], exceptions
+    outliers = Outliers(leaf, np.concatenate(counts), np.concatenate(overflow))
+    return np.concatenate(rows) if rows[1:] else rows[0], outliers
 
 
 def mended(
-    rows: HostArray, found: Exceptions, at: Ints, raw: HostArray
-) -> tuple[HostArray, Exceptions]:
+    rows: HostArray, found: Outliers, at: Ints, raw: HostArray
+) -> tuple[HostArray, Outliers]:
     """What `split` gave, with the rows `at`, whose slots ran out, packed again from `raw`."""
-    again, exceptions = pack_rows(found.leaf, raw)
+    again, outliers = pack_rows(found.leaf, raw)
     rows, counts = rows.copy(), found.counts.copy()
-    rows[at], counts[at] = again, exceptions.counts
-    return rows, exceptions._replace(counts=counts)
+    rows[at], counts[at] = again, outliers.counts
+    return rows, outliers._replace(counts=counts)
 
 
 def take_in(
-    segments: Iterable[tuple[int, Mapping[str, Exceptions]]],
+    segments: Iterable[tuple[int, Mapping[str, Outliers]]],
     tallies: Mapping[str, Tally],
     rows: dict[str, list[HostArray]],
     arrays: Mapping[str, Array],
 ) -> dict[str, Tally]:
-    """The tallies with the exceptions of some new segments.
+    """The tallies with the outliers of some new segments.
 
     Args:
-        segments: The last time step of each, and its exceptions by the name of their array.
+        segments: The last time step of each, and its outliers by the name of their array.
         rows: What is about to be appended to the `arrays`, with a piece for each segment. It gains
-            the pages of exceptions that overflow, and its rows their links.
+            the pages of outliers that overflow, and its rows their links.
     """
     tallies = dict(tallies)
-    for i, (time, exceptions) in enumerate(segments):
-        for name, found in exceptions.items():
+    for i, (time, outliers) in enumerate(segments):
+        for name, found in outliers.items():
             leaf = found.leaf
             if found.counts.any():
                 tallies[leaf.name] = tallies.get(leaf.name, Tally()).after(leaf, found.counts, time)
@@ -155,7 +155,7 @@ def take_in(
 
 
 def _to_pages(
-    rows: HostArray, found: Exceptions, first_page: int, time: int
+    rows: HostArray, found: Outliers, first_page: int, time: int
 ) -> tuple[HostArray, HostArray]:
     """A copy of the rows with their links, and the pages to append at `first_page`."""
     leaf = found.leaf
@@ -173,7 +173,7 @@ def _to_pages(
 
 
 def with_overflow(leaf: Leaf, rows: HostArray, pages: Array) -> HostArray:
-    """Stored rows `[N, bytes]` with all of their exceptions, and as wide as those need."""
+    """Stored rows `[N, bytes]` with all of their outliers, and as wide as those need."""
     if pages.start == pages.stop and not rows[:, :LINK_BYTES].any():
         return rows
     links = np.ascontiguousarray(rows[:, :LINK_BYTES]).view(_LINK)[:, 0]
@@ -182,7 +182,7 @@ def with_overflow(leaf: Leaf, rows: HostArray, pages: Array) -> HostArray:
     first, counts = (links[name][at].astype(np.int64) for name in ("first", "pages"))
     most = -(-math.prod(leaf.shape) // _PAGE_SLOTS)
     if counts.max() > most or first.min() < pages.start or (first > pages.stop - counts).any():
-        raise DamagedStore(f"A row of {leaf.label} links to exceptions that the store lacks.")
+        raise DamagedStore(f"A row of {leaf.label} links to outliers that the store lacks.")
     size, (row, page) = _PAGE_SLOTS * leaf.slot_bytes, expand(first, first + counts)
     overflow = np.zeros((len(rows), int(counts.max()), size), np.uint8)
     overflow[at[row], page - first[row]] = pages.read(page)[:, _TIME.itemsize :]

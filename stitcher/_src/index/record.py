@@ -197,7 +197,7 @@ class Record:
             if found != (lanes, leaf.stored_shape, leaf.stored_dtype):
                 raise ValueError(f"the array {name} does not match the schema")
             if leaf.patched and arrays[leaf.patches_array].layout.row_shape != (page_bytes(leaf),):
-                raise ValueError(f"the exceptions of {name} do not match the schema")
+                raise ValueError(f"the outliers of {name} do not match the schema")
         for derived in schema.derived:
             if not 0 < derived.raw_bytes <= MAX_ROW_BYTES:
                 raise ValueError(f"{derived.label} claims rows of {derived.raw_bytes:,} bytes")

@@ -39,7 +39,7 @@ class Snapshot:
         remap_dtype: What each stored goal consists of, or `None` if none are stored.
         goal_counts: `[G]`: how many episodes have reached each goal, if the relabeler counts that.
         writer: The name of the store's last writer. Under one name, no episode id is reused.
-        tallies: The exceptions of each `Patched` leaf that has had any, by its name.
+        tallies: The outliers of each `Patched` leaf that has had any, by its name.
         probes: For each derived leaf, by its name, a few rows: each one's time, its lane, and the
             digest of what the function gave for it.
         lost_heads: For episodes that were copied here, by id: the rows already evicted by then.
@@ -129,7 +129,7 @@ class Snapshot:
         return self.evicted_early + int(np.maximum(lost, 0).sum())
 
     def slots(self, leaf: Leaf, least: int = 0) -> int:
-        """The slots, `least` or more, with which a row has room for any held row's exceptions."""
+        """The slots, `least` or more, with which a row has room for any held row's outliers."""
         return self.tallies.get(leaf.name, Tally()).slots(self.oldest_step, max(leaf.slots, least))
 
     def oldest(self, lane: Ints) -> Ints | int:

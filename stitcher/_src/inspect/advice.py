@@ -219,18 +219,18 @@ def _packings(leaf: LeafSample, longest: int, *, lossy: bool) -> Iterator[Packin
     if runs[0, 0].nbytes < planning.MIN_ROW_BYTES:  # The planner leaves these alone.
         inner.append(Bits())
     for packing in dict.fromkeys(inner):
-        most = max(_most_exceptions(x, packing, n) for x, n in ((runs, 2), (leaf.finals, 1)))
+        most = max(_most_outliers(x, packing, n) for x, n in ((runs, 2), (leaf.finals, 1)))
         if 8 * most <= runs[0, 0].size:
             yield planning.with_slots(packing, most, runs[0, 0].size, runs.dtype)
     if lossy and runs.dtype.kind not in "biu":
         yield Uint8()
 
 
-def _most_exceptions(values: HostArray | None, packing: Packing, leading: int) -> int:
+def _most_outliers(values: HostArray | None, packing: Packing, leading: int) -> int:
     if values is None:
         return 0
     pieces = costs.in_pieces(values, leading)
-    return max(planning.most_exceptions(packing, words, values.dtype) for words in pieces)
+    return max(planning.most_outliers(packing, words, values.dtype) for words in pieces)
 
 
 def _goal_packings(

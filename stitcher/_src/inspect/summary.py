@@ -47,7 +47,7 @@ class Summary:
         if stats.checkpoint_bytes:
             facts["checkpoints"] = f"{format_bytes(stats.checkpoint_bytes)} besides the total"
         if stats.exceptions:
-            facts["exceptions"] = f"{stats.exceptions:,} values were kept beside their packing"
+            facts["outliers"] = f"{stats.exceptions:,} values were kept beside their packing"
         if stats.derived_bytes:
             facts["re-rendered"] = f"{format_bytes(stats.derived_bytes)} of the raw total"
         if self.stores:

@@ -60,7 +60,7 @@ class Sample:
 
     @cached_property
     def numeric(self) -> Mask:
-        """`[width]`: the columns that often have such values. A rare one is an exception."""
+        """`[width]`: the columns that often have such values. A rare one is an outlier."""
         return np.asarray(8 * np.count_nonzero(self.others, axis=0) >= len(self.words))
 
     def columns(self, which: range | Mask) -> "Sample":
@@ -91,7 +91,7 @@ def candidates(sample: Sample, row_shape: tuple[int, ...]) -> Iterator[Packing]:
         )
     body = _tiled_columns(sample, period) if period else None
     if body and len(body) < sample.width:
-        # Bits() would fit the columns around the tiles now, and make exceptions of them later.
+        # Bits() would fit the columns around the tiles now, and make outliers of them later.
         yield from (x for x in whole_row(sample) if not isinstance(x, Bits))
     else:
         yield from whole_row(sample)

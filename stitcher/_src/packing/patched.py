@@ -17,14 +17,14 @@ LINK_BYTES = 12  # They begin a row, and are zeros outside a store. See `index/p
 @register
 @dataclass(frozen=True)
 class Patched(_Nested):
-    """A packing that refuses nothing. What does not fit is kept exactly, as an *exception*.
+    """A packing that refuses nothing. What does not fit is kept exactly, as an *outlier*.
 
-    An exception is a column and its value. A row has room for some, and the store keeps any
+    An outlier is a column and its value. A row has room for some, and the store keeps any
     further ones in a list of their own, which is slower. It must be the outermost part.
 
     Args:
         packing: For the values that fit.
-        slots: The exceptions that a row has room for. Empty slots compress to almost nothing.
+        slots: The outliers that a row has room for. Empty slots compress to almost nothing.
     """
 
     packing: Packing
@@ -66,7 +66,7 @@ class Patched(_Nested):
         return LINK_BYTES + self.packing.nbytes(width, dtype)
 
     def _try(self, words: Array, dtype: DType) -> tuple[Array, Array]:
-        """The bytes of the inner packing, and the mask `[..., width]` of the exceptions."""
+        """The bytes of the inner packing, and the mask `[..., width]` of the outliers."""
         data = self.packing.encode(words, dtype)
         restored = self.packing.decode(data, words.shape[-1], dtype)
         return data, self.packing.misfits(words, restored, dtype)
@@ -79,7 +79,7 @@ def encode_whole(packing: Patched, words: HostArray, dtype: DType) -> HostArray:
     return np.asarray(_with_slots(words, data, misfits, slots)[0])
 
 
-def count_exceptions(packing: Patched, data: HostArray, width: int, dtype: DType) -> Ints:
+def count_outliers(packing: Patched, data: HostArray, width: int, dtype: DType) -> Ints:
     """`[...]`: those in each row of `data` `[..., nbytes]`."""
     first, size = packing._first_slot(width, dtype), slot_bytes(width, dtype)
     used = data[..., first::size] != 0
@@ -95,7 +95,7 @@ def slot_bytes(width: int, dtype: DType) -> int:
 
 
 def _with_slots(words: Array, data: Array, misfits: Array, count: int) -> tuple[Array, Array]:
-    """Whole rows, and the position of each one's first exception that found no slot."""
+    """Whole rows, and the position of each one's first outlier that found no slot."""
     xp, width = namespace(words), words.shape[-1]
     found = positions.find(misfits, min(count, width) + 1)
     at = found[..., :-1]

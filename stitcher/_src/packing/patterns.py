@@ -45,7 +45,7 @@ def one_hot_groups(ones: Mask) -> Iterator[range]:
     """The stretches of columns in which no row of `[N, width]` has two ones, and most have one.
 
     A group begins and ends with columns that were seen to be 1. Whether those around it belong to
-    it cannot be known, and a wrong guess would make an exception of every such one.
+    it cannot be known, and a wrong guess would make an outlier of every such one.
     """
     counts = np.count_nonzero(ones, axis=0)
     columns = np.flatnonzero(counts)

@@ -48,18 +48,18 @@ def plan(rows: HostArray, chunk_steps: int | None = None) -> Patched | None:
         return _choose(candidates(sample, rows.shape[2:]), sample, width, chunk_steps)
 
 
-def most_exceptions(packing: Packing, words: HostArray, dtype: DType) -> int:
+def most_outliers(packing: Packing, words: HostArray, dtype: DType) -> int:
     """The most values that the packing does not restore, in any of the rows `[N, width]`."""
     restored = packing.decode(packing.encode(words, dtype), words.shape[1], dtype)
     return int(np.count_nonzero(restored != words, axis=1).max())
 
 
-def with_slots(packing: Packing, exceptions: int, width: int, dtype: DType) -> Patched:
-    """With room for twice the most `exceptions` seen in a row, and for some that were not."""
+def with_slots(packing: Packing, outliers: int, width: int, dtype: DType) -> Patched:
+    """With room for twice the most `outliers` seen in a row, and for some that were not."""
     if isinstance(packing, Raw) or (isinstance(packing, Bits) and dtype == np.bool_):
         return Patched(packing, 1)  # Every value fits.
     spare = packing.nbytes(width, dtype) // (8 * slot_bytes(width, dtype))
-    return Patched(packing, min(2 * exceptions + min(max(spare, 8), 256), width))
+    return Patched(packing, min(2 * outliers + min(max(spare, 8), 256), width))
 
 
 def _sample(rows: HostArray) -> Sample:
@@ -88,13 +88,13 @@ def _choose(
     plain = _cost(words, scale, chunk_steps, padded=False)
     best, bar = None, _FIRST_GAIN * plain.total
     for packing in dict.fromkeys(packings):
-        exceptions = most_exceptions(packing, words, dtype)
-        if 8 * exceptions > sample.width:
+        outliers = most_outliers(packing, words, dtype)
+        if 8 * outliers > sample.width:
             continue
-        trial = with_slots(packing, exceptions, sample.width, dtype)
+        trial = with_slots(packing, outliers, sample.width, dtype)
         cost = _cost(np.asarray(trial.encode(words, dtype)), scale, chunk_steps, padded=True)
         if cost.total <= bar and cost.stored <= plain.stored:
-            best = with_slots(packing, math.ceil(exceptions * scale), width, dtype)
+            best = with_slots(packing, math.ceil(outliers * scale), width, dtype)
             bar = _FURTHER_GAIN * cost.total
     return best
 

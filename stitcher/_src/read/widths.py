@@ -65,7 +65,7 @@ def convert(rows: HostArray, present: Mask, leaf: Leaf, target: Leaf) -> HostArr
     """The stored rows of a packed leaf, in the form of `target`. Absent ones are zeros."""
     if target.patched:
         if rows[:, target.stored_bytes :].any():
-            raise DamagedStore(f"A row of {leaf.label} has more exceptions than the commit says.")
+            raise DamagedStore(f"A row of {leaf.label} has more outliers than the commit says.")
         return with_width(rows, target.stored_bytes)
     values = leaf.to_numpy(rows).view(target.stored_dtype)
     if not leaf.zero_bytes_are_zeros:

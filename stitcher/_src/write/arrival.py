@@ -14,7 +14,7 @@ from stitcher._src.base.errors import DeriveError, PackingError
 from stitcher._src.device.placement import on_cpu
 from stitcher._src.index import patches
 from stitcher._src.index.boundaries import RUNNING
-from stitcher._src.index.patches import Exceptions
+from stitcher._src.index.patches import Outliers
 from stitcher._src.index.schema import Leaf, Schema
 from stitcher._src.packing.packed import Packed, Value, is_packed, pack, pack_on_device
 from stitcher._src.packing.patched import Patched
@@ -32,7 +32,7 @@ class HostSegment(NamedTuple):
         state: `[1, B, ...]`: the recurrent state.
         finals: The rows of `final_obs` that end an episode, by time and then by lane.
         endings: `[T, B]`: `RUNNING`, `TERMINATED` or `TRUNCATED`.
-        exceptions: Those of each `Patched` leaf, by the name of its array of steps or of finals.
+        outliers: Those of each `Patched` leaf, by the name of its array of steps or of finals.
         probes: `[N, 6]` for each derived leaf: the step, lane and digest of a few rows.
         lanes: `[B]`: the ids of its columns, if the caller gave any.
     """
@@ -42,7 +42,7 @@ class HostSegment(NamedTuple):
     state: list[HostArray]
     finals: list[HostArray]
     endings: NDArray[np.int8]
-    exceptions: Mapping[str, Exceptions] = {}
+    outliers: Mapping[str, Outliers] = {}
     probes: Sequence[Ints] = ()
     lanes: Ints | None = None
 
@@ -72,7 +72,7 @@ def receive(segment: PendingSegment, number: int) -> HostSegment:
         [x[None] for x in map(arrival.stored, schema.state.leaves, arrays.state)],
         list(map(final, schema.final_leaves, finals, spares.finals)),
         endings,
-        arrival.exceptions,
+        arrival.outliers,
         list(map(arrival.probes, arrays.probes)),
         segment.lanes,
     )
@@ -83,11 +83,11 @@ def receive(segment: PendingSegment, number: int) -> HostSegment:
 
 
 class _Arrival:
-    """Gives the arrays of one segment their stored form, and collects their `exceptions`."""
+    """Gives the arrays of one segment their stored form, and collects their `outliers`."""
 
     def __init__(self, segment: PendingSegment, number: int, endings: NDArray[np.int8]) -> None:
         self._segment, self._number, self._ended = segment, number, endings != RUNNING
-        self.exceptions: dict[str, Exceptions] = {}
+        self.outliers: dict[str, Outliers] = {}
 
     def stored(
         self, leaf: Leaf, x: Value, spare: Value | None = None, *, final: bool = False
@@ -123,7 +123,7 @@ class _Arrival:
             if len(at := np.flatnonzero(np.asarray(x.misfit_column))):
                 step, lane = np.argwhere(self._rows(final))[at].T
                 rows, found = patches.mended(rows, found, at, np.asarray(spare)[step, lane])
-        self.exceptions[leaf.final_array if final else leaf.steps_array] = found
+        self.outliers[leaf.final_array if final else leaf.steps_array] = found
         return rows.reshape(*lead, *leaf.stored_shape)
 
     def check(self, x: Packed | Checked, label: str, *, final: bool) -> None:

@@ -103,6 +103,6 @@ def _weigh(
 
 
 def _hashes(snapshot: Snapshot, at: Locations) -> list[int]:
-    """One for each observation. Rows with exceptions are read with zeros after them."""
+    """One for each observation. Rows with outliers are read with zeros after them."""
     leaves = read_leaves(snapshot, [(leaf, at) for leaf in snapshot.schema.obs.leaves])
     return [hash(tuple(x[i].tobytes().rstrip(b"\0") for x in leaves)) for i in range(len(at.time))]

@@ -112,7 +112,7 @@ class Stitcher:
                 snapshot, segment_starts=np.concatenate([snapshot.segment_starts, starts])
             )
         if schema.varying:
-            snapshot = self._with_exceptions(snapshot, segments, rows)
+            snapshot = self._with_outliers(snapshot, segments, rows)
         if schema.derived:
             snapshot = with_probes(snapshot, segments, self.settings.capacity)
         if evicted:
@@ -132,7 +132,7 @@ class Stitcher:
             snapshot = uneven.begin(snapshot, self.store, self.settings)
         snapshot, rows = uneven.with_lanes(snapshot, int(lane.max()) + 1), _rows_of(segments)
         if schema.varying:
-            snapshot = self._with_exceptions(snapshot, segments, rows)
+            snapshot = self._with_outliers(snapshot, segments, rows)
         if schema.derived:
             snapshot = with_probes(snapshot, segments, self.settings.capacity)
         steps, finals = {}, {}
@@ -153,7 +153,7 @@ class Stitcher:
             new |= rows | {name: [x[ends]] for name, x in finals.items()}
             self._stitch(replace(snapshot, lanes=lanes, strips=strips), new, ended)
             assert self.snapshot
-            snapshot, rows = self.snapshot, {}  # What was left in `rows` are pages of exceptions.
+            snapshot, rows = self.snapshot, {}  # What was left in `rows` are pages of outliers.
 
     def _stitch(
         self,
@@ -237,15 +237,15 @@ class Stitcher:
         self.store.create(layouts, self._attributes(snapshot))
         return snapshot
 
-    def _with_exceptions(
+    def _with_outliers(
         self, snapshot: Snapshot, segments: Sequence[HostSegment], rows: dict[str, list[HostArray]]
     ) -> Snapshot:
         """Notes those of the segments that follow a snapshot, and adds their pages to `rows`."""
         time, timed = snapshot.time - 1, []
         for segment in segments:
             time += segment.endings.size if snapshot.strips else len(segment.endings)
-            timed.append((time, segment.exceptions))
-            for name, found in segment.exceptions.items():
+            timed.append((time, segment.outliers))
+            for name, found in segment.outliers.items():
                 if name == found.leaf.steps_array and (text := found.complaint()):
                     self.complaints = {found.leaf.label: text, **self.complaints}
         tallies = patches.take_in(timed, snapshot.tallies, rows, self.store.arrays)

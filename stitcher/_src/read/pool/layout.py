@@ -134,7 +134,7 @@ class Layout:
         for leaf, own in zip(wide, self.plan.schema.leaves, strict=True):
             if leaf.slots > own.slots:
                 raise ValueError(
-                    f"A row of {leaf.label} has more exceptions than the {own.slots:,} slots of "
+                    f"A row of {leaf.label} has more outliers than the {own.slots:,} slots of "
                     "this pool, whose shapes cannot grow here. The store has lost nothing. Make "
                     f"room with patch_slots={leaf.slots} or more, and make the pool again."
                 )

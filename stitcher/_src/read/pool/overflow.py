@@ -1,4 +1,4 @@
-"""Gives a ring an `Overflow` while it has rows with more exceptions than slots.
+"""Gives a ring an `Overflow` while it has rows with more outliers than slots.
 
 So one odd row takes room for itself alone, and not in every row of the pool.
 """

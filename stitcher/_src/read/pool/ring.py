@@ -23,7 +23,7 @@ NO_LINK = np.int32(2**31 - 1)  # It lies outside any table, so it reads zeros an
 
 
 class Overflow(NamedTuple):
-    """The further bytes of the few rows that have more exceptions than a ring has slots.
+    """The further bytes of the few rows that have more outliers than a ring has slots.
 
     Attributes:
         link: `[rows]`: each row's place in its shard's part of `tails`, or `NO_LINK`.

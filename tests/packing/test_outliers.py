@@ -72,7 +72,7 @@ def same(achieved, goal, extras):
 @pytest.mark.parametrize("pack", ["auto", DECLARED])
 @pytest.mark.parametrize("odd", [1, 40, WIDTH])
 @pytest.mark.parametrize("to", [np.asarray, jnp.asarray])
-def test_any_number_of_exceptions_comes_back(pack, odd, to, path):
+def test_any_number_of_outliers_comes_back(pack, odd, to, path):
     run = Run(odd=odd, every=2)
     with filled(*run.segments(to=to), pack=pack, path=path) as buffer:
         assert run.check_batch(buffer.sample(256)).max() > 24
@@ -166,7 +166,7 @@ def test_a_refusal_names_both_ways_out():
         filled(*Run().segments(), pack=Bits())
 
 
-def test_the_segment_may_be_donated_while_its_exceptions_wait(go):
+def test_the_segment_may_be_donated_while_its_outliers_wait(go):
     run = Run(odd=40)
     with stitcher.EpisodeBuffer(1000, autoreset="same_step", pack=DECLARED) as buffer:
         for segment in run.segments(to=jnp.asarray):
@@ -188,7 +188,7 @@ def test_a_lossy_packing_keeps_what_it_would_refuse_and_padding_stays_zeros():
     assert not batch.obs[:, LENGTH + 1 :].any()
 
 
-def test_goals_windows_stacks_and_passes_keep_their_exceptions():
+def test_goals_windows_stacks_and_passes_keep_their_outliers():
     run = Run(odd=20, every=2)
     segments = [replace(x, goal=x.obs) for x in run.segments()]
     ours, plain = (
@@ -212,7 +212,7 @@ def test_a_goal_set_reads_a_mask_that_overflows():
     assert_same_bits(ours.sample(256), plain.sample(256))
 
 
-def test_a_warning_comes_once_when_the_plan_stops_paying_and_not_for_rare_exceptions():
+def test_a_warning_comes_once_when_the_plan_stops_paying_and_not_for_rare_outliers():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         filled(*Run(odd=1).segments(), pack="auto").close()
@@ -241,7 +241,7 @@ def test_eviction_frees_the_overflow_and_rows_get_narrow_again(path):
 
 
 @pytest.mark.parametrize("how", ["resume", "token", "load"])
-def test_the_plan_and_the_exceptions_survive_a_resume(how, tmp_path):
+def test_the_plan_and_the_outliers_survive_a_resume(how, tmp_path):
     run, options = Run(64, odd=100, every=2), {"pack": "auto", "capacity": 40 * LANES}
     with filled(*run.segments(0, 32), path=tmp_path, **options) as buffer:
         token = json.loads(json.dumps(buffer.checkpoint()))
@@ -257,7 +257,7 @@ def test_the_plan_and_the_exceptions_survive_a_resume(how, tmp_path):
         filled(path=tmp_path, resume=True)
 
 
-def test_verify_names_the_episodes_that_lose_exceptions(tmp_path):
+def test_verify_names_the_episodes_that_lose_outliers(tmp_path):
     run = Run(odd=40, every=8)
     filled(*run.segments(), pack=DECLARED, path=tmp_path).close()
     (shard,) = (tmp_path / "patches/obs").glob("c.*")
@@ -389,7 +389,7 @@ def test_a_pool_in_jit_has_room(options):
 def test_a_pool_in_jit_that_is_outgrown_names_the_setting():
     code = """
 import os
-from packing.test_exceptions import *
+from packing.test_outliers import *
 try:
     train_from_a_pool(Run(odd=40), pack=DECLARED)
 except jax.errors.JaxRuntimeError as error:
@@ -441,14 +441,14 @@ def test_a_collector_never_drops_a_step(pack):
 
 
 @pytest.mark.long
-def test_exceptions_and_derived_leaves_on_several_devices():
+def test_outliers_and_derived_leaves_on_several_devices():
     code = """
 import jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 3)
 from dataclasses import replace
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from helpers import assert_same_bits, filled
-from packing.test_exceptions import Run
+from packing.test_outliers import Run
 
 for kind in (AxisType.Auto, AxisType.Explicit):
     mesh = jax.make_mesh((3,), ("d",), axis_types=(kind,))
