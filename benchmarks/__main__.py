@@ -8,16 +8,12 @@ from pathlib import Path
 import jax
 
 from benchmarks import (
-    compiling,
+    checkpointing,
     contention,
-    extremes,
     forms,
-    growth,
     in_jit,
-    inspecting,
     learners,
     memory,
-    mixing,
     overlap,
     packing,
     plots,
@@ -34,41 +30,27 @@ from benchmarks.peers import compare
 from benchmarks.recording import CACHE
 from stitcher_storage.parallel import cores
 
-BENCHMARKS = {
+ON_A_CPU = {  # Those of docs/benchmarks.md, which run by default.
     "peers": compare.side_by_side,
     "size": writing.size,
     "packing": packing.sizes,
-    "packing_speed": packing.speed,
     "scenes": scenes.re_rendered,
     "adding": writing.throughput,
-    "blocking": writing.blocking,
     "sampling": sampling.latency,
     "stacks": sampling.stacks,
-    "disk": sampling.from_disk,
-    "training": training.dqn,
-    "sb3": sb3.beside_sb3,
     "pool": pool.rates,
-    "callbacks": in_jit.calls,
-    "jit_dqn": in_jit.training,
+    "disk": sampling.from_disk,
     "samplers": forms.samplers,
     "chunks": learners.chunks,
-    "whole_episodes": mixing.whole_episodes,
-    "mixing": mixing.sources,
-    "relabel": forms.without_buffer,
-    "prefetching": forms.prefetching,
-    "priorities": forms.priorities,
-    "growth": forms.growth,
-    "after_add": growth.after_each_add,
-    "stores": growth.many_stores,
+    "training": training.dqn,
+    "jit_dqn": in_jit.training,
+    "sb3": sb3.beside_sb3,
     "contention": contention.slowdown,
-    "extremes": extremes.episode_lengths,
     "memory": memory.resident,
-    "overhead": memory.overhead,
-    "compiling": compiling.first_batch,
-    "opening": inspecting.opening,
-    "rollout": overlap.rollout,
-    "transfer": transfer.transfer,
+    "checkpoints": checkpointing.with_priorities,
 }
+ON_A_GPU = {"transfer": transfer.transfer, "rollout": overlap.rollout}  # For `make bench-gpu`.
+BENCHMARKS = ON_A_CPU | ON_A_GPU
 QUICK = ["peers", "size", "adding", "sampling", "samplers"]
 
 
@@ -91,7 +73,7 @@ def main() -> None:
     machine |= {"python": platform.python_version(), "jax": jax.__version__}
     print(machine)
     args.out.mkdir(parents=True, exist_ok=True)
-    for name in args.only or (QUICK if args.quick else BENCHMARKS):
+    for name in args.only or (QUICK if args.quick else ON_A_CPU):
         for figure in BENCHMARKS[name](work):
             print(figure, flush=True)
             figures.append({"benchmark": name, **figure.to_json()})

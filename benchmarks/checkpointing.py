@@ -1,12 +1,9 @@
 """Checkpoints a full, prioritized buffer of 100 million tiny rows on disk, and resumes it.
 
-    python -m benchmarks.checkpointing
-
 Every row has a random priority, which compresses worst. Between checkpoints, a hundredth of the
 rows get new priorities, and as many steps are added. The store is deleted at the end.
 """
 
-import argparse
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 import stitcher
+from benchmarks.common import Workload
 from benchmarks.figures import Figure, Measured, seconds
 from benchmarks.recording import CACHE
 
@@ -94,16 +92,6 @@ def checkpointing(rows: int, path: Path) -> Iterator[Figure]:
         raise AssertionError("The resumed buffer draws another batch.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.checkpointing", description=__doc__)
-    parser.add_argument("--rows", type=float, default=1e8)
-    parser.add_argument("--folder", type=Path, default=CACHE, help="where to put the store")
-    args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=args.folder) as name:
-        for figure in checkpointing(int(args.rows), Path(name)):
-            print(figure, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def with_priorities(work: Workload) -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        yield from checkpointing(work.many, Path(folder))

@@ -60,7 +60,6 @@ class Workload:
         self.sizes, self.rounds, self.many = sizes, rounds, many
         self.lanes, self.steps = sizes[ENV]
         self.recording = recording(ENV, *sizes[ENV])
-        self._full: dict[tuple[bool, stitcher.Hindsight], stitcher.EpisodeBuffer] = {}
 
     @classmethod
     def of(cls, *, quick: bool) -> Self:
@@ -100,42 +99,28 @@ class Workload:
         count = -(-steps // (SEGMENT * self.lanes))
         return tqdm(islice(cycle(self.packed), count), "Filling", count, leave=False)
 
-    def full(
-        self, *, packed: bool, relabel: stitcher.Hindsight = SMALL_GOAL
-    ) -> stitcher.EpisodeBuffer:
-        """A buffer in RAM that holds the whole recording."""
-        if (packed, relabel) not in self._full:
-            # Unpacked buffers are slow to fill, so all of a kind are filled from one reading.
-            buffers = {
-                (packed, r): new_buffer(packed=packed, relabel=r) for r in (SMALL_GOAL, WHOLE_GOAL)
-            }
-            for segment in self.packed if packed else self._stream("Filling"):
-                for buffer in buffers.values():
-                    buffer.add(segment, copy=False)
-            for buffer in buffers.values():
-                buffer.flush()
-            self._full |= buffers
-        return self._full[packed, relabel]
+    @cached_property
+    def full(self) -> stitcher.EpisodeBuffer:
+        """A buffer in RAM that holds the whole recording, packed."""
+        return filled(self.packed)
 
-    def _stream(self, title: str) -> Iterable[stitcher.Segment]:
-        return tqdm(segments(self.recording), title, self.steps // SEGMENT, leave=False)
+    @cached_property
+    def full_unpacked(self) -> stitcher.EpisodeBuffer:
+        """The same with no packing."""
+        with new_buffer(packed=False) as buffer:
+            for segment in tqdm(segments(self.recording), "Filling", len(self.packed), leave=False):
+                buffer.add(segment, copy=False)
+        return buffer
 
 
 def time_adding(
-    added: Iterable[stitcher.Segment],
-    *,
-    packed: bool,
-    flush_each: bool = False,
-    copy: bool = True,
-    **options: Any,
+    added: Iterable[stitcher.Segment], *, packed: bool, copy: bool = True, **options: Any
 ) -> float:
     """The seconds to add segments to a new buffer, through `flush`."""
     with new_buffer(packed=packed, **options) as buffer:
         start = time.perf_counter()
         for segment in added:
             buffer.add(segment, copy=copy)
-            if flush_each:
-                buffer.flush()
         buffer.flush()
         return time.perf_counter() - start
 

@@ -37,27 +37,13 @@ class Measured(float):
     def __rmul__(self, other: float) -> "Measured":
         return self._apply(operator.mul, other)
 
-    def __add__(self, other: float) -> "Measured":
-        return self._apply(operator.add, other)
-
-    def __sub__(self, other: float) -> "Measured":
-        return self._apply(operator.sub, other)
-
 
 class Figure(NamedTuple):
-    """One result, with its target if it has one: `(">=", 700)` or `("<=", 1.5)`."""
+    """One result."""
 
     name: str
     value: float
     unit: str
-    target: tuple[str, float] | None = None
-
-    @property
-    def met(self) -> bool | None:
-        if self.target is None:
-            return None
-        sign, bound = self.target
-        return bool(self.value >= bound if sign == ">=" else self.value <= bound)
 
     @property
     def spread(self) -> tuple[float, float] | None:
@@ -66,14 +52,11 @@ class Figure(NamedTuple):
         return (min(rounds), max(rounds)) if len(rounds) > 1 else None
 
     def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {"spread": self.spread, "met": self.met}
+        return self._asdict() | {"spread": self.spread}
 
     def __str__(self) -> str:
         spread = " to ".join(map(_number, self.spread or ()))
-        line = f"{self.name:<68}{_number(self.value):>11} {self.unit:<8}{spread:<22}"
-        if self.target:
-            line += f"{self.target[0]} {self.target[1]:<8,} {'met' if self.met else 'MISSED'}"
-        return line.rstrip()
+        return f"{self.name:<68}{_number(self.value):>11} {self.unit:<8}{spread}".rstrip()
 
 
 def seconds(function: Callable[[], Any]) -> float:

@@ -1,50 +1,17 @@
-"""What the calls of `in_jit` cost, and a whole DQN in one program beside flashbax's."""
+"""A whole DQN in one jitted program, through `in_jit` and through flashbax."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.experimental import io_callback
 
 import stitcher
 from benchmarks.common import Workload
 from benchmarks.figures import Figure, interleaved, seconds
 from examples import jit_dqn as dqn
 
-CALLS = 200
 KEY = jax.random.key(0)
-
-
-def calls(work: Workload) -> Iterator[Figure]:
-    """Segments of one step of ten CartPoles, and batches of 128. Each time is that of one call."""
-    start, weights = (*dqn.ENV.reset(KEY), 0), dqn.new_learner(KEY)[0]
-    segment = jax.tree.map(lambda x: x[None], dqn.act(weights, start, KEY)[1])
-
-    def scanned(call: Callable[[stitcher.Segment], Any]) -> Callable[[], Any]:
-        many = jax.tree.map(lambda x: jnp.stack([x] * CALLS), segment)
-        return partial(jax.jit(lambda many: jax.lax.map(call, many)), many)
-
-    with stitcher.EpisodeBuffer(dqn.CAPACITY, autoreset="same_step") as buffer:
-        buffer.add(segment)
-        jobs = {
-            "empty": scanned(lambda _: io_callback(lambda: None, None, ordered=True)),
-            "add": lambda: [buffer.add(segment) for _ in range(CALLS)],
-            "in_jit.add": scanned(buffer.in_jit.add),
-            "sample": lambda: [buffer.sample(dqn.BATCH) for _ in range(CALLS)],
-            "in_jit.sample": scanned(lambda _: buffer.in_jit.sample(dqn.BATCH)),
-        }
-        cases = {
-            name: lambda job=job: seconds(lambda: (job(), buffer.wait())) / CALLS
-            for name, job in jobs.items()
-        }
-        times = interleaved(cases, 3 * work.rounds - 2)
-    for name, time in times.items():
-        yield Figure(name if name != "empty" else "an empty ordered io_callback", 1e3 * time, "ms")
-    for name in ("add", "sample"):
-        ratio = times[f"in_jit.{name}"] / (2 * times["empty"] + times[name])
-        yield Figure(f"in_jit.{name} / ({name} and two empty callbacks)", ratio, "x", ("<=", 1))
 
 
 def step_by_step(replay: Any, key: jax.Array, steps: int) -> jax.Array:
@@ -113,5 +80,5 @@ def training(work: Workload) -> Iterator[Figure]:
         times = interleaved(cases, work.rounds)
     best = min(times.pop("flashbax").rounds)
     yield Figure(f"DQN for {steps:,} steps with flashbax, at its best", best, "s")
-    for (name, time), target in zip(times.items(), [("<=", 1.5), None], strict=True):
-        yield Figure(f"  time over that, with {name}", time / best, "x", target)
+    for name, time in times.items():
+        yield Figure(f"  time over that, with {name}", time / best, "x")

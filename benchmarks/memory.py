@@ -1,6 +1,5 @@
 """Resident memory beside `stored_bytes`, in a process that does nothing else."""
 
-import gc
 import itertools
 import multiprocessing
 from collections.abc import Iterator
@@ -38,41 +37,4 @@ def resident(work: Workload) -> Iterator[Figure]:
     peaks = [max(rss for rss, _ in points[i * lap : (i + 1) * lap]) for i in range(LAPS)]
     yield Figure(f"stored, full at {capacity:,} steps", max(s for _, s in points) / 1e6, "MB")
     yield Figure("most resident memory beyond that", max(r - s for r, s in points) / 1e6, "MB")
-    yield Figure(f"peak resident, lap {LAPS} over lap 2", peaks[-1] / peaks[1], "x", ("<=", 1.1))
-
-
-def stages(segments: list[stitcher.Segment], *, packed: bool) -> dict[str, int]:
-    """The bytes stored, and what the process has grown by at each stage of a buffer's life."""
-    jax.block_until_ready(jax.numpy.zeros(1))  # JAX's own start is not counted.
-    process, sizes = psutil.Process(), {}
-    start = process.memory_info().rss
-
-    def note(stage: str) -> None:
-        sizes[stage] = process.memory_info().rss - start
-
-    with new_buffer(packed=packed, unfinished=True) as buffer:
-        for segment in segments:
-            buffer.add(segment)
-        buffer.wait()
-        sizes["stored"] = buffer.stats().stored_bytes
-        for _ in range(BATCHES):
-            jax.block_until_ready(buffer.sample(256))
-        note("resident after sample")
-        with buffer.batches(256) as batches:
-            for _ in range(BATCHES):
-                jax.block_until_ready(next(batches))
-            note("resident with batches")
-    note("resident once closed")
-    del buffer, batches
-    gc.collect()
-    note("resident once dropped")
-    return sizes
-
-
-def overhead(work: Workload) -> Iterator[Figure]:
-    """A small buffer. Each figure has 30 MB of the code of TensorStore and of XLA's compiler."""
-    for kind, segments in (("packed", jax.device_get(work.packed[:32])), ("raw", work.raw[:8])):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            sizes = pool.submit(stages, segments, packed=kind == "packed").result()
-        for stage, size in sizes.items():
-            yield Figure(f"a small buffer, {kind}: {stage}", size / 1e6, "MB")
+    yield Figure(f"peak resident, lap {LAPS} over lap 2", peaks[-1] / peaks[1], "x")

@@ -19,16 +19,13 @@ from tqdm import tqdm
 import stitcher
 from benchmarks.environments import atari
 
-ENV, CLASSIC_PIXELS, ATARI = "Craftax-Symbolic-v1", "Craftax-Classic-Pixels-v1", "ALE/MsPacman-v5"
-SMALL_ATARI = "ALE/MsPacman-84x84"
+ENV, PIXELS, ATARI = "Craftax-Symbolic-v1", "Craftax-Pixels-v1", "ALE/MsPacman-84x84"
 # The lanes and the steps of each recording.
 SIZES = {
     ENV: (1024, 512),
     "Craftax-Classic-Symbolic-v1": (256, 512),
-    CLASSIC_PIXELS: (32, 512),
-    "Craftax-Pixels-v1": (16, 512),
-    ATARI: (16, 1024),
-    SMALL_ATARI: (32, 2048),
+    PIXELS: (16, 512),
+    ATARI: (32, 2048),
 }
 CACHE = Path(".cache")
 SEGMENT = 8
@@ -75,34 +72,6 @@ def make_recorder(env_name: str, lanes: int, steps: int) -> Callable[[jax.Array]
 
 
 def make_atari_recorder(lanes: int, steps: int) -> Callable[[jax.Array], dict[str, Any]]:
-    """The same for colour Atari frames under a uniform policy. Lives stand in for a position."""
-    import ale_py
-    import gymnasium
-
-    gymnasium.register_envs(ale_py)
-
-    def play(seed: int) -> Iterator[dict[str, Any]]:
-        env, rng = gymnasium.make(ATARI), np.random.default_rng(seed)
-        obs, info = env.reset(seed=seed)
-        for action in rng.integers(0, env.action_space.n, steps, np.int32):
-            row = {"obs": obs, "position": np.int32([info["lives"], 0]), "action": action}
-            obs, reward, terminated, truncated, info = env.step(action)
-            row |= {"reward": np.float32(reward), "done": terminated or truncated}
-            yield row | {"final_obs": obs, "final_position": np.int32([info["lives"], 0])}
-            if terminated or truncated:
-                obs, info = env.reset()
-
-    def record(key: jax.Array) -> dict[str, Any]:
-        games = [list(play(seed)) for seed in jax.random.randint(key, (lanes,), 0, 2**30).tolist()]
-        return {
-            name: np.stack([[row[name] for row in game] for game in games], axis=1)
-            for name in games[0][0]
-        }
-
-    return record
-
-
-def make_small_atari_recorder(lanes: int, steps: int) -> Callable[[jax.Array], dict[str, Any]]:
     """All lanes at once. The game gives no position, so that is zeros."""
     zeros = dict.fromkeys(("position", "final_position"), np.zeros((steps, lanes, 2), np.int32))
     return lambda key: atari("ms_pacman", lanes, steps) | zeros
@@ -116,9 +85,7 @@ def recording(env_name: str, lanes: int, steps: int) -> zarr.Group:
         group = zarr.open_group(partial, mode="w")
         width = min(lanes, 32 if "Symbolic" in env_name else 8)  # More would thrash the caches.
         if env_name == ATARI:
-            record = make_atari_recorder(width, steps)
-        elif env_name == SMALL_ATARI:
-            width, record = lanes, make_small_atari_recorder(lanes, steps)
+            width, record = lanes, make_atari_recorder(lanes, steps)
         else:
             record = make_recorder(env_name, width, steps)
         for lane in tqdm(range(0, lanes, width), f"Recording {env_name}"):

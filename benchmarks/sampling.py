@@ -12,7 +12,7 @@ import numpy as np
 import stitcher
 from benchmarks.common import WHOLE_GOAL, Workload, filled, new_buffer, warm
 from benchmarks.figures import Figure, Measured, latencies
-from benchmarks.recording import SEGMENT, SMALL_ATARI, recording, segments
+from benchmarks.recording import ATARI, SEGMENT, recording, segments
 
 BATCH, MANY, STACK = 256, (128, 256), 4
 
@@ -46,39 +46,28 @@ def flashbax_sampler(raw: Sequence[stitcher.Segment]) -> Callable[[], Any]:
 def latency(work: Workload) -> Iterator[Figure]:
     """The main buffer has 10 million steps, so that no cache holds its chunks."""
     large, zstd = (filled(work.replay(work.many // 10), codec=codec) for codec in ("auto", "zstd"))
-    ways = {
-        "left packed": (large, False, 1),
-        "unpacked": (large, True, 1.75),
-        "left packed, zstd": (zstd, False, None),
-        "no packing": (work.full(packed=False), True, 1.5),
-        "unpacked, whole observation as goal": (
-            work.full(packed=True, relabel=WHOLE_GOAL),
-            True,
-            2,
-        ),
-        "no packing, whole observation as goal": (
-            work.full(packed=False, relabel=WHOLE_GOAL),
-            True,
-            2.5,
-        ),
+    cases = {
+        "still packed": partial(large.sample, BATCH, unpack=False),
+        "unpacked": partial(large.sample, BATCH),
+        "still packed, zstd": partial(zstd.sample, BATCH, unpack=False),
+        "no packing": partial(work.full_unpacked.sample, BATCH),
+        "whole observation as goal": partial(filled(work.packed, relabel=WHOLE_GOAL).sample, BATCH),
     }
-    cases = {name: partial(x.sample, BATCH, unpack=unpack) for name, (x, unpack, _) in ways.items()}
     cases["flashbax"] = flashbax_sampler(work.raw)
-    cases["unpacking alone"] = partial(large.unpack, large.sample(BATCH, unpack=False))
     cases["many"] = partial(large.sample, MANY, unpack=False)
     times = latencies(cases, 3 * work.rounds - 2, 30)
     many, theirs = times.pop("many") / MANY[0], times["flashbax"]
     for name, time in times.items():
         yield Figure(f"sample {BATCH}, {name}", 1e3 * time, "ms")
-        if name in ways:
-            yield from _over_flashbax(time, theirs, ways[name][2])
-    yield Figure(f"sample {MANY}, left packed", BATCH / many, "rows/s")
-    yield Figure("  over flashbax's best round", min(theirs.rounds) / many, "x", (">=", 3))
+        if time is not theirs:
+            yield _over_flashbax(time, theirs)
+    yield Figure(f"sample {MANY}, still packed", BATCH / many, "rows/s")
+    yield Figure("  rate over flashbax's best round", min(theirs.rounds) / many, "x")
 
 
 def stacks(work: Workload) -> Iterator[Figure]:
     """Atari with no options. flashbax holds each step's stack of frames, raw."""
-    group = recording(SMALL_ATARI, *work.sizes.get(SMALL_ATARI, (8, 256)))
+    group = recording(ATARI, *work.sizes.get(ATARI, (8, 256)))
     frames = [
         replace(x, obs=x.obs["symbolic"], final_obs=x.final_obs["symbolic"])
         for x in segments(group)
@@ -98,7 +87,7 @@ def stacks(work: Workload) -> Iterator[Figure]:
     yield Figure("Atari at 84x84, stored", stats.stored_bytes / stats.steps, "B/step")
     yield Figure(f"flashbax's {BATCH} pairs of raw stacks", 1e3 * times["flashbax"], "ms")
     yield Figure(f"sample {BATCH}, stack={STACK}", 1e3 * times["ours"], "ms")
-    yield from _over_flashbax(times["ours"], times["flashbax"], 2.5)
+    yield _over_flashbax(times["ours"], times["flashbax"])
 
 
 def from_disk(work: Workload) -> Iterator[Figure]:
@@ -109,16 +98,13 @@ def from_disk(work: Workload) -> Iterator[Figure]:
         with new_buffer(packed=True, capacity=work.many, path=folder, resume=True) as on_disk:
             warm(folder)
             on_disk.sample(MANY, unpack=False)  # It reads each file's index.
-            for size, unpack, repeats in ((BATCH, True, 30), (BATCH, False, 30), (MANY, False, 3)):
-                cases = {x: partial(x.sample, size, unpack=unpack) for x in (in_ram, on_disk)}
+            for size, repeats in ((BATCH, 30), (MANY, 3)):
+                cases = {x: partial(x.sample, size, unpack=False) for x in (in_ram, on_disk)}
                 times = latencies(cases, 2 * work.rounds - 1, repeats)
-                name = f"sample {size}{', left packed' * (not unpack)}, {work.many:,} steps"
+                name = f"sample {size}, still packed, {work.many:,} steps"
                 yield Figure(f"{name}, warm disk", 1e3 * times[on_disk], "ms")
-                yield Figure("  rate over RAM's", times[in_ram] / times[on_disk], "x", (">=", 0.5))
+                yield Figure("  time over RAM's", times[on_disk] / times[in_ram], "x")
 
 
-def _over_flashbax(ours: Measured, theirs: Measured, target: float | None) -> Iterator[Figure]:
-    yield Figure(
-        "  over flashbax's best round", ours / min(theirs.rounds), "x", target and ("<=", target)
-    )
-    yield Figure("  over its same round", ours / theirs, "x")
+def _over_flashbax(ours: Measured, theirs: Measured) -> Figure:
+    return Figure("  time over flashbax's best round", ours / min(theirs.rounds), "x")

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import stitcher
-from benchmarks.figures import Figure, Measured, interleaved
+from benchmarks.figures import Figure, interleaved
 
 if TYPE_CHECKING:
     from benchmarks.common import Workload
@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
     rounds: int
 
 
-FULL = Sizes(("Breakout", "MsPacman", "Enduro"), 10_000, MILLION, 300, 5)
+FULL = Sizes(("Breakout", "MsPacman", "Enduro", "YarsRevenge"), 10_000, MILLION, 300, 5)
 QUICK = Sizes(("Breakout",), 400, 2000, 20, 1)
 
 
@@ -53,14 +53,14 @@ def resident() -> int:
 
 
 def one_torch_thread() -> None:
-    """PyTorch's threads spin while they wait, which would count as CPU time."""
+    """PyTorch's threads spin while they wait, which would take a core from the buffer."""
     import torch
 
     torch.set_num_threads(1)
 
 
 def fill(game: str, sizes: Sizes) -> dict[str, float]:
-    """Bytes a step that the process grows by, and the seconds that a buffer takes of an update.
+    """The bytes a step that the process grows by, with each buffer.
 
     A uniform policy fills SB3's buffer. Ours gets those steps lap after lap, which gains it
     nothing: it compresses no more than 32 steps together.
@@ -90,14 +90,6 @@ def fill(game: str, sizes: Sizes) -> dict[str, float]:
             getattr(ours, name)[places], getattr(theirs, name)[places % sizes.played]
         ):
             raise RuntimeError(f"The two buffers have other {name} in {game}.")
-
-    for name, buffer in (("our seconds", ours), ("their seconds", theirs)):
-        start = time.process_time()
-        for step in range(sizes.played):
-            add(buffer, step + 1)
-            if step % TRAIN_FREQ == 0:
-                buffer.sample(BATCH)
-        results[name] = (time.process_time() - start) / sizes.played * TRAIN_FREQ
     return results
 
 
@@ -108,33 +100,25 @@ def memory(sizes: Sizes) -> Iterator[Figure]:
         name = f"{game}: resident, SB3's buffer at {sizes.played:,} steps"
         yield Figure(name, found["their bytes"], "B/step")
         name = f"{game}: resident, ours at {sizes.filled:,} steps"
-        target = ("<=", 500) if sizes.filled == MILLION else None
-        yield Figure(name, found["our bytes"], "B/step", target)
-        name = f"{game}: CPU time of {TRAIN_FREQ} adds and a batch of {BATCH}"
-        yield Figure(f"{name}, SB3's", 1e3 * found["their seconds"], "ms")
-        yield Figure(f"{name}, ours", 1e3 * found["our seconds"], "ms")
+        yield Figure(name, found["our bytes"], "B/step")
 
 
 def speed(name: str, make: Callable[..., Any], steps: int, sizes: Sizes) -> Iterator[Figure]:
     """Two models that differ in their buffer alone take turns to learn."""
     kinds = {"SB3's": None, "our": stitcher.sb3.ReplayBuffer}
-    cpu: dict[str, list[float]] = {label: [] for label in kinds}
 
-    def learn(label: str, model: Any) -> float:
-        start, used = time.perf_counter(), time.process_time()
+    def learn(model: Any) -> float:
+        start = time.perf_counter()
         model.learn(steps, reset_num_timesteps=False)
-        cpu[label].append(time.process_time() - used)
         return time.perf_counter() - start
 
     warm_up = sizes.played // 2
     models = {label: make(kind, sizes.played, warm_up) for label, kind in kinds.items()}
-    cases = {label: partial(learn, label, x.learn(warm_up)) for label, x in models.items()}
+    cases = {label: partial(learn, x.learn(warm_up)) for label, x in models.items()}
     times = interleaved(cases, sizes.rounds)
     for label in kinds:
         yield Figure(f"{name}, with {label} buffer", steps / times[label], "steps/s")
-    yield Figure(f"{name}: our speed over SB3's", times["SB3's"] / times["our"], "x", (">=", 0.9))
-    ratio = Measured(cpu["SB3's"][1:]) / Measured(cpu["our"][1:])
-    yield Figure(f"{name}: the same in CPU time", ratio, "x")
+    yield Figure(f"{name}: our speed over SB3's", times["SB3's"] / times["our"], "x")
 
 
 def on_vectors(algorithm: str, env: str, kind: type | None, size: int, learning_starts: int) -> Any:

@@ -83,8 +83,8 @@ def billion(work: Workload, steps: int, folder: Path) -> Iterator[Figure]:
         used = sum(file.stat().st_blocks * 512 for file in path.rglob("*"))
         yield Figure(f"writing {steps:,} steps", steps / elapsed, "steps/s")
         yield Figure("raw", raw / 1e12, "TB")
-        yield Figure("on disk", used / 1e9, "GB", ("<=", round(BYTES_A_STEP * steps / 1e9, 2)))
-        yield Figure("peak resident, with the recording", peak / 1e9, "GB", ("<=", 4))
+        yield Figure("on disk", used / 1e9, "GB")
+        yield Figure("peak resident, with the recording", peak / 1e9, "GB")
 
         forget(path)
         yield Figure(

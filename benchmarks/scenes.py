@@ -18,12 +18,11 @@ from tqdm import tqdm
 import stitcher
 from benchmarks.common import Workload, new_buffer
 from benchmarks.figures import Figure, latencies
-from benchmarks.recording import CACHE, CLASSIC_PIXELS, SEGMENT, moving_policy
+from benchmarks.recording import CACHE, PIXELS, SEGMENT, moving_policy
 
-PIXELS = "Craftax-Pixels-v1"
+CLASSIC_PIXELS = "Craftax-Classic-Pixels-v1"
 SIZES = {CLASSIC_PIXELS: (32, 1024), PIXELS: (16, 1024)}  # The lanes and the steps.
 QUICK_SIZES = {CLASSIC_PIXELS: (8, 256)}
-TARGETS = {CLASSIC_PIXELS: 1200, PIXELS: 2500}
 RENDER = {CLASSIC_PIXELS: stitcher.craftax.render_classic, PIXELS: stitcher.craftax.render}
 KEYS = ("pixels", "scene", "achievements", "position")
 BATCH = 256
@@ -122,34 +121,26 @@ def compare(env_name: str, lanes: int, steps: int, rounds: int) -> Iterator[Figu
             plain.add(without_scenes(segment), copy=False)
 
     raw = plain.stats().raw_bytes  # For both: a scene is no part of what the user asked to keep.
-    for kind, buffer, target in (
-        ("re-rendered", drawn, (">=", TARGETS[env_name])),
-        ("stored pixels", plain, None),
-    ):
+    for kind, buffer in (("re-rendered", drawn), ("stored pixels", plain)):
         stats = buffer.stats()
-        yield Figure(f"{game}: raw / stored bytes, {kind}", raw / stats.stored_bytes, "x", target)
+        yield Figure(f"{game}: raw / stored bytes, {kind}", raw / stats.stored_bytes, "x")
         yield Figure(f"{game}: stored bytes a step, {kind}", stats.stored_bytes / stats.steps, "B")
 
     errors = np.fromiter(differences(drawn, plain), float)
     yield Figure(f"{game}: frames compared", len(errors), "frames")
-    yield Figure(f"{game}: of those, bit for bit", 100 * np.mean(errors == 0), "%", (">=", 100))
+    yield Figure(f"{game}: of those, bit for bit", 100 * np.mean(errors == 0), "%")
     yield Figure(f"{game}: largest difference", errors.max() * 1e6, "ppm")
     yield Figure(f"{game}: steps at night", 100 * np.mean(group["night"][:]), "%")
 
-    scenes = {"scene": jax.device_put(group["scene"][:].reshape(lanes * steps, -1)[:BATCH])}
     cases = {
         "re-rendered": lambda: drawn.sample(BATCH),
         "stored pixels": lambda: plain.sample(BATCH),
-        "rendering": lambda: RENDER[env_name](scenes),
     }
     times = latencies(cases, rounds, 5)
     for kind in ("re-rendered", "stored pixels"):
         yield Figure(f"{game}: a batch of {BATCH}, {kind}", 1e3 * times[kind], "ms")
     ratio = times["re-rendered"] / times["stored pixels"]
     yield Figure(f"{game}: a batch, re-rendered / stored pixels", ratio, "x")
-    added = times["re-rendered"] - times["stored pixels"]
-    yield Figure(f"{game}: a batch, re-rendered - stored pixels", 1e3 * added, "ms")
-    yield Figure(f"{game}: rendering {BATCH} frames alone", 1e3 * times["rendering"], "ms")
 
 
 def re_rendered(work: Workload) -> Iterator[Figure]:

@@ -21,7 +21,7 @@ BATCH, SCANNED, ROWS = 256, (32, 256), 2**18
 
 def transfer(work: Workload) -> Iterator[Figure]:
     device = jax.local_devices()[0]
-    ordinary = jax.sharding.SingleDeviceSharding(device)
+    ordinary = jax.device_put(0, device).sharding
     pin = partial(jax.device_put, device=ordinary.with_memory_kind("pinned_host"))
     routes = {"plain": lambda x: x, "pinned": pin}
     copy = jax.jit(partial(jax.tree.map, jnp.copy))  # An array remembers its copy on the host.
@@ -55,7 +55,7 @@ def transfer(work: Workload) -> Iterator[Figure]:
 
         raw = jax.tree.map(lambda x: x.copy(), jax.device_get(buffer.sample(BATCH)))
         cases = {
-            f"sample {BATCH}, left packed": partial(buffer.sample, BATCH, unpack=False),
+            f"sample {BATCH}, still packed": partial(buffer.sample, BATCH, unpack=False),
             f"sample {BATCH}, unpacked on the device": partial(buffer.sample, BATCH),
             "device_put alone of such a batch, if it is raw": partial(jax.device_put, raw),
         }

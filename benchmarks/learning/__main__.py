@@ -4,7 +4,6 @@
     craftax    those ways, side by side
     bits       bit flipping of each size, with and without hindsight
     pools      50 bits, through pools of each size and reuse
-    overhead   50 bits, through the library and through a NumPy buffer
     plot       craftax, bits and pools
 
 Finished runs are kept in .cache/learning, and a Craftax run also saves itself after each test. So
@@ -14,7 +13,7 @@ the same command goes on where it was stopped. Delete that folder after you chan
 import argparse
 from pathlib import Path
 
-from benchmarks.learning import bits, craftax, overhead, report
+from benchmarks.learning import bits, craftax, report
 
 
 def main() -> None:
@@ -23,9 +22,7 @@ def main() -> None:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument(
-        "tasks", nargs="+", choices=["tune", "craftax", "bits", "pools", "overhead", "plot"]
-    )
+    parser.add_argument("tasks", nargs="+", choices=["tune", "craftax", "bits", "pools", "plot"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--cycles", type=int, default=1000, help="of bit flipping")
     parser.add_argument("--images", type=Path, default="docs/images", help="where plots go")
@@ -39,8 +36,6 @@ def main() -> None:
         report.sizes(bits.by_size(args.seeds, args.cycles))
     if {"pools", "plot"} & {*args.tasks}:
         report.pools(bits.by_pool(args.seeds, args.cycles), args.images)
-    if "overhead" in args.tasks:
-        overhead.measure(args.cycles)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ LEARNED = 0.9
 
 def panels(count: int, width: float = 9) -> tuple[Figure, Any]:
     figure = Figure((width, 3.3), dpi=130, layout="constrained")
-    axes = figure.subplots(1, count, sharey=True)
+    axes = figure.subplots(1, count, sharey=True, squeeze=False)[0]
     axes[0].set_ylabel("Success (%)")
     for one in axes:
         one.spines[["top", "right"]].set_visible(False)
@@ -54,23 +54,17 @@ def tuning(arms: dict[str, dict[str, float]]) -> None:
 
 
 def craftax(arms: dict[str, list[Any]], images: Path) -> None:
-    figure, (by_steps, by_time) = panels(2)
-    row("Arm", "Last test, by seed", "Mean", "All tests, by seed", "Mean", "Minutes")
+    figure, (axes,) = panels(1, width=7)
+    row("Arm", "Last test, by seed", "Mean", "All tests, by seed", "Mean")
     for arm, curves in arms.items():
         percent = np.array([mean_success(curve) for curve in curves])
-        steps, seconds = np.moveaxis([[point[:2] for point in curve] for curve in curves], -1, 0)
-        band(by_steps, steps[0] / 1e6, percent, *ARMS[arm])
-        # Seeds do the same work, so the fastest is the one that the machine slowed least.
-        band(by_time, seconds[seconds[:, -1].argmin()] / 60, percent, *ARMS[arm])
-        overall, minutes = percent[:, 1:].mean(axis=1), seconds[:, -1] / 60
-        row(ARMS[arm][0], *by_seed(percent[:, -1]), *by_seed(overall), spread(minutes, ".1f"))
+        band(axes, [point[0] / 1e6 for point in curves[0]], percent, *ARMS[arm])
+        row(ARMS[arm][0], *by_seed(percent[:, -1]), *by_seed(percent[:, 1:].mean(axis=1)))
     random = percent[:, 0]  # The same in every arm.
     row("A random policy", *by_seed(random))
-    for axes, label in ((by_steps, "Steps (millions)"), (by_time, "Minutes on one CPU core")):
-        axes.axhline(random.mean(), color="gray", linestyle="--", lw=1, label="A random policy")
-        axes.set(xlabel=label, xlim=0)
-    by_steps.set_ylim(bottom=0)
-    figure.legend(*by_steps.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    axes.axhline(random.mean(), color="gray", linestyle="--", lw=1, label="A random policy")
+    axes.set(xlabel="Steps (millions)", xlim=0, ylim=0)
+    figure.legend(loc="outside right center", frameon=False)
     figure.savefig(images / "craftax-dqn.png")
 
     row("Goal", *(ARMS[arm][0] for arm in arms), "Random")

@@ -25,50 +25,8 @@ from stitcher.memory._peers import (
 )
 
 
-class Copy(Library):
-    """A limit: a ring of raw frames in NumPy, and nothing else."""
-
-    def __init__(self, example: Rows, steps: int) -> None:
-        super().__init__(example, steps)
-        self.ring, self.time = np.empty((steps, self.lanes, *self.shape), self.dtype), 0
-        self.rng = np.random.default_rng(0)
-
-    def add(self, rows: Rows) -> None:
-        at = self.time % self.steps
-        self.ring[at : at + len(rows["obs"])] = rows["obs"]
-        self.time += len(rows["obs"])
-
-    def sample(self) -> Any:
-        time, lane = self.rng.integers(0, [[self.steps - 1], [self.lanes]], (2, BATCH))
-        return self.ring[time, lane], self.ring[time + 1, lane]
-
-
-class Codec(Library):
-    """A limit: our codec and chunks on every core, on frames alone, with nothing around it."""
-
-    def __init__(self, example: Rows, steps: int) -> None:
-        from stitcher._src.index.chunking import Chunking, FirstRows, choose_chunks
-        from stitcher_storage import Array
-
-        super().__init__(example, steps)
-        first = [FirstRows(example["obs"], padded=False)]
-        (layout,) = choose_chunks(first, Chunking(), max_rows=max(steps // 8, 16), held_rows=steps)
-        self.array, self.rng = Array.empty(layout), np.random.default_rng(0)
-
-    def add(self, rows: Rows) -> None:
-        array = self.array.append([np.ascontiguousarray(rows["obs"])])
-        self.array = array.drop_before(array.stop - self.steps)
-
-    def sample(self) -> Any:
-        time = self.rng.integers(self.array.start, self.array.stop - 1, BATCH)
-        lane = self.rng.integers(0, self.lanes, BATCH)
-        return self.array.read(np.concatenate([time, time + 1]), np.tile(lane, 2))
-
-
 class Stitcher(Library):
     """It relabels, as the two HER peers do: `future`, k=4, with a position as the goal."""
-
-    compresses = True
 
     def __init__(
         self, example: Rows, steps: int, env: str, *, packed: bool = False, unpack: bool = True
@@ -119,15 +77,6 @@ class Stitcher(Library):
 
         return jax.block_until_ready(self.buffer.sample(BATCH, unpack=self.unpack))
 
-    def disk_bytes(self) -> int:
-        import tempfile
-        from pathlib import Path
-
-        with tempfile.TemporaryDirectory() as folder:
-            self.buffer.save(folder)
-            files = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-        return files * self.size // self.buffer.stats().steps
-
     def stored_bytes(self) -> int:
         return self.buffer.stats().stored_bytes
 
@@ -169,68 +118,38 @@ class TorchRlHer(Library):
         return self.buffer.sample()
 
 
-class Reverb(Library):
-    """A server in this process, with a trajectory writer for each lane. Items share frames."""
-
-    compresses = True
-
-    def __init__(self, example: Rows, steps: int) -> None:
-        import reverb
-
-        super().__init__(example, steps)
-        selectors = reverb.selectors.Uniform(), reverb.selectors.Fifo()
-        table = reverb.Table("steps", *selectors, self.size, reverb.rate_limiters.MinSize(1))
-        self.server = reverb.Server([table])
-        self.client = self.server.localhost_client()
-        self.writers = [self.client.trajectory_writer(2) for _ in range(self.lanes)]
-
-    def add(self, rows: Rows) -> None:
-        for t in range(len(rows["done"])):
-            for lane, writer in enumerate(self.writers):
-                names = ("obs", "position", "action", "reward", "done")
-                writer.append({name: rows[name][t, lane] for name in names})
-                if writer.episode_steps > 1:
-                    item = {name: column[-2:] for name, column in writer.history.items()}
-                    writer.create_item("steps", 1.0, item)
-
-    def settle(self) -> None:
-        for writer in self.writers:
-            writer.flush()
-
-    def sample(self) -> Any:
-        items = [item.data for item in self.client.sample("steps", BATCH, emit_timesteps=False)]
-        return [np.stack(column) for column in zip(*items, strict=True)]
-
-
 class Entry(NamedTuple):
     """One way to run a library.
 
     Attributes:
         make: Takes some rows and the steps of a lane. Ours also takes `env`.
         module: What must be installed for it.
+        needs_packing: Whether it runs on the symbolic recordings alone, which have a packing.
         packed_input: Whether it is given Craftax's frames already packed, and not raw.
     """
 
     make: Callable[..., Library]
     module: str
+    needs_packing: bool = False
     packed_input: bool = False
 
 
-# Those with "packed" in their names run on the symbolic recordings alone.
+PACKED = {"needs_packing": True, "packed_input": True}
 LIBRARIES = {
-    "stitcher": Entry(Stitcher, "stitcher"),
-    "stitcher, packed by the CPU": Entry(partial(Stitcher, packed=True), "stitcher"),
+    "stitcher, no packing": Entry(Stitcher, "stitcher"),
+    "stitcher, packs on the CPU": Entry(
+        partial(Stitcher, packed=True), "stitcher", needs_packing=True
+    ),
     "flashbax": Entry(Flashbax, "flashbax"),
     "cpprb": Entry(Cpprb, "cpprb"),
     "SB3 HER": Entry(Sb3Her, "stable_baselines3"),
     "TorchRL": Entry(TorchRl, "torchrl"),
     "TorchRL HER": Entry(TorchRlHer, "torchrl"),
     "TorchRL compressed": Entry(TorchRlCompressed, "torchrl"),
-    "Reverb": Entry(Reverb, "reverb"),
-    "memory copy": Entry(Copy, "numpy"),
-    "bare codec": Entry(Codec, "numcodecs"),
-    "stitcher, packed": Entry(partial(Stitcher, packed=True), "stitcher", True),
-    "stitcher, left packed": Entry(partial(Stitcher, packed=True, unpack=False), "stitcher", True),
-    "flashbax, left packed": Entry(Flashbax, "flashbax", True),
-    "cpprb, left packed": Entry(Cpprb, "cpprb", True),
+    "stitcher, unpacks on the CPU": Entry(partial(Stitcher, packed=True), "stitcher", **PACKED),
+    "stitcher, batch stays packed": Entry(
+        partial(Stitcher, packed=True, unpack=False), "stitcher", **PACKED
+    ),
+    "flashbax, batch stays packed": Entry(Flashbax, "flashbax", **PACKED),
+    "cpprb, batch stays packed": Entry(Cpprb, "cpprb", **PACKED),
 }

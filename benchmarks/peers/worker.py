@@ -1,16 +1,9 @@
-"""One library in a process of its own. It answers each request on its input with a line of JSON.
-
-It needs NumPy, psutil, lazy-loader and that library alone, so it can run under another Python.
-"""
+"""One library in a process of its own, which answers each request with a line of JSON."""
 
 import ctypes
-import fcntl
 import json
 import os
-import socket
-import struct
 import sys
-import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -19,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers.libraries import LIBRARIES, Rows, Stitcher
-from stitcher.memory._resident import held, resident
+from stitcher.memory._resident import held
 
 SEGMENT = 8
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
@@ -35,43 +28,22 @@ class Worker:
         make, module, _ = LIBRARIES[name]
         self.make, self.time = partial(make, env=env) if module == "stitcher" else make, 0
 
-    def fill(self, laps: int = 1) -> dict[str, Any]:
-        """Fills a buffer that holds so many laps of the recording, and measures its memory.
+    def fill(self) -> dict[str, Any]:
+        """Fills a buffer with the recording, and measures its bytes a step.
 
         A small one goes first, to leave out what a library loads.
         """
         small = self.make(self._rows(0), 2 * SEGMENT)
         small.add(self._rows(0))
         small.settle()
-        peak = start = held()
-        filling = True
-
-        def watch() -> None:
-            nonlocal peak
-            while filling:
-                peak = max(peak, resident())
-                time.sleep(0.005)
-
-        (watcher := threading.Thread(target=watch)).start()
-        try:
-            self.library = self.make(self._rows(0), laps * self.steps)
-            self.add(laps * self.steps // SEGMENT)
-        finally:
-            filling = False
-        watcher.join()
-        end, size = held(), laps * self.steps * self.lanes
-        disk = stored = None
+        start, size = held(), self.steps * self.lanes
+        self.library = self.make(self._rows(0), self.steps)
+        self.add(self.steps // SEGMENT)
+        sizes = {"resident": (held() - start) / size}
         if isinstance(self.library, Stitcher):
-            disk, stored = self.library.disk_bytes(), self.library.stored_bytes()
+            sizes["stored"] = self.library.stored_bytes() / size
         _reuse_freed_memory()
-        return {
-            "resident": (end - start) / size,
-            "peak": (max(peak, end) - start) / size,
-            "disk": disk and disk / size,
-            "stored": stored and stored / size,
-            "working set": stored and (end - start - stored) / 1e6,
-            "compresses": self.library.compresses,
-        }
+        return sizes
 
     def add(self, segments: int) -> float:
         """The steps a second, until they are stored."""
@@ -80,16 +52,6 @@ class Worker:
             self.library.add(self._next())
         self.library.settle()
         return segments * SEGMENT * self.lanes / (time.perf_counter() - start)
-
-    def block(self, segments: int) -> list[float]:
-        """The seconds in each `add`, with no earlier one still under way."""
-        times = []
-        for _ in range(segments):
-            rows, start = self._next(), time.perf_counter()
-            self.library.add(rows)
-            times.append(time.perf_counter() - start)
-            self.library.settle()
-        return times
 
     def sample(self, most: int, seconds: float) -> list[float]:
         """The seconds for each of some batches, after one that is not counted."""
@@ -126,10 +88,6 @@ def _reuse_freed_memory() -> None:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever a library prints is no answer.
-    if sys.argv[1] == "Reverb":  # Its namespace starts with loopback down.
-        assert [name for _, name in socket.if_nameindex()] == ["lo"], "It needs a namespace."
-        with socket.socket() as control:
-            fcntl.ioctl(control, 0x8914, struct.pack("16sH14x", b"lo", 0x41))
     worker = Worker(*sys.argv[1:])
     for line in sys.stdin:
         name, *arguments = json.loads(line)

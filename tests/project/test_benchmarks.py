@@ -13,8 +13,8 @@ from helpers import ROOT
 
 
 def test_a_ratio_is_taken_round_by_round():
-    figure = Figure("", 2 * Measured([1, 10, 30]) / Measured([1, 5, 10]), "x", ("<=", 3))
-    assert (figure.value, figure.spread, figure.met) == (4, (2, 6), False)
+    figure = Figure("", 2 * Measured([1, 10, 30]) / Measured([1, 5, 10]), "x")
+    assert (figure.value, figure.spread) == (4, (2, 6))
 
 
 def test_a_best_round_keeps_the_spread_of_all():
@@ -69,6 +69,4 @@ def test_benchmarks_run(tmp_path, monkeypatch):
     assert (tmp_path / "out/Craftax-Symbolic-v1.png").exists()
 
     assert "rows that equal the recording" in run("benchmarks.scale", "--steps=100000")
-    command = [sys.executable, "-m", "benchmarks.checkpointing", "--rows=100000"]
-    assert "resuming" in subprocess.check_output(command, cwd=tmp_path, text=True)
     assert not list(tmp_path.glob(".cache/tmp*"))

@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -15,7 +14,6 @@ import zarr
 from PIL import Image
 
 import stitcher
-from benchmarks import inspecting
 from helpers import FUTURE, counting, filled, run_python, with_masks
 from stitcher.cli import main
 
@@ -261,13 +259,6 @@ for args in ("episodes store", "verify store", "show store 0", "export store --z
 pytest.raises(RuntimeError, jax.devices)
 """
     assert "Wrote 4 episodes" in run_python(code, cwd=tmp_path)
-
-
-@pytest.mark.slow
-def test_the_benchmark_runs():
-    figures = list(inspecting.opening(SimpleNamespace(rounds=1, many=500_000)))
-    assert figures[0].name.startswith("open 524,288 steps")
-    assert [figure.value > 0 for figure in figures] == [True] * 3
 
 
 def test_steps_and_running_episodes_are_listed(run, store):
