@@ -1,4 +1,4 @@
-"""`EpisodeBuffer`: checks its arguments and documents its calls. `OwnStore` does the adding."""
+"""`EpisodeBuffer`: the public methods and their argument checks. `OwnStore` does the adding."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -54,48 +54,48 @@ class EpisodeBuffer(Reader):
         capacity: The steps to hold, over all environments. Older ones are evicted in blocks.
         autoreset: When the environments reset. `"same_step"`: the row after an ending begins
             the next episode. `"next_step"`: that row holds the final observation.
-        relabel: How to draw new goals: a `Hindsight` or a `GoalSet`. `None` gives the stored ones.
-        goals: Further goals for the same rows, by name, each drawn independently when sampling.
-            They come as `batch.goals[name]`. With `stack`, all goals are then stacked as `obs` is.
+        relabel: How to draw new goals: a `Hindsight` or a `GoalSet`. `None` keeps the stored goals.
+        goals: Extra relabelers by name. Each draws its own goal for every sampled row, returned as
+            `batch.goals[name]`. With `stack`, all goals are then stacked like `obs`.
         path: A folder for the store, or the URL or TensorStore spec of one in a bucket. `None`
             keeps it in RAM.
-        resume: `False` refuses a store that exists. `True` continues it, and closes its running
-            episodes as truncated. A token from `checkpoint` goes back there and continues them.
-            The store keeps its later steps until the first `add` or `checkpoint`.
-        pack: `"auto"`, to plan each leaf's packing from the first segment; a packing for an array
-            `obs`; or a dict of those by key.
-        unfinished: Whether to draw from running episodes too. By default it does, but `relabel`
-            waits for whole episodes, unless they outlive the buffer.
-        seed: Makes the stored goals and the draws repeat. By default it is a token's, or else new.
+        resume: `False` raises if the store exists. `True` continues it, and closes its running
+            episodes as truncated. A token from `checkpoint` rolls back to that checkpoint and
+            continues its episodes. Later steps are kept until the first `add` or `checkpoint`.
+        pack: `"auto"`, to plan each leaf's packing from the first segment; one packing, if `obs` is
+            an array; or a dict of either by key of `obs`.
+        unfinished: Whether to draw from running episodes too. The default is yes without
+            relabeling. With relabeling it is no, unless episodes outlive the buffer.
+        seed: Makes stored goals and draws reproducible. The default is the token's seed, or random.
         max_bytes: Evict earlier than `capacity` would, to keep `stored_bytes` under this.
-        queue_bytes: How much may wait for the writer before `add` blocks. JAX arrays wait in
-            device memory. If no other segment is waiting, one of any size is let in.
+        queue_bytes: The bytes that may be queued for the writer before `add` blocks. Queued JAX
+            arrays stay in device memory. An empty queue accepts a segment of any size.
         prioritize: Draws rows by their priority to this power, such as 0.6. `None` is uniform.
         rate_limit: Makes `add` and `sample` wait for each other.
         chunk_steps: The steps of one lane that are compressed together, in a new store. More steps
             compress better, and make batches slower. By default each leaf's first rows decide.
-        load: In place of `path`: a store to read into RAM, which is left untouched. It gives the
-            last commit, as `resume=True` does, or the checkpoint that `resume` names.
+        load: In place of `path`: a store to read into RAM, which is left untouched. It is read at
+            its last commit, as with `resume=True`, or at the checkpoint that `resume` names.
         keep_checkpoints: How many of the newest checkpoints keep their steps from being deleted.
             Each can take as many bytes as the buffer. The default is 2, or what the store has.
         derive: For some keys of `obs`, a JAX function of a batch of the other, stored keys. Such a
             leaf is computed when it is read. If segments carry it, every row is checked.
-        patch_slots: The fewest slots for outliers that an `"auto"` or `Patched` row has on the
-            device. It makes room where shapes cannot grow: in a traced `pack`, or `in_jit.pool`.
-        codec: That of a new store. `"lz4"` is the fastest to draw from, and `"zstd"` the smallest.
-            `"auto"` takes LZ4, but for leaves whose first rows it would make much larger.
+        patch_slots: The minimum outlier slots of an `"auto"` or `Patched` row on the device. Set it
+            to reserve room where shapes cannot grow: in a traced `pack`, or `in_jit.pool`.
+        codec: The compression of a new store. `"lz4"` is the fastest to draw from, and `"zstd"` the
+            smallest. `"auto"` uses LZ4, except for leaves whose first rows it leaves much larger.
         shrink: Lets `resume` or `load` go on with fewer steps than the store or the token had.
-        check_final_obs: `False` is for episodes that really end where the next begins, as when a
-            continuing task is cut up. Otherwise a stream whose every `final_obs` is the reset that
-            follows it fails the writer.
+        check_final_obs: Whether the writer fails if every `final_obs` equals the reset observation
+            after it. Pass `False` if episodes really end where the next begins, as when a
+            continuing task is cut up.
 
     Raises:
         FileExistsError: `path` holds a store and `resume` is `False`, or holds something else.
         FileNotFoundError: There is no store at `load`.
-        StoreLocked: Another buffer is writing to `path`. Where locks do not show that, this one
-            takes over, and the other raises it at its next write.
+        StoreLocked: Another buffer is writing to `path`. Where locks cannot detect that, this
+            buffer takes over, and the other raises `StoreLocked` at its next write.
         ValueError: The store has another `autoreset`, packing, strategy or `k`, or a function in
-            `derive` is lacking or has changed. Or steps would be lost, and `shrink` is not set.
+            `derive` is missing or has changed. Or steps would be lost, and `shrink` is not set.
     """
 
     def __init__(
@@ -156,17 +156,17 @@ class EpisodeBuffer(Reader):
     ) -> None:
         """Starts copying a segment to the host, queues it, and returns.
 
-        It waits only if the queue is full, or for a `RateLimit`, and never for a device. The first
-        segment sets the lanes, trees, shapes and dtypes; `T` may differ between calls. With
-        `pack="auto"` it sets the plan too, and that one call does wait for the device.
+        It blocks only on a full queue or a `RateLimit`, and not on the device. The first segment
+        fixes the lanes, trees, shapes and dtypes; `T` may differ between calls. With `pack="auto"`
+        the packing is planned from that segment, so the first call does wait for the device.
 
         Args:
             segment: The next `T` steps of `B` environments. Its leaves are `[T, B, ...]`.
             lanes: `[B]`: the id of each column's environment, from 0. Only those lanes advance,
                 and new ids may come at any time. By default the columns are the lanes 0 to B - 1.
-                Ids on a device are waited for.
+                If the ids are on a device, the call waits for them.
             copy: With `True`, you may donate or overwrite the arrays as soon as this returns.
-                `False` saves a copy, and you must leave them alone.
+                `False` skips a copy, and you must then not change or donate them.
             device_axis: Whether leaves are `[devices, T, B, ...]`, as from `pmap`. Other arrays
                 whose lanes lie on several devices or hosts need no flag.
             timeout: The seconds to wait for room, or `None` for no limit.
@@ -195,21 +195,23 @@ class EpisodeBuffer(Reader):
     def add_episode(self, episode: Episode | Segment, *, timeout: float | None = TIMEOUT) -> None:
         """Stores one whole episode, such as a demonstration. It can be drawn when this returns.
 
-        Episodes lie end to end in one lane, with either `autoreset`. The first sets the trees,
-        shapes and dtypes, and the plan of `pack="auto"`. A buffer is fed by `add` or by this, and
-        a `Mixture` draws from both kinds.
+        Episodes are stored end to end in one lane, with either `autoreset`. The first fixes the
+        trees, shapes and dtypes, and the plan of `pack="auto"`. A buffer accepts either `add` or
+        `add_episode`, not both. A `Mixture` can draw from buffers of both kinds.
 
         Args:
-            episode: An `Episode` of any store: the rows that it holds, with no recurrent state. Or
-                a `Segment` with leaves `[L, ...]` and no lane axis, whose `final_obs` is one
-                observation or `None`. Only its last row may have a flag. With none it is truncated.
+            episode: An `Episode` of any store, whose rows are copied without recurrent state. Or a
+                `Segment` with leaves `[L, ...]` and no lane axis, whose `final_obs` is one
+                observation or `None`. Only its last row may be terminated or truncated. If that row
+                is neither, it is stored as truncated.
             timeout: The seconds to wait for a `RateLimit` and for the writer, or `None` for no
                 limit.
 
         Raises:
             ValueError: A shape, dtype, tree or flag is wrong, or the buffer is fed by `add`.
-            PackingError: A value does not fit its packing. After either, nothing was added.
-            TimeoutError: Under a `RateLimit`, it was not added. A stalled writer still adds it.
+            PackingError: A value does not fit its packing. After either error, nothing was added.
+            TimeoutError: If the wait was for a `RateLimit`, the episode was not added. If it was
+                for the writer, the episode will still be added.
         """
         timeout = self._check_call("add_episode", timeout)
         self._store.writer.check_open()
@@ -219,16 +221,16 @@ class EpisodeBuffer(Reader):
 
     @property
     def in_jit(self) -> InJit:
-        """`add`, `truncate` and the ways to draw, for a jitted function."""
+        """Versions of `add`, `truncate` and the sampling methods for use in a jitted function."""
         return InJit([self._source])
 
     def pack(self, segment: Segment) -> Segment:
-        """The segment with its observations packed, for `add`. It is pure.
+        """Returns the segment with its observations packed, for `add`. It is a pure function.
 
-        Called inside your scan, it keeps raw frames from piling up in device memory. Derived
-        leaves are checked and dropped. `"auto"` leaves stay raw if it is called or traced before
-        the first `add`. Traced, it cannot give a row more slots than `patch_slots`, or than rows
-        have needed so far: one with more outliers is a `PackingError`.
+        Call it inside your scan to keep raw frames from piling up in device memory. Derived leaves
+        are checked and dropped. `"auto"` leaves stay raw if it is called or traced before the first
+        `add`. When traced, it cannot give a row more slots than `patch_slots`, or than rows have
+        needed so far. A row with more outliers then causes a `PackingError`.
 
         Args:
             segment: With any leading axes, such as `[B, ...]` for one step.
@@ -245,13 +247,13 @@ class EpisodeBuffer(Reader):
             timeout: The seconds to wait for the writer, or `None` for no limit.
 
         Raises:
-            PackingError: Some of it was dropped instead.
-            TimeoutError: The writer is still at work, and goes on.
+            PackingError: Some segments were dropped instead.
+            TimeoutError: The writer has not finished. It keeps working.
         """
         self._store.refresh(self._check_call("wait", timeout))
 
     def flush(self, timeout: float | None = TIMEOUT) -> None:
-        """`wait`, and on disk also makes it durable, even when it raises `PackingError`.
+        """Waits like `wait`, then commits a store on disk, even if it raises `PackingError`.
 
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
@@ -263,12 +265,12 @@ class EpisodeBuffer(Reader):
         self._store.warn_of_waste()
 
     def checkpoint(self, timeout: float | None = TIMEOUT) -> dict[str, Any]:
-        """`flush`, and gives a JSON-able token with which `resume=` comes back to this point.
+        """Flushes, and returns a JSON-serializable token that `resume=` restores to this point.
 
-        Save it with your model and your environments' states. It brings back the steps, the
-        priorities and the random state, and lets a rate limit, `batches` and a pool go on. The
-        newest `keep_checkpoints` tokens do so however much is added after them. A token from a
-        buffer in RAM is good for the stores that `save` writes from then on.
+        Save it with your model and your environments' states. It restores the steps, the priorities
+        and the random state, and lets a rate limit, `batches` and a pool continue. The newest
+        `keep_checkpoints` tokens stay valid however much is added after them. A token from a buffer
+        in RAM is valid for any store that `save` writes afterwards.
 
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
@@ -283,20 +285,20 @@ class EpisodeBuffer(Reader):
         return token
 
     def truncate(self, *, timeout: float | None = TIMEOUT, lanes: ArrayLike | None = None) -> None:
-        """`wait`, and closes every running episode as truncated. It also ends a `PackingError`.
+        """Waits like `wait`, closes running episodes as truncated, and clears a `PackingError`.
 
-        Call it when the next segment will not continue the last: after a reset from outside, or
-        a segment that you skip. With `"next_step"`, the next must not begin with a final
+        Call it when the next segment will not continue the last: after you reset the environments,
+        or skip a segment. With `"next_step"`, the next segment must not begin with a final
         observation, so reset the environments after a gap.
 
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
-            lanes: The ids of the only lanes to close, such as those of a worker that has died. One
-                with no running episode is passed over. After a `PackingError`, all are closed.
+            lanes: The ids of the only lanes to close, such as those of a worker that has died.
+                Lanes with no running episode are skipped. After a `PackingError`, all are closed.
 
         Raises:
-            PackingError: Segments were dropped, and no call had said so. The episodes are closed
-                all the same.
+            PackingError: Segments were dropped, and no earlier call reported it. The episodes are
+                still closed.
         """
         timeout = self._check_call("truncate", timeout)
         ids = None if lanes is None else lane_ids(lanes)
@@ -304,7 +306,7 @@ class EpisodeBuffer(Reader):
         self._store.writer.truncate(timeout, ids)
 
     def save(self, path: Location, timeout: float | None = TIMEOUT) -> None:
-        """`wait`, and writes a buffer in RAM to a new folder, for `stitcher.open` or `load`.
+        """Waits like `wait`, then writes a RAM buffer to a folder for `stitcher.open` or `load`.
 
         The buffer stays in RAM, and stays usable if this fails.
 
@@ -318,7 +320,7 @@ class EpisodeBuffer(Reader):
             raise ValueError(f"This buffer is already on disk, in {folder.path}. Call flush().")
 
         def attempt() -> Exception | None:
-            """An error is the caller's, and the writer goes on."""
+            """Returns any error for the caller to raise, so that the writer keeps running."""
             try:
                 self._checkpoints.save_priorities()
                 opening.save(stitcher, path)
@@ -333,7 +335,7 @@ class EpisodeBuffer(Reader):
             raise error
 
     def stats(self) -> Stats:
-        """What the buffer holds now. It does not wait."""
+        """Returns statistics of the current contents, without waiting for queued segments."""
         stitcher, queued = self._store.stitcher, self._store.writer.queue.nbytes
         unfinished, evicted = self._store.unfinished, stitcher.store.evicted
         return buffer_stats(stitcher.snapshot, queued, unfinished=unfinished, evicted=evicted)
@@ -345,13 +347,13 @@ class EpisodeBuffer(Reader):
         return Episodes(lambda: stitcher.snapshot, stitcher.store.folder)
 
     def close(self, timeout: float | None = TIMEOUT) -> None:
-        """Flushes, stops the writer and unlocks the store. It can still be sampled and read.
+        """Flushes, stops the writer and unlocks the store. Sampling and reading still work.
 
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
 
         Raises:
-            PackingError: Segments were dropped, and no call has said so yet.
+            PackingError: Segments were dropped, and no earlier call reported it.
         """
         timeout = self._check_call("close", timeout)
         try:
@@ -392,17 +394,17 @@ class EpisodeBuffer(Reader):
         return html.of_summary("EpisodeBuffer", summary, {"capacity": room})
 
     def _check_call(self, name: str, timeout: float | None) -> float | None:
-        """Refuses a call that is traced or comes from a forked process, and gives its timeout."""
+        """Raises if the call is traced or in a forked process. Returns the checked timeout."""
         self._source.check_caller(name)
         return check_timeout(timeout)
 
 
 def store_of(buffer: EpisodeBuffer) -> OwnStore:
-    """For the library's own tools, which need more of a buffer than its public calls."""
+    """Returns a buffer's private `OwnStore`, for the library's own tools."""
     return buffer._store  # noqa: SLF001
 
 
 def swap_relabeler(buffer: EpisodeBuffer, relabel: Relabeler) -> None:
-    """Draws later goals with another relabeler. Both must store no remaps, and read one key."""
+    """Replaces the main relabeler. Old and new must store no remaps, and read the same key."""
     store_of(buffer).stitcher.settings.relabel, own = relabel, source_of(buffer).members[0]
     own.relabelers = replace(own.relabelers, main=relabel)

@@ -12,14 +12,14 @@ from stitcher._src.read.state import ReaderState
 from stitcher._src.write.saved import Log
 from stitcher_storage import DamagedStore
 
-_MOST_CHANGED = 1 / 8  # Of the cells. Beyond that, a whole copy of the priorities is written.
+_MOST_CHANGED = 1 / 8  # If a larger share of the cells changed, all priorities are rewritten.
 _WEIGHT_BYTES = 4
 
 
 class Checkpoints:
     """Saves and restores the reader's state, the priorities and a rate limit's credit.
 
-    The writer holds this, so it must hold neither the writer nor the population.
+    The writer references this object, so it must not reference the writer or the population.
     """
 
     def __init__(self, store: OwnStore, population: Population, state: ReaderState) -> None:
@@ -27,7 +27,7 @@ class Checkpoints:
         selector = population.selector
         self._selector = selector if isinstance(selector, PrioritizedSelector) else None
         self._log = Log(self._stitcher.store, "priorities")
-        # The progress of the log's last record, if the selector has gone on from there.
+        # `progress()` as of the log's last record, or None if the next record must be a full one.
         self._logged: object = None
 
         token = self._stitcher.token
@@ -42,16 +42,16 @@ class Checkpoints:
                 warn(f"The saved priorities are not restored, so all rows start equal. {why}")
 
     def take(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Gives the token, on the writer's thread. `saved` is what the caller has noted."""
+        """Returns a new token, on the writer's thread. `saved` is the reader's state and credit."""
         self._stitcher.store.start_writing()
         Log(self._stitcher.store, "ahead").replace([], 0)  # Stores of earlier releases may have it.
         return self._stitcher.checkpoint(saved | {"priorities": self.save_priorities()})
 
     def save_priorities(self) -> bool:
-        """Brings the log up to date, on the writer's thread. Gives whether there are priorities.
+        """Logs the priorities, on the writer's thread. Returns whether there are any.
 
-        It does not catch up with the newest steps, since that would change the weight that they
-        get. Draws and updates wait meanwhile, so that the weights need no copy.
+        Steps that the selector has not seen yet are left out, since adding them now would change
+        their initial weight. Draws and updates block meanwhile, so the weights need no copy.
         """
         with self._lock:
             priorities = self._selector.priorities() if self._selector else None
@@ -74,7 +74,7 @@ class Checkpoints:
     def _restore(
         self, selector: PrioritizedSelector, *, expected: bool, unfinished: bool
     ) -> str | None:
-        """Gives the selector the saved priorities. If it cannot, this gives the reason.
+        """Restores the saved priorities into the selector. Returns the reason if it cannot.
 
         Args:
             unfinished: Whether running episodes are drawn. If so, their rows can be added later.

@@ -25,7 +25,7 @@ from stitcher._src.read.request import Request
 from stitcher._src.relabel.relabeler import Relabeler
 from stitcher._src.relabel.scoring import Outcome, ScoredRows
 
-_BATCH_BYTES, _BATCH_ROWS = 2**24, 2**11  # The most that are drawn at once, counted unpacked.
+_BATCH_BYTES, _BATCH_ROWS = 2**24, 2**11  # Limits for one batch. Bytes are counted unpacked.
 
 
 def goal_summary(
@@ -36,16 +36,16 @@ def goal_summary(
     seed: int = 0,
     progress: bool = True,
 ) -> GoalSummary:
-    """Draws single transitions as `source.sample` does, and says what relabeling did to them.
+    """Draws single transitions as `source.sample` does, and reports how they were relabeled.
 
-    Priorities count, as they do there. It has random numbers of its own, and neither waits for a
-    `RateLimit` nor counts toward it, so the source gives the same batches afterwards.
+    Priorities apply, as in `sample`. It uses its own random stream, and neither waits for a
+    `RateLimit` nor counts toward it, so the source's later batches are unchanged.
 
     Args:
         source: An `EpisodeBuffer` or a `Sampler`, with a `relabel`.
         rows: How many to draw. The standard error of a share of them is at most `0.5 / rows**0.5`.
         names: For goals that are ids, the name of each, such as `env.achievements`.
-        seed: Decides the draws. They are the first that a source with that seed would make.
+        seed: Seeds the draws. They equal the first draws of a source with that seed.
         progress: Whether to show a bar, if it takes more than a second.
 
     Raises:
@@ -105,7 +105,7 @@ def _goal_ids(schema: Schema, relabel: Relabeler, names: list[str] | None) -> li
 def _draw(
     population: Population, relabel: Relabeler, request: Request, numbers: Floats, safe: SafeFrom
 ) -> tuple[Batch, Mask]:
-    """A batch, and for which of its rows the relabeler has a goal when it is asked."""
+    """Returns a batch, and a mask of the rows for which the relabeler can find a new goal."""
     choice = population.choose(request.spec, numbers, partial(population.plan, request), safe)
     has_goal = np.zeros(request.size, bool)
     for store, places, (episode, time, _) in choice.shares:

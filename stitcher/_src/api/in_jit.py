@@ -1,7 +1,7 @@
 """The calls for training loops that are one jitted program, through `io_callback`.
 
-A callback holds one of JAX's threads, which may be its only one. So nothing here, nor the writer
-that a callback waits for, may ask JAX for any work: both see small arguments or NumPy arrays alone.
+A callback occupies one of JAX's threads, possibly the only one. So neither a callback nor the
+writer that it waits for may run JAX operations: both get only small arguments or NumPy arrays.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -42,19 +42,19 @@ from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
 S = TypeVar("S", bound=Segment | None)
 
-_FILL_BYTES = 2**24  # A new pool gets so much from each callback.
+_FILL_BYTES = 2**24  # The most bytes that one callback draws to fill a new pool.
 
 
 class ReaderInJit:
-    """The reading calls as effects of a jitted function. They run in the order of the program.
+    """The reading methods, for use inside a jitted function. They run in program order.
 
-    They work under `scan`, `cond` and `while_loop`. Under `vmap` or `pmap`, each seed draws rows
-    of its own, and one that adds needs its own buffer: see `Runs`. An error that is found while
-    the program runs comes as a `JaxRuntimeError` with the same message.
+    They work under `scan`, `cond` and `while_loop`. Under `vmap` or `pmap`, each seed draws its own
+    rows, and a seed that adds needs its own buffer: see `Runs`. An error at run time is raised as a
+    `JaxRuntimeError` with the same message.
     """
 
     def __init__(self, sources: Sequence[Source], run: int | jax.Array | None = None) -> None:
-        """Takes one source, or those of a `Runs` and which of them to call."""
+        """Takes one source, or all the sources of a `Runs` and the index of the run to use."""
         self._sources, self._run = sources, run
         sources[0].check_caller("in_jit", may_trace=True)  # In a fork, JAX may hang.
         for member in (member for source in sources for member in source.members.values()):
@@ -70,7 +70,7 @@ class ReaderInJit:
     def can_sample(
         self, batch_size: Size = 1, *, wait: bool = True, timeout: float | None = TIMEOUT
     ) -> jax.Array:
-        """As `EpisodeBuffer.can_sample`, as a boolean array, such as for a `cond`.
+        """As `EpisodeBuffer.can_sample`, but returns a boolean array, for use in `cond`.
 
         Args:
             batch_size: A size, or a shape.
@@ -94,7 +94,7 @@ class ReaderInJit:
         timeout: float | None = TIMEOUT,
         **options: Unpack[Options],
     ) -> tuple[Any, jax.Array]:
-        """Gives a batch and whether it is real. Until `can_sample(batch_size)`, it is all zeros.
+        """Returns `(batch, ready)`. Until `can_sample(batch_size)`, that is zeros and false.
 
         Under `vmap`, each seed gets a batch of its own, even from a shared buffer.
 
@@ -102,7 +102,7 @@ class ReaderInJit:
             batch_size: A size, or a shape.
             wait: Whether to wait for all that was added, so that a seed always gives the same run.
             timeout: The seconds to wait for that, or `None` for no limit.
-            options: Those of `EpisodeBuffer.sample`, but `sharding`, `to` and `window="episode"`.
+            options: As in `EpisodeBuffer.sample`, except `sharding`, `to` and `window="episode"`.
                 `gamma` and `beta` may be traced.
         """
         fixed, traced = _split_traced(options)
@@ -147,7 +147,7 @@ class ReaderInJit:
             offsets: One number, `[K]` or `[..., K]`. They may be traced.
             wait: Whether to wait for all that was added, so that a seed always gives the same run.
             timeout: The seconds to wait for that, or `None` for no limit.
-            options: Those of `EpisodeBuffer.read`, but `to`. `gamma` may be traced.
+            options: As in `EpisodeBuffer.read`, except `to`. `gamma` may be traced.
         """
         timeout = self._request("read", timeout=timeout).timeout
         fixed, traced = _split_traced(options)
@@ -181,7 +181,7 @@ class ReaderInJit:
         timeout: float | None = TIMEOUT,
         **form: Unpack[Form],
     ) -> Pool:
-        """A pool that is filled when the program runs. With nothing to draw, it is not `ready`.
+        """Returns a pool that is filled at run time. With nothing to draw, it is not `ready`.
 
         Args:
             rows: How many to hold.
@@ -189,7 +189,7 @@ class ReaderInJit:
                 been traced, or the buffer has a segment.
             wait: Whether to wait for all that was added, so that a seed always gives the same run.
             timeout: The seconds to wait for that, or `None` for no limit.
-            form: That of `EpisodeBuffer.pool`, but `sharding`.
+            form: As in `EpisodeBuffer.pool`, except `sharding`.
         """
         timeout = self._request("pool", timeout=timeout).timeout
         schemas = [shared_schema(self._sources, i) for i in self._sources[0].members]
@@ -209,7 +209,7 @@ class ReaderInJit:
         """As `EpisodeBuffer.refill`. Carry the pool through a scan, and it is written in place.
 
         Args:
-            pool: One with no sharding.
+            pool: A pool with no sharding.
             rows: How many to replace. It cannot be traced.
             wait: Whether to wait for all that was added, so that a seed always gives the same run.
             timeout: The seconds to wait for that, or `None` for no limit.
@@ -248,7 +248,7 @@ class ReaderInJit:
         Args:
             index: `[..., 3]`: the `index` of a batch.
             priorities: `[...]`, none negative.
-            ready: Whether the batch is real, as `sample` said. If not, nothing changes.
+            ready: The flag that `sample` returned with the batch. If false, nothing changes.
         """
         if np.ndim(ready):
             raise ValueError(
@@ -282,9 +282,9 @@ class ReaderInJit:
         Under `vmap` it is called once for each seed, and sees that seed's arguments alone.
 
         Args:
-            name: Of the public method, for errors.
-            function: It gets and gives NumPy arrays, and must not hold on to tracers or to `self`.
-            like: The shapes and dtypes of what it gives, and so of the result.
+            name: The public method's name, for errors.
+            function: Takes and returns NumPy arrays. It must not capture tracers or `self`.
+            like: The shapes and dtypes of its result.
             shares: Whether the seeds of a `vmap` may share a source.
         """
         sources, name = self._sources, f"in_jit.{name}"
@@ -297,9 +297,9 @@ class ReaderInJit:
         return call_host_per_run(on_host, run, len(sources), arguments, like, shares=shares)
 
     def _plan(self, i: int, request: Request) -> Plan:
-        """That of a member, if the shapes of such a batch can be known while tracing.
+        """Returns member `i`'s plan, or raises if the batch's shapes are unknown at trace time.
 
-        Leaves that keep outliers come unpacked, so that no later row can outgrow the program.
+        Leaves with outlier slots are unpacked on the host, so any later row fits the traced shapes.
         """
         schema, member = shared_schema(self._sources, i), self._sources[0].members[i]
         if not schema or not all(x.members[i].provider.known_schema() for x in self._sources):
@@ -345,7 +345,7 @@ class ReaderInJit:
 
 
 class InJit(ReaderInJit):
-    """A buffer's calls as effects of a jitted function. They run in the order of the program."""
+    """A buffer's methods, for use inside a jitted function. They run in program order."""
 
     def add(
         self, segment: Segment, *, lanes: ArrayLike | None = None, timeout: float | None = TIMEOUT
@@ -373,7 +373,7 @@ class InJit(ReaderInJit):
             )
         segment = narrow_if_exact(segment, shared_schema(self._sources, 0))
         ids = None if lanes is None else lane_ids_in_jit(lanes)
-        # Those with a schema go first, so that a segment that they refuse sets no other's.
+        # Stores with a schema validate first, so a rejected segment sets no other store's schema.
         for store in sorted(stores, key=lambda store: store.schema is None):
             valid = store.validate(segment, lanes=None if ids is None else np.arange(len(ids)))
         schema, length = valid.schema, valid.length  # The callback must not hold on to tracers.
@@ -399,7 +399,7 @@ class InJit(ReaderInJit):
             lanes: The ids of the only lanes to close. They may be traced.
         """
         timeout = self._request("truncate", timeout=timeout).timeout
-        _store(self._sources[0])  # It refuses a reader that only draws.
+        _store(self._sources[0])  # Raises for a sampler or a mixture.
 
         def truncate(source: Source, ids: HostArray | None) -> None:
             _store(source).writer.truncate(timeout, None if ids is None else lane_ids(ids))
@@ -408,12 +408,12 @@ class InJit(ReaderInJit):
 
 
 def shared_schema(sources: Sequence[Source], i: int) -> Schema | None:
-    """A member's in those sources that have one, less its plans. It raises if they differ."""
+    """Returns member `i`'s schema without packing plans, if known. Raises if the sources differ."""
     schemas = (source.members[i].provider.known_schema() for source in sources)
     known = [(run, schema.without_plans()) for run, schema in enumerate(schemas) if schema]
     if not known:
         return None
-    # One that was read from a store lacks the user's classes, so it is compared without them.
+    # A schema read from a store lacks the user's classes, so it is compared as JSON.
     first, schema = min(known, key=lambda pair: pair[1].from_store)
     for run, other in known:
         if not (other.to_json() == schema.to_json() if other.from_store else other == schema):
@@ -452,7 +452,7 @@ def _unsharded(layout: Layout) -> Layout:
 
 
 def _split_traced(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, jax.Array]]:
-    """The options with 1 for a `gamma` or `beta` that is traced, and those that are."""
+    """Returns the options with a traced `gamma` or `beta` replaced by 1, and the traced values."""
     fixed: dict[str, Any] = dict(options)
     names = [name for name in ("gamma", "beta") if isinstance(fixed.get(name), jax.core.Tracer)]
     traced = {name: fixed.pop(name) for name in names}

@@ -14,23 +14,23 @@ from stitcher._src.read.state import ReaderState
 class Mixture(Reader):
     """Draws from several sources at once, such as demonstrations and online data.
 
-    It has the reading methods of `EpisodeBuffer`, but `passes`. Every batch holds each source's
-    share, to one row, however much the sources hold. So does each minibatch of a shape such as
-    `(32, 256)`, and each device's part. `batch.source` is each row's place in the list, and
+    It has the reading methods of `EpisodeBuffer`, except `passes`. Every batch holds each source's
+    share to within one row, whatever the sources' sizes. So does each minibatch of a shape such as
+    `(32, 256)`, and each device's part. `batch.source` is each row's position in `sources`, and
     `batch.index` numbers the lanes of source i from `i * 2**24`.
 
     Each source keeps its own goals, priorities and rate limit, and may differ from the others in
-    its lanes, packing, autoreset and place. Their batches must have the same trees, shapes and
-    dtypes. While one has nothing to draw, neither has the mixture.
+    its lanes, packing, autoreset and location. Their batches must have the same trees, shapes and
+    dtypes. The mixture has nothing to draw while any source has nothing to draw.
 
     Args:
         sources: Pairs of an `EpisodeBuffer` or a `Sampler`, and its share. Shares add up to 1.
-        seed: Makes its draws repeat. The sources' own random states play no part.
+        seed: Makes its draws reproducible. The sources' own random states are not used.
         resume: A token from its `checkpoint`, to go on from there. Resume the sources first.
 
     Raises:
-        ValueError: The sources differ in a leaf, which it names. One that has had no step yet is
-            compared at the first batch, and so are the goals and rewards of relabelers.
+        ValueError: The sources differ in a leaf, which the message names. Sources that are still
+            empty, and the goals and rewards of relabelers, are compared at the first batch.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Leads from the `index` of a batch's row back to its episode."""
+"""Finds the episode of a batch's row from its `index`."""
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from stitcher_storage import Evicted
 
 
 def find_episode(source: Source, index: ArrayLike) -> tuple[Episode, int]:
-    """The episode that has a state, and that state's position among the episode's held rows."""
+    """Returns the episode of the state at `index`, and its position among the rows still held."""
     row = np.asarray(jax.device_get(without_tensors(index)))
     if row.shape != (3,) or row.dtype.kind not in "iu":
         raise ValueError(

@@ -27,11 +27,11 @@ from stitcher._src.write.writer import Writer
 
 
 class OwnStore(SnapshotProvider):
-    """The writer is closed when this is dropped, so whatever still uses the buffer must hold it.
+    """A buffer's store and writer. Keep a reference: collecting this object closes the writer.
 
     Attributes:
-        schema: That of the first segment. It is known before the writer has seen that segment.
-        segments: How many it has queued.
+        schema: The first segment's schema. It is set before the writer has seen that segment.
+        segments: How many segments have been queued.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class OwnStore(SnapshotProvider):
         self._has_callbacks = True
 
     def finish_callbacks(self) -> None:
-        """Lets this thread's jitted functions finish adding."""
+        """Waits for the pending callbacks of this thread's jitted functions."""
         if self._has_callbacks:
             wait_for_callbacks()
 
@@ -90,7 +90,7 @@ class OwnStore(SnapshotProvider):
 
     @contextlib.contextmanager
     def retry(self) -> Iterator[dict[Hashable, int]]:
-        """Keeps the writer from deleting files. A first try does not, since that seldom matters."""
+        """Stops the writer deleting files during a retry. First tries seldom need this lock."""
         store = self.stitcher.store
         with store.deleting if store.folder else contextlib.nullcontext():
             yield {}
@@ -138,7 +138,7 @@ class OwnStore(SnapshotProvider):
         """Waits for room and for the rate limit, then queues the segment and starts its copy.
 
         Args:
-            in_callback: Whether JAX must not be used. Derived leaves must then be checked already.
+            in_callback: If true, JAX is not used, so derived leaves must already be checked.
         """
         if segment.schema.varying:
             segment = self._planned(segment)
@@ -174,12 +174,12 @@ class OwnStore(SnapshotProvider):
         self.warn_of_waste()
 
     def warn_of_packings(self) -> None:
-        """Warns once for each that has stopped paying."""
+        """Warns once for each leaf whose packing no longer pays off."""
         for label, complaint in self.stitcher.complaints.items():
             self._warn_once(label, complaint)
 
     def warn_of_waste(self) -> None:
-        """`warn_of_packings`, and warns once if steps were evicted undrawn."""
+        """Calls `warn_of_packings`, and warns once if steps were evicted before being drawable."""
         self.warn_of_packings()
         snapshot = self.stitcher.snapshot
         if "eviction" in self._warned or snapshot is None or not snapshot.oldest_step:
@@ -199,7 +199,7 @@ class OwnStore(SnapshotProvider):
         return self.limiter.add(steps, timeout) if self.limiter else contextlib.nullcontext()
 
     def _planned(self, segment: ValidSegment) -> ValidSegment:
-        """The segment under this buffer's plans. The first that arrives makes them."""
+        """Returns the segment with this buffer's packing plans, made from the first segment."""
         assert self.schema
         if self.schema.awaits_plans:  # It waits for the device, so it must not hold the lock.
             steps, chunk_steps = segment.arrays.steps, self.stitcher.settings.chunk_steps

@@ -1,4 +1,4 @@
-"""A buffer in RAM as plain values and back, for libraries that save with `pickle`.
+"""Converts a RAM buffer to plain values and back, for libraries that save with `pickle`.
 
 The values are the files of a store, so they outlast changes to our classes.
 """
@@ -12,7 +12,7 @@ from stitcher._src.api.buffer import EpisodeBuffer
 
 
 def freeze(buffer: EpisodeBuffer) -> dict[str, Any]:
-    """All that was added, still compressed, with the running episodes and the random state."""
+    """Returns the compressed store, with its running episodes and random state, as plain values."""
     with tempfile.TemporaryDirectory() as folder:
         token = buffer.checkpoint()
         buffer.save(folder)
@@ -22,7 +22,7 @@ def freeze(buffer: EpisodeBuffer) -> dict[str, Any]:
 
 
 def thaw(frozen: Mapping[str, Any], make: Callable[..., EpisodeBuffer]) -> EpisodeBuffer:
-    """The buffer in RAM again. `make` is `EpisodeBuffer` with all but `load` and `resume` set."""
+    """Rebuilds a RAM buffer. `make` is `EpisodeBuffer` with all but `load` and `resume` bound."""
     with tempfile.TemporaryDirectory() as folder:
         for name, data in frozen["files"].items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ MAX_ROWS = 2**30
 
 
 def new_pool(source: Source, rows: int, like: Segment | None, form: Form) -> Pool:
-    """A full pool or, given `like`, one that is filled as far as there is something to draw."""
+    """Returns a full pool. With `like`, members that have nothing to draw get empty rings."""
     source.poll()
     layouts = layouts_for([source], rows, like, form, can_grow=True)
     if like is None:
@@ -40,7 +40,7 @@ def new_pool(source: Source, rows: int, like: Segment | None, form: Form) -> Poo
 
 
 def template(source: Source, rows: int, like: Segment | None, form: Form) -> Pool:
-    """An empty pool with the shapes of the last of its form, even from before a checkpoint."""
+    """Returns an empty pool shaped like the latest pool of this form, also after a resume."""
     if source.state.had_old_pool:
         raise ValueError(OLD_POOL)
     rings = {}
@@ -60,11 +60,11 @@ def layouts_for(
     can_grow: bool,
     as_last: bool = False,
 ) -> dict[int, Layout]:
-    """Each member's, in a pool that serves any of these sources.
+    """Returns each member's layout, for a pool that any of these sources can fill.
 
     Args:
         can_grow: Whether its rings may get an overflow.
-        as_last: Whether to take the slots of the last such pool, and not those needed now.
+        as_last: Whether to use the slot counts of the latest such pool, not those needed now.
 
     Raises:
         NotReady: Neither `like` nor a store gives the shapes.
@@ -112,7 +112,7 @@ def layouts_for(
 def _slots(
     members: Sequence[Population], schema: Schema, is_global: bool, can_grow: bool
 ) -> widths.Slots:
-    """Those of a ring that serves any of these populations."""
+    """Returns the slot counts of a ring that any of these populations can fill."""
     least = max(member.patch_slots for member in members)
     snapshots = [store.snapshot for member in members for store in member.provider.stores()]
     # All hosts must arrive at the same shapes, whatever they hold.
@@ -124,7 +124,7 @@ def _slots(
         if leaf.auto and (is_global or len(members) > 1):  # Each buffer plans its own packing.
             slots[leaf.name] = widths.UNPACKED
         elif can_grow and (slots[leaf.name] - fewest) * leaf.slot_bytes > leaf.stored_bytes:
-            slots[leaf.name] = fewest  # Rather than double every row, the odd ones overflow.
+            slots[leaf.name] = fewest  # Use the overflow rather than double every row.
     return slots
 
 
@@ -145,7 +145,7 @@ def _schema_of(like: Segment, member: Population) -> Schema:
 
 
 def _settings_like(example: Segment, member: Population) -> Settings:
-    """Those under which another's store has such segments, as far as they decide its schema."""
+    """Reconstructs, for a store that is not ours, the settings that decide its schema."""
     settings, schema = Settings(1, "same_step", member.relabel), member.provider.known_schema()
     settings.functions = member.provider.derive
     obs = schema.obs.build(schema.obs.leaves) if schema else example.obs

@@ -26,8 +26,8 @@ class RateLimit:
     Attributes:
         samples_per_insert: The rows to sample for each step that is added.
         tolerance: How many rows either side may be ahead. Twice this must cover one batch plus
-            the rows that one segment earns, or both sides could wait for ever. The first call
-            that shows otherwise is refused.
+            `samples_per_insert` times a segment's steps, or both sides could wait for ever. A call
+            whose size breaks this rule raises a `ValueError`.
         min_size: The transitions that must be there before the first batch.
     """
 
@@ -58,16 +58,16 @@ def check_rate_limit(limit: object, capacity: int) -> None:
 class RateLimiter:
     """Enforces a `RateLimit`. Its *credit* is the rows that adding has earned, less those sampled.
 
-    `add` and `sample` are contexts around the real calls. One that fails leaves no trace. They
-    wait on the writer, so that its failure or `close` ends the wait.
+    `add` and `sample` are context managers around the real calls. A failed call is refunded. They
+    wait through the writer, so that its failure or `close` ends the wait.
     """
 
     def __init__(self, limit: RateLimit, writer: Writer, selector: Selector) -> None:
         self._limit, self._writer, self._selector = limit, writer, selector
         self._lock = threading.Lock()
         self._credit = 0.0
-        # Sizes, as (steps of a segment, rows of a batch): the largest of the calls that have gone
-        # through, and those of the calls under way.
+        # Sizes, as (steps of a segment, rows of a batch): the largest among the completed calls,
+        # and the size of each call in progress.
         self._largest = (1, 1)
         self._under_way: list[tuple[int, int]] = []
 
@@ -76,7 +76,7 @@ class RateLimiter:
         return float(self._credit)
 
     def restore(self, credit: float) -> None:
-        """Goes on from a saved credit, as far as the tolerance allows."""
+        """Restores a saved credit, clipped to the tolerance."""
         self._credit = min(max(credit, -self._limit.tolerance), self._limit.tolerance)
 
     def add(self, steps: int, timeout: float | None) -> contextlib.AbstractContextManager[None]:
@@ -140,7 +140,7 @@ class RateLimiter:
         return self._selector.drawable([StoreSnapshot(snapshot)] if snapshot else [])
 
     def _allows(self, change: float) -> bool:
-        """Each side minds its own bound alone, since a refund can leave the credit past either."""
+        """Checks only the bound that `change` moves toward, since a refund can overshoot either."""
         credit, tolerance = self._credit + change, self._limit.tolerance
         return credit <= tolerance if change > 0 else credit >= -tolerance
 

@@ -1,4 +1,4 @@
-"""`Reader`: the ways to draw, which a buffer, a `Sampler` and a `Mixture` share."""
+"""`Reader`: the sampling methods that a buffer, a `Sampler` and a `Mixture` share."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeVar, Unpack, overload
@@ -50,8 +50,8 @@ class Reader:
     def in_jit(self) -> ReaderInJit:
         """`can_sample`, `sample`, `read`, `pool`, `refill` and `update_priorities` under `jit`.
 
-        Over stores on disk with `derive`, these do not look for new commits. Call `refresh` between
-        your programs.
+        For stores on disk with `derive`, these calls do not look for new commits. Call `refresh`
+        between calls of your jitted function.
         """
         return ReaderInJit([self._source])
 
@@ -89,22 +89,22 @@ class Reader:
         Args:
             batch_size: A size, or a shape such as `(32, 256)` for scanned updates. Every leaf of
                 the batch starts with it.
-            gamma: The discount of one step, from 0 to 1. `n_step` above 1 needs it, and otherwise
-                it is 1 by default.
+            gamma: The discount of one step, from 0 to 1. It is required if `n_step` is above 1, and
+                otherwise defaults to 1.
             unpack: With `False`, packed leaves stay packed, for `unpack` inside your update.
             n_step: The most steps that a transition spans.
             window: A length, `"episode"` for whole episodes, or a `Window`. It gives a
                 `WindowBatch`, whose leaves have a time axis after the batch's.
             stack: With more than 1, each observation is that many frames, oldest first, on a new
                 axis after the batch's.
-            pad: What stands in a stack before the episode's first frame: `"zeros"`, or `"first"`
-                for that frame.
-            only: The fields to give, such as `["obs", "action"]`, or leaves within them, such as
+            pad: What fills a stack before the episode's first frame: `"zeros"`, or `"first"` to
+                repeat that frame.
+            only: The fields to return, such as `["obs", "action"]`, or leaves within them, such as
                 `"obs.position"`. The others are `None`, and are decoded only if a reward or a mask
-                follows from them. `index` and the masks always come.
-            beta: From 0 to 1. A row that had the chance P has the `weight` P^-beta, divided by
-                the largest in its batch. That corrects for priorities and for uneven hosts.
-            sharding: A `NamedSharding` of the batch's axes. Each device gets its own rows alone.
+                depends on them. `index` and the masks are always returned.
+            beta: From 0 to 1. A row drawn with probability P has the `weight` P^-beta, divided by
+                the largest in its batch. That corrects for priorities and hosts of unequal size.
+            sharding: A `NamedSharding` of the batch's axes. Each device receives only its own rows.
                 If it spans hosts, all must make this call, and each draws its devices' rows.
             to: `"numpy"` gives the stored dtypes exactly, and `"torch"` the same as tensors on the
                 CPU, or on a `torch.device` that you pass instead. JAX then uses no accelerator,
@@ -140,16 +140,16 @@ class Reader:
     def read(
         self, index: ArrayLike, offsets: ArrayLike = 0, **options: Unpack[ReadOptions]
     ) -> Batch:
-        """The rows that an index names, or those some steps from them in the same episodes.
+        """Returns the rows at `index`, or at `offsets` steps from them in the same episodes.
 
-        They come as they are stored, with their own goals and rewards. Where there is no such row,
-        as past an episode's end or for an evicted index, `valid` is false and the values are zeros.
-        It waits for `index`, takes no random number, and does not count toward a `RateLimit`.
+        Rows keep their stored goals and rewards. Where there is no such row, as past an episode's
+        end or for an evicted index, `valid` is false and the values are zeros. The call waits for
+        `index`, uses no random numbers, and does not count toward a `RateLimit`.
 
         Args:
             index: `[..., 3]`: the `index` or the `goal_index` of a batch.
             offsets: Steps, which may be negative. One number gives leaves `[...]`. A list `[K]`,
-                such as `range(8)`, or an array `[..., K]` with each row's own, gives `[..., K]`.
+                such as `range(8)`, or per-row offsets `[..., K]`, gives leaves `[..., K]`.
             options: `only`, `gamma`, `stack`, `pad`, `unpack` and `to`, as in `sample`.
 
         Raises:
@@ -169,20 +169,20 @@ class Reader:
         timeout: float | None = TIMEOUT,
         **options: Unpack[Options],
     ) -> Batches:
-        """An iterator of batches like those of `sample`, with its options, drawn ahead by a thread.
+        """Returns an iterator of batches like those of `sample`, prefetched by a thread.
 
-        It ends when it or the buffer is closed. A batch that was drawn ahead is dropped once an
-        eighth of the steps held are newer than it.
+        It ends when it or the buffer is closed. A prefetched batch is dropped once more than an
+        eighth of the stored steps were added after it was drawn.
 
-        A `checkpoint` notes where each open iterator stands. After it, or after resuming from it,
-        a call with the same size and options goes on from there, unless that iterator already has.
+        `checkpoint` records each open iterator's position. After a checkpoint or a resume, a call
+        with the same size and options continues from there, unless the old iterator has advanced.
 
         Args:
             batch_size: A size, or a shape.
             prefetch: The most batches to draw ahead. A slow consumer gets far fewer.
             timeout: The seconds that `next` waits for data. It then raises `SampleTimeout`, and
                 the iterator stays usable.
-            options: Those of `sample`.
+            options: As in `sample`.
         """
         self._source.check_caller("batches")
         request = self._source.request(batch_size, timeout=timeout, **options)
@@ -197,18 +197,18 @@ class Reader:
     def passes(
         self, batch_size: int, *, newest: int, count: int = 1, **options: Unpack[Options]
     ) -> Iterator[Batch]:
-        """`count` shuffled passes over the newest steps, each of which gives every row once.
+        """Iterates over `count` shuffled passes of the newest steps. Each yields every row once.
 
-        It first waits for all that was added. Running episodes take part, and so do rows whose
-        next state is not known: they have `has_next=False` and a `discount` of 0. If `batch_size`
-        does not divide the rows, a pass ends with a smaller batch. Priorities play no part.
+        It first waits for all that was added. It includes running episodes, and rows whose next
+        state is not known: those have `has_next=False` and a `discount` of 0. If `batch_size` does
+        not divide the rows, a pass ends with a smaller batch. Priorities are ignored.
 
         Args:
             batch_size: The rows of each batch.
             newest: How many rows to pass over, counted over all environments. It is rounded up to
                 whole time steps.
             count: The number of passes.
-            options: Those of `sample`, but `window`.
+            options: As in `sample`, except `window`.
 
         Raises:
             NotReady: There are no rows.
@@ -228,12 +228,12 @@ class Reader:
         They are drawn as by `sample`, and stay until `refill` replaces them.
 
         Args:
-            rows: How many to hold. If the buffer has fewer, they repeat, and the first refill keeps
-                only as many as the buffer had. So a pool that is made early does not stay early.
+            rows: How many to hold. If the buffer has fewer, rows repeat, and the first refill keeps
+                only as many as the buffer had, so that early data does not dominate the pool.
             like: An example of a segment, or its `jax.eval_shape`. With it, a buffer that has
                 nothing to draw gives an empty pool, such as for the first carry of a scan.
             empty: With `True`, it draws nothing and has no effect, so it also works under
-                `jax.eval_shape`. That gives the template into which to restore a saved pool.
+                `jax.eval_shape`. Use the result as the template for restoring a saved pool.
             form: `n_step`, `window`, `stack`, `pad`, `only` and `sharding`, as in `sample`. They
                 hold for every batch of this pool. A window needs a length.
 
@@ -246,10 +246,10 @@ class Reader:
             return (pools.template if empty else pools.new_pool)(self._source, rows, like, form)
 
     def refill(self, pool: Pool, rows: int, *, timeout: float | None = TIMEOUT) -> Pool:
-        """The pool with its oldest rows replaced. Its `added` counts them: 0 with nothing to draw.
+        """Returns the pool with its oldest rows replaced. `added` is 0 if nothing could be drawn.
 
         Args:
-            pool: It is donated: go on with the one that is returned.
+            pool: It is donated, so use the returned pool from then on.
             rows: How many to replace: at least as many as you draw, or learning may suffer. A
                 `RateLimit` counts these rows, and not those that you draw from the pool.
             timeout: The seconds to wait for a `RateLimit`, or `None` for no limit.
@@ -269,18 +269,18 @@ class Reader:
         An update for a row that has been evicted is ignored.
 
         Args:
-            index: `[..., 3]`: the `index` of a batch, which names the same rows for ever.
-            priorities: `[...]`, none negative. One under 1e-8 counts as that.
+            index: `[..., 3]`: the `index` of a batch. It always refers to the same rows.
+            priorities: `[...]`, none negative. Values under 1e-8 are raised to 1e-8.
         """
         self._source.check_caller("update_priorities")
         with own_programs():
             self._source.update_priorities(index, priorities)
 
     def checkpoint(self) -> dict[str, Any]:
-        """A JSON-able token, with which `resume=` lets the draws go on from this point.
+        """Returns a JSON-serializable token, with which `resume=` continues the draws from here.
 
-        It holds the random state, where each iterator from `batches` stands, and the shapes of its
-        pools. The steps and the priorities of a buffer are in that buffer's own checkpoint.
+        It holds the random state, the position of each iterator from `batches`, and the shapes of
+        the pools. The steps and the priorities of a buffer are in that buffer's own checkpoint.
 
         Raises:
             ValueError: A `Sampler` has priorities, which no token holds.
@@ -327,11 +327,11 @@ class Reader:
     ) -> bool:
         """Whether there are at least as many transitions to draw as such a batch has rows.
 
-        Under a `RateLimit`, whether `sample` would not have to wait.
+        Under a `RateLimit`, it returns whether `sample` would run without waiting.
 
         Args:
             batch_size: A size, or a shape.
-            window: As in `sample`. There must then be such a window too.
+            window: As in `sample`. At least one such window must then exist too.
             sharding: If it spans hosts, all must make this call. They get the same answer: whether
                 each has enough for its share.
         """
@@ -346,7 +346,7 @@ class Reader:
 
 
 def source_of(reader: Reader) -> Source:
-    """For the library's own code, which needs more of a reader than its public calls."""
+    """Returns a reader's private `Source`, for the library's own code."""
     return reader._source  # noqa: SLF001
 
 

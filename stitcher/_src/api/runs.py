@@ -22,8 +22,8 @@ R = TypeVar("R", bound=Reader)
 class Runs(Sequence[R]):
     """A buffer for each seed, under `vmap`, `pmap`, `lax.map` or repeated calls of one program.
 
-    It is a sequence of those buffers. Taking one out, as in `runs[2].episodes`, first waits until
-    it holds all that this thread's programs have added.
+    It is a sequence of those buffers. Indexing it, as in `runs[2].episodes`, first waits until that
+    buffer holds all that this thread's programs have added.
 
     Args:
         buffers: One for each run. They share one program, so they need the same `relabel`, `pack`,
@@ -46,11 +46,11 @@ class Runs(Sequence[R]):
         _check_alike(self._sources)
 
     def in_jit(self, run: int | jax.Array) -> InJit:
-        """The `in_jit` of one run's buffer.
+        """Returns the `in_jit` of one run's buffer.
 
         Args:
             run: An integer from 0 to `len(runs) - 1`. It may be traced, and is then checked when
-                the program runs. Under `vmap`, each seed needs another.
+                the program runs. Under `vmap`, each seed needs a different one.
         """
         return InJit(self._sources, check_run(run, len(self)))
 
@@ -125,7 +125,7 @@ def _check_alike(sources: Sequence[Source]) -> None:
 
 
 def _traced_settings(source: Source) -> list[tuple[str, Any]]:
-    """The settings that a program is traced with. Which there are follows from those before."""
+    """Lists the settings that affect tracing. Earlier entries decide which later ones exist."""
     settings: list[tuple[str, Any]] = [("their shares", source.shares)]
     for member in source.members.values():
         store = member.provider if isinstance(member.provider, OwnStore) else None

@@ -1,4 +1,4 @@
-"""`Sampler`: batches from stores, chosen episodes or another's buffer. It never writes."""
+"""`Sampler`: read-only batches from stores, chosen episodes or a live buffer."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -25,13 +25,13 @@ from stitcher_storage import Location, locate
 class Sampler(Reader):
     """Draws from steps that something else has stored, with any goals. It never writes.
 
-    It serves offline learning on an old run or on its best episodes, a learner whose actors are
-    other processes, and a second loss with other goals. It has the reading methods of
-    `EpisodeBuffer`. A batch's lanes are numbered through the stores, in the order in which they
-    were found, and at first by name.
+    Use it for offline learning on an old run or its best episodes, for a learner whose actors are
+    other processes, or for a second loss with other goals. It has the reading methods of
+    `EpisodeBuffer`. A batch numbers lanes consecutively across the stores, in the order in which
+    the stores were found. Those present at the start are ordered by name.
 
-    Over stores on disk, it pickles, for a spawned worker, if its `relabel` and `derive` do. The
-    copy keeps the priorities. It draws other batches than the original, unless there is a `seed`.
+    A sampler of stores on disk can be pickled for a spawned worker, if its `relabel` and `derive`
+    can. The copy keeps the priorities. Without a `seed`, it draws different batches.
 
     Args:
         path: What to draw from, uniformly over all its rows:
@@ -44,13 +44,13 @@ class Sampler(Reader):
         relabel: Any way to draw goals, whatever the stores were written with. Goals are drawn when
             sampling, so `k` only sets the default `fraction`.
         goals: As for `EpisodeBuffer`.
-        unfinished: As for `EpisodeBuffer`, by this sampler's own `relabel`.
-        seed: Makes its draws repeat. Without one, no two samplers draw alike.
+        unfinished: As for `EpisodeBuffer`. The default depends on this sampler's own relabelers.
+        seed: Makes its draws reproducible. Without one, no two samplers draw alike.
         prioritize: Draws rows by their priority to this power. `None` is uniform.
         refresh_seconds: For a path, how often to look for new commits before a draw. With `None`,
-            it looks only when it must wait for data, or finds its rows evicted. A search
-            for new stores lists every file of a bucket, so there it is rarer: it slows to once a
-            minute while no store appears. `refresh` always searches.
+        it looks only when it must wait for data, or finds its rows evicted. In a bucket, searching
+        for new stores lists every file, so that search slows to once a minute while no store
+        appears. `refresh` always searches.
         derive: The function of each derived key of the stores, or `None` to leave that key out.
             Further keys may be new, such as the mask of another `GoalSet`. With a new mask or
             new own goals, every row's reward comes from `relabel`.
@@ -60,7 +60,7 @@ class Sampler(Reader):
     Raises:
         FileNotFoundError: There is no such folder, or it holds other Zarr data.
         ValueError: The stores differ in more than their lanes and their plans, or a function in
-            `derive` is lacking or has changed.
+            `derive` is missing or has changed.
     """
 
     def __init__(
@@ -103,10 +103,10 @@ class Sampler(Reader):
         super().__init__(Source({0: Population(provider, selector, relabelers, slots)}, state))
 
     def refresh(self) -> None:
-        """Takes in all that the writers have committed, and any new store. Chosen episodes stay.
+        """Loads the latest commits and finds new stores. Chosen episodes do not change.
 
-        In a bucket, a folder of stores takes a request for every 1,000 files. Over a buffer, it is
-        that buffer's `wait`.
+        In a bucket, a folder of stores costs one request for every 1,000 files. For a sampler over
+        a buffer, this is the buffer's `wait`.
         """
         self._source.check_caller("refresh")
         self._source.members[0].provider.refresh()

@@ -1,7 +1,7 @@
 """Turns a whole episode into segments of one lane, in the form in which they are stored.
 
-It runs on the caller's thread, so an episode that fails leaves nothing in the store. It works in
-NumPy, since each new length would compile a program again.
+It runs on the caller's thread, so an episode that fails leaves nothing in the store. It uses NumPy,
+since JAX would recompile for each new length.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ from stitcher._src.write.settings import Settings
 from stitcher._src.write.transfer import endings_of, send, with_checks
 from stitcher._src.write.validate import ValidSegment
 
-_PIECE_BYTES = 2**24  # So much is unpacked at a time.
+_PIECE_BYTES = 2**24  # The most bytes that are unpacked at a time.
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class _Rows:
         return cls(np.asarray(x) if isinstance(x, jax.Array | np.generic) else x)
 
     def in_lane(self, rows: slice) -> Array:
-        """`[T, 1, ...]`: some rows."""
+        """Returns some rows with a lane axis, as `[T, 1, ...]`."""
         return self._typed(np.asarray(self.values[rows])[:, None])
 
     def repeated(self, *lead: int) -> Array:
-        """`[*lead, ...]`: all of it, as one row."""
+        """Returns the whole value broadcast to `[*lead, ...]`."""
         return self._typed(np.broadcast_to(self.values, (*lead, *self.values.shape)))
 
     def _typed(self, x: HostArray) -> Array:
@@ -69,10 +69,10 @@ class WholeEpisode:
     """An episode whose lengths and flags are checked. Its trees have `_Rows` for leaves.
 
     Attributes:
-        fields: Those of `FIELDS`.
+        fields: A tree for each name in `FIELDS`.
         ending: `TERMINATED` or `TRUNCATED`.
         is_stored: Whether it comes from a store.
-        evicted: The rows that it had lost from its head there.
+        evicted: How many of its first rows that store had evicted.
     """
 
     fields: dict[str, PyTree]
@@ -85,7 +85,7 @@ class WholeEpisode:
 
     @classmethod
     def of(cls, episode: Episode | Segment, derive: Derive) -> Self:
-        """Reads the final observation, and no other row. `derive` is that of the buffer."""
+        """Checks an episode, reading only its final observation. `derive` is the buffer's."""
         if isinstance(episode, Episode):
             return cls._of_stored(episode, derive)
         if not isinstance(episode, Segment):
@@ -125,10 +125,10 @@ class WholeEpisode:
     def stored(
         self, settings: Settings, validate: Callable[[Segment], ValidSegment], number: int
     ) -> list[HostSegment]:
-        """Its segments, for `Stitcher.append`.
+        """Returns the episode as packed segments, for `Stitcher.append`.
 
         Args:
-            validate: Checks a segment against the buffer's schema, and gives it that one's plans.
+            validate: Checks a segment against the buffer's schema, and applies its packing plans.
             number: How many episodes the buffer has had.
 
         Raises:
@@ -150,7 +150,7 @@ class WholeEpisode:
         return segments
 
     def _segments(self, *, next_step: bool) -> Iterator[Segment]:
-        """Only a row whose final observation is to be stored has a flag."""
+        """Yields the segments. An ending flag is set only to store a final observation."""
         nbytes = sum(x.values.nbytes for x in jax.tree.leaves(self.fields))
         size = max(_PIECE_BYTES * self.length // max(nbytes, 1), 1)
         if self.state is not None:  # Each segment would store it.
@@ -220,7 +220,7 @@ def _check_length(label: str, x: Array, length: int) -> None:
 
 
 def _check_no_lane(episode: Segment) -> None:
-    """Columns `[L, 1]` are welcome, but not a rollout's segment of one lane."""
+    """Raises for a rollout's segment of one lane. Leaves `[L, 1]` alone are accepted."""
     leaves = jax.tree.leaves(replace(episode, final_obs=None, state=None))
     if all(x.shape[1:2] == (1,) for x in leaves) and any(x.shape[2:] for x in leaves):
         raise ValueError(
