@@ -1,1 +1,1 @@
-"""What every wing uses: the types of segments and batches, errors, trees and checks."""
+"""What every subpackage uses: the types of segments and batches, errors, trees and checks."""

@@ -1,4 +1,4 @@
-"""Where a call comes from. From a trace or a fork, a host call would go wrong in silence."""
+"""Detects calls under a JAX trace or in a forked process, where host calls silently go wrong."""
 
 import inspect
 import os
@@ -11,7 +11,7 @@ import jax.extend.core
 
 from stitcher_storage.forking import USE_SPAWN
 
-# Under these traces alone, as in a bare `jax.grad`, Python runs once for each result.
+# Under only these traces, as in a bare `jax.grad`, the Python code runs on every call.
 _EAGER_TRACES = frozenset({"EvalTrace", "JVPTrace", "LinearizeTrace"})
 _core: Any = jax.extend.core if hasattr(jax.extend.core, "find_top_trace") else jax.core  # JAX 0.9
 
@@ -22,7 +22,7 @@ def is_tracing() -> bool:
 
 
 def is_compiling() -> bool:
-    """Whether `jit` or `pmap` is tracing. Unlike `scan`, they compile in what is closed over."""
+    """Whether `jit` or `pmap` is tracing. Unlike `scan`, they make closed-over arrays constants."""
     trace = _core.find_top_trace(())
     while trace is not None:
         if hasattr(trace, "frame") and trace.frame.debug_info.traced_for in ("jit", "pmap"):
@@ -32,7 +32,7 @@ def is_compiling() -> bool:
 
 
 def warn(message: str) -> None:
-    """Warns at the first line up the stack that is not the library's."""
+    """Warns, attributing the warning to the first stack frame outside the library."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("stitcher."):
         frame, level = frame.f_back, level + 1

@@ -11,7 +11,7 @@ _LONGEST_WAIT = 1e9  # Seconds. A lock overflows at ten times that.
 
 
 def check_int(name: str, value: Any, low: int, high: int = 2**62) -> int:
-    """Gives `value` as an `int`. Whole floats pass, since people write `1e6`."""
+    """Returns `value` as an `int`. Whole floats pass, since people write `1e6`."""
     whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
     if not whole or isinstance(value, bool) or not low <= int(value) <= high:
         span = f"of at least {low}" if high >= 2**62 else f"from {low} to {high}"
@@ -20,7 +20,7 @@ def check_int(name: str, value: Any, low: int, high: int = 2**62) -> int:
 
 
 def check_share(name: str, value: object) -> float:
-    """Gives a number from 0 to 1 as a `float`."""
+    """Returns a number from 0 to 1 as a `float`."""
     number = np.asarray(value)
     if number.ndim or number.dtype.kind not in "iuf" or not 0 <= number <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}.")
@@ -28,7 +28,7 @@ def check_share(name: str, value: object) -> float:
 
 
 def check_timeout(value: object) -> float | None:
-    """Gives the seconds to wait, or `None` for no limit, which infinity means too."""
+    """Returns the seconds to wait, or `None` for no limit. Infinity also means no limit."""
     if value is None:
         return None
     if not isinstance(value, SupportsFloat) or math.isnan(value):
@@ -42,7 +42,7 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 
 def check_shape(name: str, value: object) -> tuple[int, ...]:
-    """Gives a size or a shape as a shape."""
+    """Returns a size or a shape as a shape."""
     sizes = value if isinstance(value, tuple | list) and value else [value]
     return tuple(check_int(name, size, 1) for size in sizes)
 

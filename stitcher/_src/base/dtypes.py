@@ -1,4 +1,4 @@
-"""What JAX does with each dtype, and how to move values past it with every bit kept."""
+"""How JAX treats each dtype, and how to move values through JAX without changing a bit."""
 
 import functools
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def is_narrow_float(dtype: DType) -> bool:
 
 
 def move(function: Callable[..., Array], values: tuple[Array, ...], *indices: PyTree) -> Array:
-    """Gives `function(*values, *indices)`, with the NaNs of narrow floats unchanged.
+    """Returns `function(*values, *indices)`, with the NaNs of narrow floats unchanged.
 
     Args:
         function: It may only select, repeat or zero values, and must not close over a tracer.
@@ -73,5 +73,5 @@ def _move_words(
 def _move_tangents(
     function: Callable[..., Array], primals: PyTree, tangents: PyTree
 ) -> tuple[Array, Array]:
-    """Moves gradients as floats, since they would not pass through the words."""
+    """Moves tangents as floats, since they cannot pass through a cast to integer words."""
     return _move_words(function, *primals), function(*tangents[0], *primals[1])

@@ -8,13 +8,13 @@ class NotReady(RuntimeError):
 
 
 class SampleTimeout(NotReady, TimeoutError):
-    """`next(batches)` waited for transitions in vain. It is a `NotReady` and a `TimeoutError`."""
+    """`next(batches)` timed out waiting for data. It is a `NotReady` and a `TimeoutError`."""
 
     __module__ = "stitcher"
 
 
 class PackingError(ValueError):
-    """A value does not fit its packing. The buffer takes no segment until `truncate()`.
+    """A value does not fit its packing. The buffer rejects segments until `truncate()`.
 
     Attributes:
         segment: How many segments the buffer had accepted before the one at fault.
@@ -23,9 +23,9 @@ class PackingError(ValueError):
         value: The value.
         step: Its row in the segment.
         lane: Its lane.
-        slots: For a row whose outliers outnumbered its slots under `jit`, how many it had.
+        slots: If a row had more outliers than slots under `jit`, the number of slots.
         in_episode: Whether `add_episode` raised it. `segment` then counts episodes, and the buffer
-            takes the next with no `truncate()`.
+            accepts the next episode without a `truncate()`.
     """
 
     __module__ = "stitcher"
@@ -78,7 +78,7 @@ class DeriveError(PackingError):
     Attributes:
         segment: How many segments the buffer had accepted before the one at fault.
         leaf: The derived leaf, such as `obs['pixels']`.
-        column: Where they differ in the flattened row.
+        column: The position in the flattened row at which the two differ.
         value: What the segment has there.
         step: Its row in the segment.
         lane: Its lane.

@@ -11,7 +11,7 @@ from stitcher._src.base.checks import check_int
 
 
 class Purpose(enum.IntEnum):
-    """A seed has an independent stream for each."""
+    """What a random stream is for. A seed has an independent stream for each purpose."""
 
     BATCHES = 0
     REMAPS = 1
@@ -28,13 +28,13 @@ class RandomStream:
     """A thread-safe stream of uniform numbers.
 
     Attributes:
-        seed: Without one it takes a new one, and so does each copy of it.
-        count: How many it has given. A new stream with this count goes on from the same place.
+        seed: If none is given, a random one is chosen, and each copy chooses its own.
+        count: How many numbers were drawn. A new stream with this count continues from there.
     """
 
     def __init__(self, seed: int | None, purpose: Purpose, count: int = 0) -> None:
         self._given, self.purpose, self.count = seed, purpose, count
-        self.seed = secrets.randbits(53) if seed is None else seed  # Any JSON keeps so many.
+        self.seed = secrets.randbits(53) if seed is None else seed  # JSON keeps 53 bits exactly.
         bits = np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(purpose.value,)))
         self._generator = np.random.Generator(bits.advance(count))
         self._lock = threading.Lock()
@@ -54,9 +54,9 @@ class RandomStream:
 
 
 def further_numbers(numbers: Floats, salt: int) -> Floats:
-    """As many again, independent of these and of those of another salt, by SplitMix64's hash.
+    """Hashes `numbers` with SplitMix64 into new, independent ones. Each salt gives different ones.
 
-    They take nothing from a stream, so a seed gives the same rows whoever else needs numbers.
+    No stream is consumed, so a seed gives the same rows however many extra numbers are needed.
     """
     bits = (numbers * 2**53).astype(np.uint64) + np.uint64(salt * 0x9E3779B97F4A7C15 % 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

@@ -8,7 +8,7 @@ from stitcher._src.base.arrays import Ints
 
 
 def expand(start: Ints, stop: Ints) -> tuple[Ints, Ints]:
-    """For every number in the ranges `start:stop`, which range it is in, and the number."""
+    """Expands the ranges `start:stop`. Returns each number's range index, and the numbers."""
     lengths = np.maximum(stop - start, 0)
     which = np.repeat(np.arange(len(lengths)), lengths)
     return which, np.arange(len(which)) + (start + lengths - np.cumsum(lengths))[which]

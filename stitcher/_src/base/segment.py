@@ -61,22 +61,22 @@ class Segment(Record):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class GoalBatch(Record):
-    """One of `batch.goals`: a further goal for each row, and what the row is worth under it.
+    """One entry of `batch.goals`: an extra goal for each row, with its reward and ending.
 
-    Without a `reward_fn` there is no `reward`, and without a `done_fn` as well, all from `reward`
-    on are `None`. For windows, those have the time axis.
+    Without a `reward_fn`, `reward` is `None`. If there is no `done_fn` either, so are all the
+    fields after it. For windows, `reward` and the fields after it have a time axis.
 
     Attributes:
         goal: The new goal, or the row's own. A row that has no next state and no goal of its own
             gets its own state.
         relabeled: Whether `goal` is a new one.
         goal_index: `[..., 3]`: the index of the state that became the goal.
-        reward: That of `reward_fn`, under `goal`.
+        reward: The result of `reward_fn` for `goal`.
         terminated: Whether the episode ends here, under `goal`.
         truncated: Whether it is cut off here.
         discount: `gamma` to the power of the steps taken, or 0 where `terminated`.
-        next_obs: With `n_step`, the state to bootstrap from, since a return stops where its own
-            goal is reached. Otherwise `None`: it is the batch's.
+        next_obs: With `n_step`, the state to bootstrap from, since the return stops where this goal
+            is reached. Otherwise `None`: use `batch.next_obs`.
         valid: For windows, the rows that can be scored under `goal`. Otherwise `None`.
     """
 
@@ -102,22 +102,22 @@ class Batch(Record):
     Attributes:
         obs: s_t.
         action: a_t.
-        reward: The stored reward or, for a relabeled row, that of `reward_fn`. It has the stored
-            tree and shapes, while `discount` and the flags are one for each row. It is `None` if
-            `relabel` has no `reward_fn`.
+        reward: The stored reward or, for a relabeled row, the result of `reward_fn`. It has the
+            stored tree and shapes, while `discount` and the flags have one value per row. It is
+            `None` if `relabel` has no `reward_fn`.
         next_obs: s_{t+1}, or zeros where it is not known.
-        has_next: Whether s_{t+1} is known. Only `passes` and `read` give a row without it that is
-            not terminated.
+        has_next: Whether s_{t+1} is known. It is false only for terminated rows, except in batches
+            from `passes` and `read`.
         terminated: Whether the episode ends here, under the row's goal.
         truncated: Whether the episode is cut off here. Such a row bootstraps.
-        discount: `gamma` to the power of the steps taken, or 0 where `terminated`.
+        discount: `gamma` to the power of the steps taken, or 0 if `terminated` or not `has_next`.
         goal: The row's own goal or its new one. `None` if there are no goals.
         relabeled: Whether `goal` is a new one.
         extras: The row's extras.
         index: `[..., 3]`: the row's time, its lane, and its step within its episode.
         goal_index: The same for the state that became the goal; `index` for a row's own goal.
         weight: With priorities or several hosts, the importance weight. Otherwise `None`.
-        source: From a `Mixture`, each row's place in its list. Otherwise `None`.
+        source: From a `Mixture`, the position of each row's source in its list. Otherwise `None`.
         goals: With `goals=`, a `GoalBatch` for each name. Otherwise `None`.
         valid: From `read`, whether there is such a row. If not, its values are zeros and its
             `index` is -1. Otherwise `None`.

@@ -8,7 +8,7 @@ from stitcher._src.base.dtypes import move
 
 
 def where(mask: Array, a: Array, b: Array) -> Array:
-    """`a` inside the mask, `b` outside. Unlike dtypes are promoted, even if JAX is strict."""
+    """Returns `a` inside the mask, else `b`. Dtypes are promoted even in JAX's strict mode."""
     if a.dtype != b.dtype:
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.promote_types(a.dtype, b.dtype)

@@ -1,4 +1,4 @@
-"""PyTorch's tensors, on their way in and out. Only a user who asks for some has it imported."""
+"""Converts PyTorch tensors to and from NumPy. PyTorch is imported only to return tensors."""
 
 import importlib
 import sys

@@ -28,7 +28,7 @@ def flatten(tree: PyTree) -> tuple[list[Any], PyTreeDef]:
 
 
 def paths(tree: PyTree) -> list[tuple[tuple[Key, ...], str]]:
-    """The keys that lead to each leaf, and the same as Python would write them."""
+    """Returns each leaf's path, both as a tuple of keys and as Python would write it."""
     leaves = jax.tree_util.tree_leaves_with_path(tree, is_leaf=_is_array_node)
     return [(tuple(map(_key, path)), jax.tree_util.keystr(path)) for path, _ in leaves]
 
@@ -39,9 +39,9 @@ def by_path(tree: PyTree) -> dict[str, Any]:
 
 
 def names(field: str, tree: PyTree) -> list[list[str]]:
-    """For each leaf of a field, all that ask for it: as errors write it, then with dots.
+    """Returns the names that select each leaf: first as errors write it, then the dotted names.
 
-    Those go from the field down to the leaf, so its own is the last, as in `obs.position`.
+    Dotted names go from the field down to the leaf, as in `obs`, then `obs.position`.
     """
     return [
         [field + path, *(".".join(map(str, (field, *keys[:n]))) for n in range(len(keys) + 1))]

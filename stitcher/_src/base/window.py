@@ -23,11 +23,11 @@ class Window:
             that is held, rounded up to a power of two so that your update seldom compiles again.
         start: The first row is drawn uniformly among `"any"` rows, those that begin a
             `"segment"` with a stored state, or those that begin an `"episode"`.
-        across: Whether a window goes on into the lane's next episodes. Otherwise it is padded.
-            If you do not say, it is padded, but windows from segments' starts are refused where
-            they would miss the steps after resets.
-        full: Whether to draw only windows with no padding. All their rows are valid or, with
-            `across`, all but those at resets. Episodes that are too short are left out.
+        across: Whether a window continues into the lane's next episodes, instead of being padded.
+            `None` pads too, but with `start="segment"` it raises if the steps after a reset would
+            be in no window.
+        full: Whether to draw only windows with no padding. All their rows are valid, except the
+            rows at resets with `across`. Episodes that are too short are left out.
     """
 
     length: int | None
@@ -53,7 +53,7 @@ class Window:
 class WindowBatch(Record):
     """N windows of L rows. Row `i` leads from `obs[:, i]` to `obs[:, i + 1]`.
 
-    An episode's final state has its own position in `obs`, and the row that leaves it is not
+    An episode's final state has its own position in `obs`, and the row that starts from it is not
     valid. So even across episodes, a valid row never leads to the state after a reset. A row that
     is not valid holds zeros.
 
@@ -63,11 +63,11 @@ class WindowBatch(Record):
         reward: `[N, L, ...]`, under `goal`.
         valid: `[N, L]`: whether the row is a transition. Mask your loss with it.
         first: `[N, L]`: whether the row begins an episode.
-        last: `[N, L]`: whether the row is the last that can be drawn of a finished episode.
+        last: `[N, L]`: whether the row is the last drawable row of a finished episode.
         has_next: `[N, L]`: whether `obs[:, i + 1]` is known.
-        terminated: `[N, L]`, under `goal`. Rows after one that reaches it are still valid.
+        terminated: `[N, L]`, under `goal`. Rows after the goal is reached are still valid.
         truncated: `[N, L]`.
-        discount: `[N, L]`: `gamma`, or 0 where `terminated`.
+        discount: `[N, L]`: `gamma`, or 0 if `terminated` or not `has_next`.
         goal: `[N, ...]`: the goal that the first row is drawn with. `None` without `relabel`.
         relabeled: `[N]`: whether `goal` is a new one.
         own_goal: `[N, L, ...]`: the stored goals.
@@ -76,8 +76,8 @@ class WindowBatch(Record):
         state: `[N, ...]`: with `start="segment"`, the state that was stored before the first row.
         index: `[N, 3]`: the first row's time, its lane, and its step within its episode.
         goal_index: The same for the state that became the goal.
-        weight: `[N]`: with priorities, the importance weight. Otherwise `None`.
-        source: `[N]`: from a `Mixture`, each window's place in its list. Otherwise `None`.
+        weight: `[N]`: with priorities or several hosts, the importance weight. Otherwise `None`.
+        source: `[N]`: from a `Mixture`, the position of each window's source. Otherwise `None`.
         goals: With `goals=`, a `GoalBatch` for each name. Otherwise `None`.
     """
 
