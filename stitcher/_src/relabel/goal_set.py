@@ -46,8 +46,8 @@ from stitcher_storage import Evicted
 NO_GOAL = -1
 MAX_GOALS = 2**16
 _NAME = "goal set"
-_WEIGHT = 2**32  # Whole weights add up exactly, however episodes are grouped.
-_COUNTED_EPISODES = 1024  # A sampler judges the rarity of goals on so many, spread over a store.
+_WEIGHT = 2**32  # Integer weights add up exactly, however episodes are grouped.
+_COUNTED_EPISODES = 1024  # A sampler estimates rarity from at most this many, evenly spaced.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +55,9 @@ class GoalSet(Relabeler):
     """Hindsight over a fixed set of goals, such as Craftax's achievements.
 
     A row's own goal is an integer id, which may change in mid-episode. When an episode ends, each
-    row gets `k` new ones, among the goals that are false at s_t and true in a later state. A row
-    with none ahead keeps its own. A row is terminated if s_{t+1} holds the goal that it is drawn
-    with. The whole next mask is `batch.next_obs[achieved]`.
+    row gets `k` new goals, drawn among those *ahead*: false at s_t and true in a later state. A row
+    with no goal ahead keeps its own. A row is terminated if its goal, own or new, is true in
+    s_{t+1}. The whole next mask is `batch.next_obs[achieved]`.
 
     Attributes:
         achieved: The key of `obs` that holds a mask `[G]` of the goals that are true in a state.
@@ -102,7 +102,7 @@ class GoalSet(Relabeler):
             raise ValueError(f"rewards must be two numbers, such as (-1, 0), not {self.rewards!r}.")
 
     def done_fn(self, achieved: Array, goal: Array, extras: PyTree = None) -> Array:
-        """`achieved[goal]`: whether each row reaches its goal. An id outside the set never is.
+        """Returns `achieved[goal]`: whether each row reaches its goal. False for an unknown id.
 
         Args:
             achieved: `[..., G]`: the masks of s_{t+1}.
@@ -257,13 +257,13 @@ class GoalSet(Relabeler):
     def _choose(
         self, true: Array, ahead: Array, weights: Array, coin: Array, pick: Callable[[Array], Array]
     ) -> tuple[Array, Array]:
-        """The rule for every new goal, on the host and on the device.
+        """Chooses new goals. The host and the device both use this rule.
 
         Args:
-            true, ahead: `[..., G]`: the goals that hold in a state, and those that only do later.
-            weights: `[..., G]`: of each goal, by its rarity.
+            true, ahead: `[..., G]`: the goals true in a state, and those that turn true later.
+            weights: `[..., G]`: each goal's weight, from its rarity.
             coin: A number in [0, 1) for each goal to draw.
-            pick: Draws ids by weights `[..., G]`, and gives `NO_GOAL` where all are 0.
+            pick: Draws ids by weights `[..., G]`, and returns `NO_GOAL` where all are 0.
 
         Returns:
             The ids, and whether each is reached.
@@ -311,7 +311,7 @@ class GoalSet(Relabeler):
     def _draw_running(
         self, snapshot: Snapshot, lane: Ints, time: Ints, uniform: Floats
     ) -> HostArray:
-        """`_draw_now` for rows of running episodes, at a cost that their length does not change."""
+        """`_draw_now` for rows of running episodes, at a cost independent of episode length."""
         mask, order = self._mask(snapshot), np.lexsort((time, lane))
         earliest = order[np.diff(lane[order], prepend=-1) != 0]
         history = history_for(snapshot, mask, lane[earliest], time[earliest])
@@ -346,7 +346,7 @@ class GoalSet(Relabeler):
 
 
 def _pick_on_host(uniform: Floats, run: Ints, weights: Array) -> Ints:
-    """Draws from the whole numbers `weights[run]`, by one search for all rows."""
+    """Draws a goal for each row by the integer `weights[run]`, in one search for all rows."""
     totals = np.sum(weights, axis=1)
     targets = (np.cumsum(totals) - totals)[run] + (uniform * totals[run]).astype(np.int64)
     cells = np.searchsorted(np.cumsum(weights), targets, side="right")

@@ -1,4 +1,4 @@
-"""Hindsight relabeling: what a goal is, how new ones are drawn, and what they are worth."""
+"""Hindsight relabeling: what a goal is, how new goals are drawn, and how rows are rescored."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -42,7 +42,7 @@ class Hindsight(Relabeler):
 
         reward = reward_fn(achieved(s_{t+1}), g, extras[t])
 
-    Two with the same settings and functions are equal, and share their compiled programs.
+    Instances with the same settings and functions are equal, and share compiled programs.
 
     Attributes:
         reward_fn: `(achieved, goal, extras) -> [N]`. Each argument has leaves `[N, ...]`. If the
@@ -60,8 +60,8 @@ class Hindsight(Relabeler):
               gives a step from `first` to `last` for each row. `uniform` is in [0, 1).
             - A dict that mixes strategies, such as `{"future": 0.8, "random": 0.2}`.
         k: The goals stored for each row.
-        remaps: `False` stores none, and draws a goal each time that a row is sampled. All
-            strategies but `"future"`, `"final"` and `"episode"` do so anyway.
+        remaps: `False` stores no goals, and draws one each time that a row is sampled. Strategies
+        other than `"future"`, `"final"` and `"episode"` always work that way.
         fraction: The chance that a drawn row is relabeled: `k / (k + 1)` by default. Rows with
             no goal of their own are always relabeled.
         done_fn: `(achieved, goal, extras) -> bool[N]`. A row that reaches the goal it is drawn
@@ -69,8 +69,8 @@ class Hindsight(Relabeler):
         goal_ends_episode: Whether the environment terminates on reaching the goal. Under a new
             goal that is not reached, such an ending becomes a truncation. Needs `done_fn`.
         jit: Whether the functions run jitted on the device, or on NumPy arrays.
-        reward_at: `"current"` gives `reward_fn` and `done_fn` s_t in place of s_{t+1}, as OGBench
-            does. The strategy `"current"` is then the one whose goals are always reached.
+        reward_at: `"current"` passes s_t to `reward_fn` and `done_fn` in place of s_{t+1}, as
+        OGBench does. Goals of the strategy `"current"` are then always reached.
     """
 
     reward_fn: GoalFunction | None = None
@@ -215,11 +215,11 @@ class Hindsight(Relabeler):
 def _any_state(
     snapshot: Snapshot, episode: EpisodeRanges, first_try: Floats, second_try: Floats
 ) -> tuple[EpisodeRanges, Ints]:
-    """For each row, any stored state but the one that the reset after its episode gave."""
+    """Draws any stored state for each row, except the reset state after the row's episode."""
     total = snapshot.finished.states + snapshot.running.states
     positions = (first_try * total).astype(np.int64)
     source, time = snapshot.find_states(positions)
-    # A final observation that has no array of its own takes the row before the reset's.
+    # Without a `final_obs` array, the final observation takes a row of its own before the reset.
     reset_time = episode.stop + episode.has_final * (not snapshot.schema.has_final_obs)
     is_reset = (source.lane == episode.lane) & (source.start == time) & (time == reset_time)
     if not is_reset.any():

@@ -1,4 +1,4 @@
-"""What is remembered of the goal masks of running episodes, so that a batch reads few of them."""
+"""Caches a summary of the goal masks of running episodes, so that a batch reads few masks."""
 
 from typing import NamedTuple, Self
 
@@ -13,9 +13,9 @@ from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.relabel.mask_runs import runs_of, states_at_once
 
-_SHORT = 8  # The steps of a gap that is never remembered, since one read finds its end.
-_SPARE_GAPS = 2**17  # So many are remembered, besides one for each lane and goal.
-_VERSIONS = 4  # For readers of older snapshots, such as a pass.
+_SHORT = 8  # Gaps of up to this many steps are not cached, since one read finds their end.
+_SPARE_GAPS = 2**17  # The most gaps to cache, besides one for each lane and goal.
+_VERSIONS = 4  # Histories to keep, for readers of older snapshots such as a pass.
 _TIME_BITS = 31
 
 
@@ -23,7 +23,7 @@ class MaskHistory(NamedTuple):
     """A summary of each lane's masks at the times `first:stop`. Its size has a fixed bound.
 
     A *gap* is a range of times at which a goal is false in a lane, and after which it is true.
-    If there are too many, the shorter ones are forgotten, and their ends are found by reading.
+    If there are too many, the shorter ones are dropped, and their ends are found by reading masks.
 
     Attributes:
         first, stop: `[B]`.
@@ -44,7 +44,7 @@ class MaskHistory(NamedTuple):
         return cls(never, never, np.zeros((lanes, goals), np.int32), none, none)
 
     def covering(self, snapshot: Snapshot, mask: Leaf, lane: Ints, time: Ints) -> "MaskHistory":
-        """This history with some distinct lanes covered, from these times to the snapshot's."""
+        """Returns the history extended to cover these distinct lanes, from `time` until now."""
         every = np.arange(snapshot.lane_count)
         now = np.broadcast_to(snapshot.now(every), every.shape)
         held = np.maximum(snapshot.lanes.start, snapshot.oldest(every))
@@ -59,7 +59,7 @@ class MaskHistory(NamedTuple):
         gap_lane, rest = np.divmod(self.gap_keys, mask.shape[0] << _TIME_BITS)
         kept = (rest % 2**_TIME_BITS > first[gap_lane]) & ~np.isin(gap_lane, lane[anew])
         history = MaskHistory(first, stop, last_true, self.gap_keys[kept], self.gap_starts[kept])
-        # It goes back twice as far as it was asked to, so that it seldom has to begin anew.
+        # Go back twice as far as was asked, so that a lane seldom has to be rebuilt.
         again = lane[anew]
         first[again] = stop[again] = np.maximum(2 * time[anew] - now[again], held[again])
         last_true[again] = first[again, None] - 1
@@ -96,9 +96,9 @@ class MaskHistory(NamedTuple):
 
 
 def history_for(snapshot: Snapshot, mask: Leaf, lane: Ints, time: Ints) -> MaskHistory:
-    """One that ends with the snapshot, and covers some distinct lanes from these times on.
+    """Returns a history that covers these distinct lanes, from `time` to the snapshot's end.
 
-    It goes on from the newest in the store's memo that has seen nothing beyond the snapshot.
+    It extends the latest history in the store's memo that is not newer than the snapshot.
     """
     key = MaskHistory, mask.name
     versions: dict[int, MaskHistory] = snapshot.memo.get(key, {})
@@ -116,7 +116,7 @@ def history_for(snapshot: Snapshot, mask: Leaf, lane: Ints, time: Ints) -> MaskH
 def rows_by_run(
     snapshot: Snapshot, mask: Leaf, history: MaskHistory, lane: Ints, time: Ints
 ) -> tuple[Ints, Mask, Mask]:
-    """Each state's run of neighbours that are alike, and `true` and `ahead` as in `MaskRuns`."""
+    """Groups neighbouring states into runs. Returns each one's run, and `MaskRuns`-style masks."""
     stored = _read(snapshot, mask, lane, time)
     alike, first = runs_of(stored, lane)
     true = mask.to_numpy(stored[first]).astype(bool)
@@ -132,7 +132,7 @@ def _read(snapshot: Snapshot, mask: Leaf, lane: Ints, time: Ints) -> HostArray:
 def _true_spans(
     snapshot: Snapshot, mask: Leaf, lanes: Ints, start: Ints, stop: Ints
 ) -> tuple[Ints, Ints, Ints]:
-    """Each `lane * G + goal`, and a range of times at which it holds. A goal's come in order."""
+    """Returns `lane * G + goal`, start and stop of each span where a goal holds, in time order."""
     which, time = expand(start, stop)
     stored = _read(snapshot, mask, lanes[which], time)
     _, first = runs_of(stored, which)
@@ -147,7 +147,7 @@ def _true_spans(
 
 
 def _gaps(last_true: NDArray[np.int32], cell: Ints, start: Ints, stop: Ints) -> tuple[Ints, Ints]:
-    """The keys and starts of the gaps before some true spans. It moves `last_true` past those."""
+    """Returns the keys and starts of the gaps before these spans. Updates `last_true` in place."""
     flat, is_first = last_true.reshape(-1), np.diff(cell, prepend=-1) != 0
     gap_start = np.where(is_first, flat[cell] + 1, np.roll(stop, 1))
     is_last = np.roll(is_first, -1)

@@ -12,7 +12,7 @@ from stitcher._src.index.locations import locate
 from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
 
-_CELLS = 2**23  # The states times goals that are looked at together, unless one episode has more.
+_CELLS = 2**23  # The most states times goals to process at once, unless one episode has more.
 
 
 class MaskRuns:
@@ -58,20 +58,20 @@ class MaskRuns:
 
 
 def runs_of(rows: HostArray, group: Ints) -> tuple[Ints, Ints]:
-    """Each row's run of equal rows within a group, and each run's first row."""
+    """Finds runs of equal rows within each group. Returns each row's run, and each run's start."""
     begins = np.diff(group, prepend=-1) != 0
     begins[1:] |= (rows[1:] != rows[:-1]).any(axis=1)
     return np.cumsum(begins) - 1, np.flatnonzero(begins)
 
 
 def states_at_once(mask: Leaf) -> int:
-    """How many states' masks, with their indices, take a bounded memory."""
+    """Returns how many states' masks to process at once, to bound the memory."""
     return max(_CELLS // max(mask.shape[0], 32), 1)
 
 
 def read_runs(
     snapshot: Snapshot, mask: Leaf, episodes: EpisodeRanges, first: Ints, k: int
 ) -> Iterator[tuple[slice, MaskRuns]]:
-    """The runs of a few episodes at a time: so few that `k` goals a row take bounded memory."""
+    """Yields the runs of a few episodes at a time, to bound the memory of `k` goals a row."""
     for part in slices((episodes.stop + 1 - first) * max(mask.shape[0], 8 * k), _CELLS):
         yield part, MaskRuns(snapshot, mask, episodes.take(part), first[part])

@@ -48,7 +48,7 @@ class Goals(NamedTuple):
 
     Attributes:
         relabeled: Whether a row has a new goal.
-        episode, time: The state that holds the goal. For a row that keeps its own, the row's.
+        episode, time: The goal's state. For a row that keeps its own goal, the row's state.
         ids: The new goals themselves, if they are ids and need nothing read from that state.
     """
 
@@ -96,8 +96,8 @@ class TrajectoryGoals(NamedTuple):
 class Relabeler(ABC):
     """A way to give rows new goals. It is immutable.
 
-    Two of one dataclass are equal if their settings are, and any other equals only itself. Two
-    functions are equal if they are one object, or a `partial` of one with equal arguments.
+    Instances of the same dataclass are equal if their settings are. Other instances equal only
+    themselves. Functions are equal if identical, or `partial`s of one with equal arguments.
 
     Attributes:
         achieved: The key of `obs`, or the function of it, that gives the goal which a state
@@ -128,7 +128,7 @@ class Relabeler(ABC):
         return {name: x for name, x in vars(self).items() if name != "programs"}
 
     def comparison_key(self) -> tuple[Hashable, Hashable]:
-        """What `==` compares: the class and its fields, then what a subclass has set besides."""
+        """Returns what `==` compares: the class and its fields, then any other attributes."""
         if not dataclasses.is_dataclass(self):
             return id(self), None
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -137,13 +137,13 @@ class Relabeler(ABC):
 
     @cached_property
     def programs(self) -> dict[Hashable, Callable[..., PyTree]]:
-        """The programs that `read/programs.py` has made for it. They last as long as it does."""
+        """The programs that `read/programs.py` compiled for this relabeler, freed along with it."""
         return {}
 
     @property
     @abstractmethod
     def strategy_name(self) -> str:
-        """What a store records. It can be resumed only by a relabeler of the same name."""
+        """The name that a store records. Only a relabeler of the same name can resume the store."""
 
     @property
     def remap_dtype(self) -> DType | None:
@@ -164,7 +164,7 @@ class Relabeler(ABC):
             )
 
     def has_other_goals(self, strategy: str | None, new_keys: Container[Key | None]) -> bool:
-        """Whether a row's own goal means something else than when its reward was stored.
+        """Whether a row's own goal has changed its meaning since its reward was stored.
 
         Args:
             strategy: The `strategy_name` that the store was written with.
@@ -182,13 +182,13 @@ class Relabeler(ABC):
         """`k` goals for each of the rows `first_row:stop` of episodes that have just ended.
 
         The writer calls it if there is a `remap_dtype`, once those rows are in the snapshot. It
-        yields in pieces, to bound the memory. A row's goals must not depend on which episodes
-        ended together, so take random numbers by the row's place among the remaps.
+        yields in pieces, to bound the memory. A row's goals must not depend on which episodes ended
+        together, so index the random stream by the row's position among the remaps.
         """
         return iter(())
 
     def count_goals(self, snapshot: Snapshot) -> Ints | None:
-        """`Snapshot.goal_counts` for a store that this relabeler did not write, if it needs any."""
+        """Computes `Snapshot.goal_counts`, if needed, for a store written by another relabeler."""
         return None
 
     @abstractmethod
@@ -213,7 +213,7 @@ class Relabeler(ABC):
 
     @property
     def gives_reward(self) -> bool:
-        """Whether `score` does. It gives none where the stored reward is `None`."""
+        """Whether `score` returns a reward. It never does if the stored reward is `None`."""
         return True
 
     @property
@@ -223,7 +223,7 @@ class Relabeler(ABC):
 
     @property
     def reads_own_goal(self) -> bool:
-        """Whether it needs a row's own goal even where that is replaced."""
+        """Whether `score` needs a row's own goal even when the row is relabeled."""
         return True
 
     @property
@@ -250,7 +250,7 @@ class Relabeler(ABC):
         return obs if self.achieved_key is None else trees.child(obs, self.achieved_key)
 
     def make_goal(self, part: PyTree, shape: tuple[int, ...]) -> PyTree:
-        """The goals that this part of some states achieves. Its leaves start with `shape`."""
+        """Returns the goals achieved by `part`, from `achieved_part`. Leaves start with `shape`."""
         if callable(self.achieved):
             return call_on_rows("achieved", self.achieved, shape, part)
         return part
@@ -270,7 +270,7 @@ def check_key(name: str, key: Key | None, obs: PyTree) -> None:
 
 
 def has_own_goals(schema: Schema, relabel: Relabeler | None) -> bool:
-    """Whether a row can be drawn as it is: its reward is for its own goal, or it needs none."""
+    """Whether rows can be drawn without relabeling: they have own goals, or need no goals."""
     if schema.stale_rewards:
         return False
     return relabel is None or relabel.desired is not None or bool(schema.goal.leaves)
@@ -282,5 +282,5 @@ def has_one_reward(schema: Schema) -> bool:
 
 
 def takes_whole_states(relabel: Relabeler | None) -> bool:
-    """Whether a goal may be a whole observation, and not just look like one."""
+    """Whether a goal may be a whole observation, rather than only have the same structure."""
     return relabel is None or relabel.achieved is None

@@ -1,4 +1,4 @@
-"""`Relabelers`: all that give goals to one reader's rows: its `relabel`, and its `goals`."""
+"""`Relabelers`: a reader's `relabel` and its named `goals`, together."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
 
 @dataclass(frozen=True)
 class Relabelers:
-    """It is false if there are none.
+    """A reader's relabelers. It is falsy if there are none.
 
     Attributes:
-        main: That of `batch.goal`.
-        named: Those of `batch.goals`, in the order of their names.
+        main: The relabeler of `batch.goal`.
+        named: The relabelers of `batch.goals`, sorted by name.
     """
 
     main: Relabeler | None = None
@@ -57,7 +57,7 @@ class Relabelers:
 
     @cached_property
     def programs(self) -> dict[Hashable, Callable[..., PyTree]]:
-        """As `Relabeler.programs`. A lone relabeler keeps them, for its next reader."""
+        """As `Relabeler.programs`. A lone `main` owns the cache, so its next reader reuses it."""
         return self.main.programs if self.main and not self.named else {}
 
     @cached_property

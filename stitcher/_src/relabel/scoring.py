@@ -1,4 +1,4 @@
-"""What a row is worth under a goal: calls the user's functions, and checks what they give.
+"""Computes rewards and endings under a goal: calls the user's functions and checks the results.
 
 These functions are pure. They are traced for the device, or with `jit=False` run on NumPy arrays.
 """
@@ -32,7 +32,7 @@ class ScoredRows(NamedTuple):
         achieved: The goal that s_{t+1} achieves or, by `reward_at`, that s_t does.
         known: Whether that state is known.
         goal: The goal to score under.
-        changed: Whether that is another goal than the one that `stored` is for.
+        changed: Whether `goal` differs from the goal that `stored` was computed for.
     """
 
     stored: Outcome
@@ -101,7 +101,7 @@ def call_on_rows(
 
 
 def _like_stored(new: PyTree, stored: PyTree, shape: tuple[int, ...]) -> PyTree:
-    """What `reward_fn` gave, in the tree of the stored rewards. Nothing is broadcast.
+    """Returns the result of `reward_fn` in the stored rewards' tree. Nothing is broadcast.
 
     Leaves are matched by their keys, since a store that is read back lacks the user's classes.
     """

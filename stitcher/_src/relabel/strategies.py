@@ -70,12 +70,12 @@ def goal_times(
 
 
 def shares(strategy: Strategy) -> Mapping[Name | IndexFunction, float]:
-    """Any strategy as a mixture."""
+    """Returns any strategy as a mapping from strategies to their shares."""
     return strategy if isinstance(strategy, Mapping) else {strategy: 1.0}
 
 
 def split_rows(strategy: Strategy, uniform: A) -> Iterator[tuple[Name | IndexFunction, A]]:
-    """Each part of a mixture, with a mask of the rows that it is for."""
+    """Yields each part of a mixed strategy, with a mask of the rows that use it."""
     mixture: Mapping[Name | IndexFunction, float] = shares(strategy)
     stops = list(accumulate(map(float, mixture.values()), initial=0.0))
     for part, (low, high) in zip(mixture, pairwise(stops), strict=True):
@@ -83,7 +83,7 @@ def split_rows(strategy: Strategy, uniform: A) -> Iterator[tuple[Name | IndexFun
 
 
 def _checked(returned: object, first: Array, last: Array) -> Array:
-    """What a user's strategy returned. Under `jit`, a step outside the episode cannot raise."""
+    """Checks a user strategy's result. Under `jit`, a step outside the episode cannot raise."""
     steps = namespace(first).asarray(returned)
     if steps.shape != first.shape or steps.dtype.kind not in "iu":
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Relabeling as a pure function, for trajectories that are already in hand."""
+"""Relabeling as a pure function of trajectories, with no buffer."""
 
 import math
 from dataclasses import replace
@@ -28,10 +28,10 @@ def relabel(
     autoreset: Autoreset,
     gamma: float | jax.Array = 1.0,
 ) -> Batch:
-    """Gives every row of some trajectories a goal, as a buffer would. It works in `jit` and `vmap`.
+    """Relabels every row of some trajectories, as a buffer would. It works in `jit` and `vmap`.
 
     A trajectory may hold several episodes, and may begin and end in the middle of one. Goals come
-    from the states that it holds; for `"random"`, from the next states of all the trajectories.
+    from its own states or, for `"random"`, from the next states of all the trajectories.
 
     Args:
         key: A PRNG key.
@@ -40,8 +40,8 @@ def relabel(
         hindsight: A `Hindsight` or a `GoalSet`. Its `k` only sets the default `fraction`.
         autoreset: `"same_step"`: the row after an ending begins the next episode. `"next_step"`:
             that row holds the final observation.
-        gamma: The discount of one step, from 0 to 1. A traced one outside that range cannot raise,
-            and gives discounts of NaN.
+        gamma: The discount of one step, from 0 to 1. A traced value outside that range cannot
+            raise, and gives discounts of NaN.
 
     Returns:
         Leaves `[..., T, ...]`. `weight` is 1 for the rows that a buffer would draw, and 0 for the

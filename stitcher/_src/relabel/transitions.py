@@ -39,7 +39,7 @@ class Transitions(NamedTuple):
     Attributes:
         goal_source: What new goals are made from: ids, or the relabeler's `goal_field`.
         flags: `RowFlags`, for single transitions.
-        stale: The rows to score anew, if stored rewards do not hold even for their own goals.
+        stale: If the stored rewards are invalid even for the rows' own goals, the rows to rescore.
     """
 
     obs: PyTree
@@ -80,7 +80,7 @@ def to_batch(rows: Transitions, gamma: Array, relabel: Relabeler | None) -> Batc
 
 
 def scored(relabel: Relabeler, rows: ScoredRows) -> Outcome:
-    """`relabel.score`, of rows that have whole observations as `achieved`. It may need none."""
+    """Calls `relabel.score` if needed. Here `rows.achieved` holds whole observations."""
     stored = rows.stored if relabel.gives_reward else rows.stored._replace(reward=None)
     if stored.reward is None and not relabel.ends_at_goal:
         return stored

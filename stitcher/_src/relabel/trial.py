@@ -1,4 +1,4 @@
-"""Tries a relabeler on a schema, so that a reward of the wrong form is refused before any `add`."""
+"""Traces a relabeler on a schema, to reject a reward of the wrong form before any `add`."""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ def check_relabeling(relabel: Relabeler | None, schema: Schema) -> None:
 def _check_rewards(relabel: Relabeler, schema: Schema) -> None:
     """Raises a `ValueError` unless new rewards have the tree and the shapes of the stored ones.
 
-    It traces the user's functions, and runs none. So with `jit=False`, the first batch must tell.
+    It only traces the user's functions. With `jit=False`, errors appear at the first batch instead.
     """
     if has_one_reward(schema) or not (relabel.jit and relabel.gives_reward):
         return

@@ -1,4 +1,4 @@
-"""Hashable stand-ins for a relabeler's settings, which are equal where those mean the same."""
+"""Hashable keys for a relabeler's settings. Settings that mean the same have equal keys."""
 
 import math
 from collections.abc import Hashable
@@ -9,7 +9,7 @@ import numpy as np
 
 
 def setting_value(x: object) -> Hashable:
-    """For a field. A dict's order counts, since it decides which rows get which strategy."""
+    """Returns a field's key. A dict's order counts: it decides which rows get which strategy."""
     if isinstance(x, dict):
         return dict, *map(setting_value, x.items())
     if isinstance(x, tuple | list):
@@ -20,9 +20,9 @@ def setting_value(x: object) -> Hashable:
 
 
 def _exact_value(x: object) -> Hashable:
-    """For a function and its arguments, to which 1 and 1.0 may differ.
+    """Returns the key of a function or its arguments, where 1 and 1.0 count as different.
 
-    What cannot be hashed stands for itself alone, as long as it lives.
+    An unhashable object is keyed by its `id`, which is valid only while the object lives.
     """
     if type(x) is partial:
         return partial, _exact_value((x.func, x.args, tuple(sorted(x.keywords.items()))))
