@@ -25,7 +25,7 @@ AnyBatch: TypeAlias = Batch | WindowBatch
 def to_trees(rows: Rows, contents: Contents) -> Rows:
     """Gives the stored leaves their dtypes and the user's trees. Packed ones stay packed.
 
-    Each goal then has what it is made from among the values, even if that is an id.
+    Each goal's source is then in `values`, even if it is an id.
     """
     present = {"obs": rows.has_frame}
     if isinstance(rows.info, RowFlags):
@@ -50,10 +50,10 @@ def to_trees(rows: Rows, contents: Contents) -> Rows:
 def assemble(
     rows: Rows, gamma: Array, goals: Sequence[GoalPlan], spec: BatchSpec, *, stale: bool
 ) -> AnyBatch:
-    """The batch, of rows that are in trees. Packed leaves stay packed.
+    """Builds the batch from rows that `to_trees` returned. Packed leaves stay packed.
 
     Args:
-        stale: Whether stored rewards do not hold, even for the rows' own goals.
+        stale: Whether the stored rewards are invalid even for the rows' own goals.
     """
     drawn = {plan.name: (plan, goal) for plan, goal in zip(goals, rows.goals, strict=True)}
     unchanged = GoalRows(namespace(rows.index).zeros(rows.index.shape[:-1], bool), rows.index)
@@ -107,7 +107,7 @@ def _under_goal(
     if goal.has_frame is None or not (plan and relabel):
         return batch
     stacked = masked(goal.has_frame, relabel.make_goal(source, goal.has_frame.shape))
-    if plan.sees_own:  # A row's own goal has no past, and fills its stack.
+    if plan.sees_own:  # A row's own goal has no earlier frames, so it is repeated.
         stacked = select(goal.relabeled, stacked, repeat(batch.goal, axis, plan.stack))
     return replace(batch, goal=stacked)
 
@@ -115,7 +115,7 @@ def _under_goal(
 def _further(
     rows: Rows, gamma: Array, plan: GoalPlan, goal: GoalRows, spec: BatchSpec
 ) -> GoalBatch:
-    """One of `batch.goals`. No stored reward is for it, so every row is scored that can be."""
+    """Builds one entry of `batch.goals`. No stored reward applies, so all rows are rescored."""
     flags = rows.info if isinstance(rows.info, RowFlags) else rows.info.flags
     rescored = flags.has_next if plan.relabel.reward_at == "next" else _is_row(rows)
     observed = plan.is_scored and spec.n_step > 1

@@ -16,13 +16,13 @@ from stitcher._src.read.read_ahead import ReadAhead
 from stitcher._src.read.request import Request
 from stitcher._src.read.source import Drawn, Source
 
-_READ_BYTES = 2**24  # The most that one read holds on the host, unless it is of one batch.
+_READ_BYTES = 2**24  # The most host bytes for one read, unless a single batch needs more.
 
 
 class _Read(NamedTuple):
-    """Batches that were drawn together, and the steps that each member had had by then.
+    """Batches that were drawn together, and each member's count of added steps at that time.
 
-    One that stays on the host is finished too, since no device would do that meanwhile.
+    A batch that stays on the host is also finished here, since no device does that asynchronously.
     """
 
     added: list[int]
@@ -30,7 +30,7 @@ class _Read(NamedTuple):
 
 
 class Batches(Iterator[Any]):
-    """Batches without end, for one consumer. A thread is always reading the next few.
+    """An endless iterator of batches, for one consumer. A thread prefetches the next few.
 
     It reads one batch at a time at first, and twice as many each time that the consumer has to
     wait. So a slow consumer gets fresh batches, and a fast one gets cheap ones.
@@ -38,7 +38,7 @@ class Batches(Iterator[Any]):
 
     def __init__(self, source: Source, request: Request, prefetch: int) -> None:
         self._source, self._request, self._most = source, request, max(prefetch // 2, 1)
-        # A mixture goes on drawing from a buffer that was closed before.
+        # Only providers that are open now can end the iterator: a mixture may have closed buffers.
         self._open = [x.provider for x in source.members.values() if not x.provider.stopped]
         self._cursor, self._ahead = source.state.open(request), ReadAhead[_Read]()
         self._random: RandomStream
@@ -68,7 +68,7 @@ class Batches(Iterator[Any]):
         self.close()
 
     def _free_if_closed(self) -> None:
-        """If `next` is handing out a batch just now, that is left to it."""
+        """Frees a closed iterator's memory and thread. If `next` is running, it does so instead."""
         if self._cursor.is_closed and self._in_use.acquire(blocking=False):
             self._read.batches.clear()
             self._ahead.close()
@@ -86,7 +86,7 @@ class Batches(Iterator[Any]):
         return batch or self._source.deliver(drawn, self._request)
 
     def _collect(self) -> _Read:
-        """Waits for the read that is under way, and orders the next."""
+        """Waits for the read in progress, and starts the next."""
         while True:
             if self._ahead.is_idle:
                 self._wait_for_data()
@@ -124,7 +124,7 @@ class Batches(Iterator[Any]):
                 raise source.named(i, member.not_ready(spec))
 
     def _wait_for_all_hosts(self) -> None:
-        """All hosts go on together, or give up together."""
+        """Waits until every host has rows to draw. On a timeout, all hosts raise together."""
         timeout = self._request.timeout
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not self._agreed:
@@ -142,7 +142,7 @@ class Batches(Iterator[Any]):
             raise StopIteration
 
     def _is_stale(self, read: _Read) -> bool:
-        """Whether more than an eighth of the steps that some member holds have come since."""
+        """Whether more than an eighth of some member's stored steps were added after this read."""
         for member, added in zip(self._source.members.values(), read.added, strict=True):
             snapshots = [store.snapshot for store in member.provider.stores()]
             newer = sum(x.added_steps for x in snapshots) - added

@@ -1,4 +1,4 @@
-"""`read`: the rows that an index and some offsets name, in place of rows that are drawn."""
+"""`read`: fetches rows by index and offsets, instead of drawing them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,7 +22,7 @@ from stitcher._src.read.rows import Rows
 from stitcher._src.read.selectors.selection import Selection
 from stitcher._src.read.source import Source
 
-_FAR = 2**40  # Further than any episode reaches, and too near to overflow.
+_FAR = 2**40  # Longer than any episode, and small enough not to overflow.
 
 
 def request_for(
@@ -75,10 +75,10 @@ def read(
     offsets: HostArray,
     fixed: Plan | None = None,
 ) -> tuple[Plan, Rows]:
-    """The rows of one member, in the shape of the batch. Those of others are not valid.
+    """Reads member `i`'s rows, in the batch's shape. Rows of other members are marked not valid.
 
     Args:
-        fixed: A plan that fits any row. By default, that for the rows held.
+        fixed: A plan that fits any row. The default is a plan that fits the rows stored now.
     """
     member = source.members[i]
     own = index.reshape(-1, 3).astype(np.int64) - np.array([0, i * mixing.LANES_A_SOURCE, 0])
@@ -107,7 +107,7 @@ def read(
 
 
 def join(batches: Mapping[int, Any], unpack: bool) -> Any:
-    """One batch of those of a mixture's sources, each of which has some of the rows. It is pure."""
+    """Merges the batches of a mixture's sources, each valid for some of the rows. It is pure."""
     joined, leaves = None, {}
     for i, batch in batches.items():
         xp, valid = namespace(batch.valid), batch.valid
@@ -137,9 +137,9 @@ def _either(mask: Array, yes: Any, no: Any) -> Any:
 def _find(
     store: StoreSnapshot, index: Ints, steps: Ints, stack: int
 ) -> tuple[Ints, Selection, Mask]:
-    """The N indices from which this store has any row, `N * K` rows, and which `[N, K]` are those.
+    """Returns the N indices with a row in this store, their `N * K` rows, and a mask `[N, K]`.
 
-    One that does not exist is replaced by one that does, to be masked with the rest of the batch.
+    A row that does not exist is false in the mask. An existing row is read in its place.
     """
     snapshot, (time, lane, step) = store.snapshot, index.T
     lane = lane - store.first_lane

@@ -1,4 +1,4 @@
-"""Some episodes of some stores, as stores that hold nothing else."""
+"""Presents chosen episodes as stores that hold only those episodes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ class Chosen(NamedTuple):
 
 
 class ChosenEpisodes(SnapshotProvider):
-    """It never changes. Lanes are numbered through the stores, in the order of their first choice.
+    """A fixed set of episodes. Lanes are numbered across stores, in order of first appearance.
 
     An episode that is chosen twice counts once.
     """
@@ -41,14 +41,14 @@ class ChosenEpisodes(SnapshotProvider):
     def __init__(
         self, choices: Iterable[Chosen], relabel: Relabeler | None, derive: Derive
     ) -> None:
-        # One store may come as of several moments, each of which has its own arrays.
+        # Episodes of one store may come from several snapshots, each with its own arrays.
         by_snapshot: dict[int, list[Chosen]] = {}
         for choice in {(x.snapshot.writer, x.id): x for x in choices}.values():
             by_snapshot.setdefault(id(choice.snapshot), []).append(choice)
         if not by_snapshot:
             raise ValueError("No episode was chosen, so there is nothing to draw. Choose some.")
         self._stores, self._ids = list[StoreSnapshot](), list[Ints]()
-        counts: dict[str, int] = {}  # Uneven lanes may have grown between those moments.
+        counts: dict[str, int] = {}  # Uneven lanes may have grown between those snapshots.
         for whole in (group[0].snapshot for group in by_snapshot.values()):
             counts[whole.writer] = max(counts.get(whole.writer, 0), whole.lane_count)
         first_lanes = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
@@ -90,7 +90,7 @@ class ChosenEpisodes(SnapshotProvider):
 
 
 def _with_only(choices: Sequence[Chosen], relabel: Relabeler | None, derive: Derive) -> Snapshot:
-    """The snapshot of some choices, with those episodes alone and no running one."""
+    """Returns the choices' snapshot, restricted to those episodes and with no running ones."""
     whole = with_segment_starts(choices[0].snapshot)
     schema = rereading.reader_schema(whole.schema, whole.strategy, relabel, derive)
     check_relabeling(relabel, schema)

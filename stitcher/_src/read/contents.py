@@ -1,6 +1,6 @@
 """`Contents`: the goals to draw and the leaves to decode, for one form of batch.
 
-That is what `only` asks for, and what the rewards, the masks and the goals follow from.
+They cover what `only` asks for, and whatever the rewards, the masks and the goals depend on.
 """
 
 from collections.abc import Iterable
@@ -21,12 +21,12 @@ class GoalPlan(NamedTuple):
 
     Attributes:
         name: Its name in `batch.goals`, or `None` for `batch.goal`.
-        key: That of its states in `Contents.fields`.
-        salt: Sets its random numbers apart from those of the others.
-        is_read: Whether its value is needed. Where it lies is drawn in any case.
+        key: The key of its states in `Contents.fields`.
+        salt: Makes its random numbers independent of the other goals'.
+        is_read: Whether its value is needed. Its index is drawn in any case.
         is_rewarded: Whether rewards under it are needed.
-        sees_own: Whether the rows' own goals play a part.
-        stack: Its frames.
+        sees_own: Whether the rows' own goals are used.
+        stack: The number of frames in a goal.
     """
 
     name: str | None
@@ -47,8 +47,8 @@ class Contents(NamedTuple):
     """What `Rows` hold.
 
     Attributes:
-        goals: That of `relabel` comes first.
-        fields: Those of a segment, and `"next_obs"` for single transitions, the goals' states, and
+        goals: The goals to draw. The goal of `relabel` comes first.
+        fields: A segment's fields, plus `"next_obs"` for single transitions, the goals' states, and
             the recurrent `"state"`.
         read: For each of those fields, the names of the leaves that are read or derived.
     """
@@ -63,7 +63,7 @@ class Contents(NamedTuple):
 
 
 def contents_of(schema: Schema, relabelers: Relabelers, spec: BatchSpec) -> Contents:
-    """Raises a `ValueError` if such segments lack a leaf that is named, or cannot give a goal."""
+    """Returns the contents. Raises a `ValueError` if the schema lacks a named leaf or a goal."""
     for _, relabel in relabelers.named:
         relabel.check_schema(schema)
     outlines = _outlines(schema, relabelers)
@@ -115,7 +115,7 @@ def _goal_plans(
         yield GoalPlan(None, main, "goal 0", 0, is_read, rewarded, True, stack(main))
     for salt, (name, relabel) in enumerate(relabelers.named, 1):
         if (asked["goals"] or {}).get(name):
-            # Rows that all get a new goal may have a stored one of another kind.
+            # If every row is relabeled, the stored goal is unused and may be of another kind.
             uses_own = relabel.relabel_chance < 1 or relabel.reads_own_goal
             sees_own = relabel.desired is not None or (uses_own and bool(schema.goal.leaves))
             needs = True, relabel.gives_reward, sees_own
@@ -139,7 +139,7 @@ def _outlines(schema: Schema, relabelers: Relabelers) -> dict[str, PyTree]:
 
 
 def _names(schema: Schema, outlines: PyTree) -> frozenset[str]:
-    """Those of the leaves in these trees, and of the sources of the derived ones."""
+    """Returns the names of the leaves in these trees, and of the derived leaves' sources."""
     leaves = jax.tree.leaves(outlines)
     for leaf in [x for x in leaves if isinstance(x, DerivedLeaf) and x.recipe]:
         leaves += [schema.fields[leaf.field].leaves[i] for i in leaf.checked_recipe().used]

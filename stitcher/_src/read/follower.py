@@ -25,7 +25,7 @@ from stitcher._src.relabel.trial import check_relabeling
 from stitcher_storage import Commit, Evicted, Folder, Mark, open_arrays
 
 _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
-_UNEVEN_LANES = 2**12  # The fewest numbers that are set aside for a store whose lanes may grow.
+_UNEVEN_LANES = 2**12  # The fewest lane numbers to reserve for a store whose lanes may grow.
 
 
 @dataclass
@@ -36,7 +36,7 @@ class _Followed:
         mark: The commit that `snapshot` is from.
         name: See `StoreSnapshot`.
         lanes: The numbers that batches give its lanes.
-        counted: The episodes that had ended when its goals were last counted.
+        counted: How many episodes had ended when its goals were last counted.
     """
 
     folder: Folder
@@ -50,8 +50,8 @@ class _Followed:
 class StoreFollower(SnapshotProvider):
     """A store, or the stores under a root, each as of the last commit that was seen.
 
-    A store keeps its lanes' numbers when others appear beside it. One with uneven lanes gets new
-    numbers if it outgrows those that were set aside for it, and another store's follow them.
+    A store keeps its lane numbers when other stores appear. A store with uneven lanes is renumbered
+    if it outgrows its reserved range and another store's range comes after it.
 
     Args:
         every: The seconds after which `poll` looks for new commits, or `None` for never.
@@ -69,11 +69,11 @@ class StoreFollower(SnapshotProvider):
         self._lock = threading.Lock()
         self._refreshed: float | None = None
         self._pace = pace_for(root)
-        self._silence: TimeoutError | None = None  # A bucket's, which ended a wait.
+        self._silence: TimeoutError | None = None  # A bucket's timeout, for `poll` to raise.
         self.refresh()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy reads the stores when it is first used: an error in `pickle` would hang a pool."""
+        """Omits snapshots, to load on first use: an unpickling error would hang a process pool."""
         with self._lock:
             followed = {path: replace(x, snapshot=None) for path, x in self._followed.items()}
             unread = {"_followed": followed, "_stores": (), "_refreshed": None, "_lock": None}
@@ -107,7 +107,7 @@ class StoreFollower(SnapshotProvider):
             self._look(search=not self._stores)
 
     def wait_for(self, condition: Callable[[], bool], timeout: float | None, what: str) -> None:
-        """Its first and last looks search for new stores, whatever the pace."""
+        """Polls until the condition holds. The first and last polls always search for stores."""
         end = time.monotonic() + (math.inf if timeout is None else timeout)
         pauses, first, last = self._pace.pauses(), True, False
         try:
@@ -117,14 +117,14 @@ class StoreFollower(SnapshotProvider):
                 self._look(search=first or last, waiting=True)
                 first = False
         except TimeoutError as error:
-            self._silence = error  # For `poll`, or it would pass for a lack of data.
+            self._silence = error  # `poll` raises it, so it is not mistaken for missing data.
             raise
         if last and not condition():
             raise TimeoutError(f"Waited {timeout} s for {what} in {self.root.path}.")
 
     @contextlib.contextmanager
     def retry(self) -> Iterator[dict[Hashable, int]]:
-        """Has the draw leave out the rows that a fast writer will evict next."""
+        """Reloads the commits, and makes the retry skip rows that a fast writer will evict next."""
         before = {store.name: store.snapshot.oldest_step for store in self._stores}
         self._look(search=False)
         safe_from = {}
@@ -143,7 +143,7 @@ class StoreFollower(SnapshotProvider):
         )
 
     def _look(self, *, search: bool, waiting: bool = False) -> None:
-        """Moves to each store's last commit. It finds new stores if told to, or if it is time."""
+        """Moves to each store's last commit. Searches for new stores if asked, or if one is due."""
         with self._lock:
             if search or self._pace.is_time_to_search(waiting=waiting):
                 self._search()
@@ -189,7 +189,7 @@ class StoreFollower(SnapshotProvider):
             store.lanes = range(first, self._lanes)
 
     def _load(self, store: _Followed, commit: Commit, earlier: Snapshot | None) -> Snapshot:
-        """The commit's snapshot. It reads only the episodes that an earlier one does not have."""
+        """Loads the commit's snapshot. It reads only the episodes that `earlier` does not have."""
         record, relabel = Record(commit, store.folder), self._relabel
         schema = earlier.schema if earlier else self._checked_schema(record, store.folder)
         snapshot = record.snapshot(schema, open_arrays(store.folder, commit))
@@ -210,7 +210,7 @@ class StoreFollower(SnapshotProvider):
         return snapshot
 
     def _checked_schema(self, record: Record, folder: Folder) -> Schema:
-        """That of a store with our functions, if it is like the other stores'."""
+        """Returns a store's schema with our `derive`. Raises if it differs from other stores'."""
         strategy = record.settings()["strategy"]
         schema = rereading.reader_schema(record.schema(), strategy, self._relabel, self.derive)
         found = rereading.shared_format(schema) | {"autoreset": record.settings()["autoreset"]}

@@ -10,7 +10,7 @@ from stitcher._src.index.schema import Leaf
 from stitcher._src.read.contents import Contents
 from stitcher._src.read.request import BatchSpec
 
-ALWAYS_FITS = 2**26  # For less, the system need not be asked.
+ALWAYS_FITS = 2**26  # Smaller batches skip the check of free memory.
 _SMALL_ROW_BYTES = 2**13  # Such rows are cut out of chunks, and copied once more for the device.
 # The indices and flags of one row, of one step of a sequence and of one stacked frame, as measured.
 _ROW_BYTES, _STEP_BYTES, _FRAME_BYTES = 500, 300, 12
@@ -49,7 +49,7 @@ def bytes_a_row(contents: Contents, spec: BatchSpec, *, unpack: bool, on_host: b
     if not spec.is_plain:
         indices += (length + 1) * (_STEP_BYTES + spec.stack * _FRAME_BYTES)
     if not on_host and jax.default_backend() != "cpu":
-        return read + indices  # The rest is the device's, and JAX refuses it at once.
+        return read + indices  # The rest is device memory, which JAX checks itself.
 
     frames = spec.stack * (length + 1 if spec.window else 2)
     made = frames * sum(x.raw_bytes for x in obs if not x.packing) if spec.stack > 1 else 0
@@ -67,5 +67,5 @@ def _read(leaves: Iterable[Leaf]) -> int:
 
 
 def _unpacked(leaves: Iterable[Leaf]) -> int:
-    """Other leaves reach the batch as they were read."""
+    """Returns the unpacked bytes of the packed leaves. Other leaves need no further memory."""
     return sum(leaf.raw_bytes for leaf in leaves if leaf.packing)

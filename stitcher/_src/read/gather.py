@@ -24,7 +24,7 @@ from stitcher._src.relabel.relabeler import GOAL_NUMBERS, Goals
 from stitcher._src.relabel.transitions import RowFlags
 
 # The random numbers that decide a row: which it is, whether it is relabeled, and then its goal.
-# Every row takes as many, so the batches of a seed do not depend on how many are drawn at once.
+# Every row uses the same count, so a seed's batches do not depend on how many are drawn at once.
 NUMBERS_A_ROW = 2 + GOAL_NUMBERS
 _AGAIN = -1  # The salt of a second try.
 
@@ -82,7 +82,7 @@ def _draw_goal(
     first_frame = np.maximum(goals.time - (plan.stack - 1), goals.episode.start)
     if not (lost := first_frame < snapshot.oldest(goals.episode.lane)).any():
         return goals
-    # The first of those numbers chose the strategy, which stays.
+    # Keep the first goal number, which chose the strategy, and redraw the others.
     numbers = np.concatenate([numbers[:, 1:2], further_numbers(numbers[:, 2:], _AGAIN)], axis=1)
     later = snapshot.cached(Snapshot.from_time, snapshot.first_time(plan.stack))
     again = relabel.draw_goals(later, episode, time, lost, numbers)

@@ -23,8 +23,8 @@ class LiveStore(SnapshotProvider):
 
     Args:
         published: The buffer's own provider. Holding it keeps the buffer from being closed.
-        strategy: The name of its relabeler.
-        derive: Further functions.
+        strategy: The `strategy_name` of the buffer's relabeler.
+        derive: The sampler's own `derive` functions, added to the buffer's.
     """
 
     def __init__(
@@ -38,11 +38,11 @@ class LiveStore(SnapshotProvider):
         self.published, self._strategy = published, strategy
         self._relabel, self._derive = relabel, derive
         self._lock, self._memo, self._counted = threading.Lock(), Memo(), 0
-        # Each is the buffer's last, and what was made of it.
+        # Each pair is the buffer's latest schema or snapshot, and this sampler's version of it.
         self._schemas: tuple[Schema, Schema] | None = None
         self._snapshots: tuple[Snapshot, Snapshot] | None = None
         if stored := published.known_schema():
-            self.schema_for(stored)  # It refuses goals that such segments cannot give.
+            self.schema_for(stored)  # Raises if the relabeler does not fit the schema.
             for store in self.stores() if derive else ():
                 check_unchanged(store.snapshot, stored)
 
@@ -94,7 +94,7 @@ class LiveStore(SnapshotProvider):
     def _reread(self, snapshot: Snapshot, earlier: Snapshot | None) -> Snapshot:
         schema, finished = self.schema_for(snapshot.schema), snapshot.finished
         if (own_goals := has_own_goals(schema, self._relabel)) != finished.has_own_goals:
-            kept = rereading.still_held(earlier, snapshot, own_goals)  # Other rows can be drawn.
+            kept = rereading.still_held(earlier, snapshot, own_goals)  # The drawable rows differ.
             finished = kept.append(finished.episodes.take(slice(kept.count, None)))
         ours = rereading.without_remaps(snapshot)
         ours = replace(ours, schema=schema, finished=finished, memo=self._memo)

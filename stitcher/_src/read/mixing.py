@@ -1,9 +1,9 @@
 """Joins the batches of several sources into one, with exact shares. It is pure.
 
-Picture the batch's N rows in a line, source after source. Where N times a share is no whole number,
+Picture the batch's N rows in a line, source after source. Where N times a share is not an integer,
 one random shift rounds all the borders together: each count is then off by less than a row, and
-right on average. The line's rows go in turn to the batch's *slices*, which are the runs along its
-last axis that lie on one device. So every minibatch and every device has the shares too.
+right on average. The rows are assigned round-robin to the batch's *slices*, which are the runs
+along its last axis that lie on one device. So every minibatch and every device has the shares too.
 
 Shapes must not depend on chance, so each source draws the most rows that a slice can need.
 """
@@ -41,7 +41,7 @@ _WITHOUT_TIME = ("goal", "relabeled", "state", "index", "goal_index", "weight", 
 
 @dataclass(frozen=True)
 class Split:
-    """How a mixed batch of `shape` is made. Each compiles its own program.
+    """How a mixed batch of `shape` is made. Each distinct `Split` compiles its own program.
 
     Attributes:
         trees_from: The source whose classes the batch's trees have.
@@ -57,7 +57,7 @@ class Split:
 
     @classmethod
     def of(cls, shares: tuple[float, ...], request: Request, plans: Mapping[int, Plan]) -> "Split":
-        """That of a request. Its trees have the user's classes, if any plan knows them."""
+        """Returns a request's split. Its trees have the user's classes, if any plan knows them."""
         trees_from = next((i for i, plan in plans.items() if not plan.schema.from_store), 0)
         at = request.placement
         shape, sharding = (at.shape, at.sharding) if at else (request.shape, None)
@@ -80,7 +80,7 @@ class Split:
 
     @cached_property
     def shapes(self) -> dict[int, tuple[int, ...]]:
-        """That of the batch that each source must draw. One with no share draws none."""
+        """The shape of the batch that each source must draw. Sources with no share are omitted."""
         *lead, last = self.shape
         most = (-((a - b) // (SHIFTS * self.slices)) for a, b in itertools.pairwise(self.borders))
         return {i: (*lead, rows * last // self.slice_rows) for i, rows in enumerate(most) if rows}
@@ -97,7 +97,7 @@ def split(shares: tuple[float, ...], request: Request) -> Mapping[int, Request]:
 def mix(
     how: Split, batches: Mapping[int, AnyBatch], shifts: Array, ready: Array | None = None
 ) -> AnyBatch:
-    """One batch of those that the sources drew. Leaves that all pack alike stay packed.
+    """Joins the sources' batches into one. A leaf stays packed if all sources pack it alike.
 
     Args:
         shifts: `int32[2]`, uniform from 0 to `SHIFTS`.
@@ -191,14 +191,14 @@ def mix_here(
 
 
 def _places(how: Split, shape: tuple[int, ...], shifts: Array) -> tuple[Any, Any]:
-    """For each row on this device: its source, and its number among that source's in its slice."""
+    """Returns each local row's source, and its position among that source's rows in its slice."""
     whole, rest = np.array([divmod(x, SHIFTS) for x in how.borders[:-1]], np.int32).T
     starts = whole + (rest + shifts[0]) // SHIFTS
     *positions, in_slice = np.indices(shape, np.int32, sparse=True)
     number = _device_along(how, len(positions))
     for axis, position in enumerate(positions):
         number = number * how.shape[axis] + _device_along(how, axis) * shape[axis] + position
-    # By steps of the golden ratio, any part of a slice has about the shares too.
+    # Golden-ratio order spreads the sources evenly, so any part of a slice has about the shares.
     golden = np.arange(how.slice_rows) * (5**0.5 - 1) / 2 % 1
     order = np.argsort(np.argsort(golden)).astype(np.int32)
     place = order[in_slice] * how.slices + (number + shifts[1]) % how.slices

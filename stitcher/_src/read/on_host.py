@@ -26,7 +26,7 @@ def sum_dtype(reward: Field) -> DType:
 
 
 def with_narrow_sources(trees: PyTree) -> PyTree:
-    """Derived leaves are computed by JAX, which would wrap a 64-bit source without a word."""
+    """Narrows derived leaves' 64-bit sources with a check, since JAX would wrap them silently."""
     return jax.tree.map(
         lambda x: narrow(x, "A derived leaf") if isinstance(x, Derived) else x,
         trees,

@@ -12,7 +12,7 @@ from stitcher._src.base.window import WindowBatch
 B = TypeVar("B", bound=Batch | WindowBatch)
 Only: TypeAlias = tuple[str, ...] | None  # `None` is everything.
 
-# All other fields are indices and masks, which always come.
+# All other fields are indices and masks, which are always returned.
 _OPTIONAL = ("obs", "next_obs", "action", "reward", "goal", "goals", "extras")
 _OPTIONAL_IN_WINDOWS = ("own_goal", "own_reward", "state")
 
@@ -48,7 +48,7 @@ def check_leaves(only: Only, outlines: Mapping[str, PyTree]) -> None:
 
 
 def has_field(only: Only, field: str) -> bool:
-    """Whether any of it is asked for."""
+    """Whether `only` asks for any part of the field."""
     return only is None or any(_field_of(name) == field for name in only)
 
 
@@ -64,7 +64,7 @@ def part(only: Only, field: str, tree: PyTree) -> PyTree:
 
 
 def restrict(only: Only, batch: B) -> B:
-    """The batch with `None` for all that is not asked for. Its `goals` are chosen already."""
+    """Returns the batch with `None` for all that is not asked for. `goals` is left as it is."""
     if only is None:
         return batch
     fields = {name: x for name, x in vars(batch).items() if _is_optional(name) and name != "goals"}

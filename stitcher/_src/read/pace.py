@@ -1,4 +1,4 @@
-"""How often a follower looks at its root. A directory is free to look at, and a bucket is not."""
+"""How often a follower polls its root. Polling a directory is free, and polling a bucket is not."""
 
 import itertools
 import math
@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from stitcher._src.base.timing import POLL
 from stitcher_storage import Folder, Url
 
-# The seconds between searches of a bucket: at least, at most while waiting for data, and at most.
+# Seconds between searches of a bucket: the minimum, the maximum while waiting, and the maximum.
 _SOONEST, _LATEST_WAITING, _LATEST = 1.0, 5.0, 60.0
-_REST = 20  # While there is data to draw, they are at least this many times as long as a search.
-_LONGEST_PAUSE = 1.0  # Between a waiting follower's looks at the commits in a bucket.
+_REST = 20  # While there is data to draw, the interval is at least this many times a search's time.
+_LONGEST_PAUSE = 1.0  # Seconds between polls of a bucket's commits, while waiting for data.
 
 
 class Pace:
-    """For a directory: each look at the commits is also a search for new stores."""
+    """The pace for a directory: each poll of the commits also searches for new stores."""
 
     def is_time_to_search(self, *, waiting: bool) -> bool:
         return True
@@ -24,12 +24,12 @@ class Pace:
         """Notes that a search has just ended, how long it took, and whether a store was new."""
 
     def pauses(self) -> Iterator[float]:
-        """The seconds between the looks of one wait for data."""
+        """Yields the seconds to sleep between polls, during one wait for data."""
         return itertools.repeat(POLL)
 
 
 class BucketPace(Pace):
-    """A search lists every file. Actors start together, so it gets rarer while it finds none."""
+    """Backs off while no store appears: a search lists every file, and actors start together."""
 
     def __init__(self) -> None:
         self._found_at, self._searched_at, self._took = time.monotonic(), -math.inf, 0.0

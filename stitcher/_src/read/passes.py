@@ -28,8 +28,8 @@ from stitcher._src.read.source import Source
 class Passes(Iterator[Batch]):
     """`count` shuffled passes over the `steps` that are newest when it is made.
 
-    It takes a random number only if it can be made, and a `next` that is refused takes no batch.
-    So a failed call changes nothing.
+    A failed call changes nothing: the constructor draws its random number only after its checks,
+    and a rejected `next` consumes no batch.
     """
 
     def __init__(self, source: Source, request: Request, steps: int, count: int) -> None:
@@ -66,7 +66,7 @@ def _batches(
     random = source.state.random.split()
 
     def read(batch: Ints, numbers: Floats) -> tuple[Rows, int]:
-        """These rows with some repeats after them, and how many are real."""
+        """Reads these rows, padded with repeats. Returns them and the unpadded count."""
         padded, shares = np.arange(size) % len(batch), []
         for i, places in places_by_store(store[batch[padded]]):
             times, lanes = time[batch[padded[places]]], lane[batch[padded[places]]]
@@ -125,9 +125,9 @@ def _rows_from(snapshot: Snapshot, steps: int, stack: int) -> tuple[Ints, Ints]:
 
 
 def _padded_size(request: Request, rows: int) -> int:
-    """The size at which all batches of a pass are made, since each size compiles a program.
+    """Returns the size to which a pass pads all its batches, since each size compiles a program.
 
-    It is the full one or, for far fewer rows, a power of two for each device.
+    It is the batch size or, if there are far fewer rows, a power of two for each device.
     """
     devices = 1
     if request.placement:

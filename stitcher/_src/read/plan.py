@@ -25,8 +25,8 @@ from stitcher._src.read.sequences import SequenceInfo, StepFlags, frame_count
 from stitcher._src.relabel.relabelers import Relabelers
 from stitcher._src.relabel.transitions import RowFlags
 
-# Cutting a leaf out of a joined array is a kernel of its own, which takes 25 ms to compile. Leaves
-# that come apart pass through or share their kernels: 200 compile in 0.4 s, not in 11.
+# Slicing a leaf out of a joined array is a separate XLA kernel, which takes 25 ms to compile.
+# Leaves sent separately pass through or share their kernels: 200 compile in 0.4 s, not in 11.
 _MOST_JOINED = 48
 
 
@@ -35,8 +35,8 @@ class Plan:
     """All that is fixed for batches of one form, whatever their size. Equal plans share programs.
 
     Attributes:
-        schema: The form in which rows travel, from `widths`.
-        spec: Its window has a length, even if it is for whole episodes.
+        schema: The form in which rows are sent to the device, from `widths`.
+        spec: The batch's options. A window always has a length here, even for whole episodes.
         weighted: Whether rows have importance weights.
     """
 
@@ -56,7 +56,7 @@ class Plan:
 
     @cached_property
     def bare(self) -> "Plan":
-        """Without its relabelers, which the static arguments of a program would keep alive."""
+        """This plan without its relabelers, which a program's static arguments would keep alive."""
         return replace(self, relabel=Relabelers())
 
     @cached_property
@@ -90,7 +90,7 @@ class Plan:
 
     @cached_property
     def row_bytes(self) -> int:
-        """Those of one row, still packed."""
+        """The bytes of one row, still packed."""
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes(1)))
 
     def footprint(self, request: Request) -> int:
@@ -101,7 +101,7 @@ class Plan:
         return self._footprints[key]
 
     def shapes(self, *shape: int, narrow: bool = True) -> Any:
-        """`Rows` of `jax.ShapeDtypeStruct`: those of a batch of this shape, once `narrowed`."""
+        """Returns `Rows` of `jax.ShapeDtypeStruct` for a batch of this shape, once `narrowed`."""
 
         def array(dtype: Any, *row: int) -> Any:
             dtype = jax.dtypes.canonicalize_dtype(dtype) if narrow else dtype
@@ -184,12 +184,12 @@ class Plan:
 
     @cached_property
     def _programs(self) -> dict[Hashable, programs.Program]:
-        """That which finishes a batch, for each shape and each `unpack`."""
+        """A cache of the programs that finish a batch, by shape and `unpack`."""
         return {}
 
     @cached_property
     def _key(self) -> Hashable:
-        """A schema's lanes play no part."""
+        """What equality compares. It ignores the schema's lane count."""
         fields = (*self.schema.fields.values(), self.schema.state)
         leaves = tuple((x.leaves, x.derived, x.structure) for x in fields)
         return leaves, self.schema.stale_rewards, self.relabel, self.spec, self.weighted
@@ -209,7 +209,7 @@ class Plan:
 
     @cached_property
     def _is_joined(self) -> bool:
-        """Whether the small leaves travel together."""
+        """Whether the small leaves are sent to the device as one array."""
         return len(jax.tree.leaves(self.shapes(1))) <= _MOST_JOINED
 
     @cached_property
@@ -246,7 +246,7 @@ def _finish_shards(
     sharding: NamedSharding,
     unpack: bool,
 ) -> PyTree:
-    """Each device finishes its own rows. All that passes between them is the largest weight."""
+    """Finishes each device's rows on that device. Devices exchange only the largest weight."""
 
     def finish(rows: Rows | AnyBatch, gamma: Array) -> PyTree:
         batch = replace(plan, relabel=relabel).finish(rows, gamma) if type(rows) is Rows else rows

@@ -1,4 +1,4 @@
-"""`Population`: the rows of some stores, with their chances and their goals."""
+"""`Population`: the rows of some stores, with their sampling probabilities and their goals."""
 
 import contextlib
 import copy
@@ -48,7 +48,7 @@ class Share(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """Rows that are chosen and not yet read. `total` is the mass of all that were on offer."""
+    """Rows that are chosen and not yet read. `total` is the mass of all drawable rows."""
 
     plan: Plan
     shares: list[Share]
@@ -56,12 +56,12 @@ class Choice(NamedTuple):
 
 
 class Population:
-    """Chooses rows and gathers them, in NumPy. It is thread-safe, and asks JAX for no work.
+    """Chooses rows and gathers them, in NumPy. It is thread-safe, and runs no JAX operations.
 
     Args:
         provider: Where the stores come from.
         selector: How their rows are picked.
-        relabelers: How those get their goals.
+        relabelers: How the rows get their goals.
         patch_slots: The fewest slots that a `Patched` row has on the device.
 
     Attributes:
@@ -97,7 +97,7 @@ class Population:
         return self.relabelers.main
 
     def has_enough(self, rows: int) -> bool:
-        """Whether there are so many or, under a rate limit, whether they may be drawn now."""
+        """Whether `rows` rows exist or, under a rate limit, whether they may be drawn now."""
         allowed = self.provider.allows(rows)
         return len(self) >= rows if allowed is None else allowed
 
@@ -120,7 +120,7 @@ class Population:
         return not_ready.explain(self.provider, self.selector, spec, self._full(spec))
 
     def plan(self, request: Request, stores: Stores) -> Plan:
-        """The one that every row of these stores fits. It is made once for each form.
+        """Returns a plan that fits every row of these stores. Plans are cached by form.
 
         Raises:
             ValueError: Such a batch would not fit in memory.
@@ -143,13 +143,13 @@ class Population:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = Plan(widths.with_slots(schema, slots), relabelers, spec, weighted)
-            known = self._plans[key] = schema, plan  # While it holds the schema, that keeps its id.
+            known = self._plans[key] = schema, plan  # Holding the schema keeps its id unique.
         if request.size * (row_bytes := known[1].footprint(request)) > footprint.ALWAYS_FITS:
             footprint.check_fits(request.size, spec, row_bytes)
         return known[1]
 
     def draw(self, spec: BatchSpec, numbers: Floats, planner: Planner) -> tuple[Plan, Rows]:
-        """`choose`, then `gather`. If the rows have a `weight`, it is their chance, for now."""
+        """Calls `choose`, then `gather`. The rows' `weight`, if any, is still their probability."""
 
         def attempt(safe_from: SafeFrom) -> tuple[Plan, Rows]:
             choice = self.choose(spec, numbers, planner, safe_from)
@@ -158,7 +158,7 @@ class Population:
         return self.retrying(attempt)
 
     def retrying(self, attempt: Callable[[SafeFrom], T]) -> T:
-        """Makes a few more attempts at a draw if a writer overtakes it."""
+        """Runs a draw, and retries a few times if a writer evicts its rows meanwhile."""
         with contextlib.suppress(Evicted):
             return attempt({})
         for _ in range(_RETRIES - 1):
@@ -170,7 +170,7 @@ class Population:
     def choose(
         self, spec: BatchSpec, numbers: Floats, planner: Planner, safe_from: SafeFrom
     ) -> Choice:
-        """A row for each row of `numbers`, by its first. The stores' rows lie end to end."""
+        """Chooses a row for each of `numbers[:, 0]`, from all the stores' rows laid end to end."""
         with self.lock:
             stores, distributions = self._distributions(spec, safe_from)
             starts = list(accumulate((rows.total for rows in distributions), initial=0.0))
@@ -206,12 +206,12 @@ class Population:
         return merged
 
     def update_priorities(self, time: Ints, lane: Ints, priorities: Floats) -> None:
-        """Sets the priorities of rows. One that is not held is passed over."""
+        """Sets the priorities of rows. Rows that are not held are skipped."""
         with self.lock:
             self.selector.update(self._stores(), time, lane, priorities)
 
     def _stores(self) -> Stores:
-        """The stores, once the selector knows whether to take their running episodes."""
+        """Returns the stores, after updating whether the selector draws running episodes."""
         stores = self.provider.stores()
         if not self.selector.unfinished:
             self.selector.unfinished = self.selector.wants_unfinished(stores)
@@ -245,5 +245,5 @@ class Population:
 
 
 def places_by_store(store_of_row: Ints) -> list[tuple[int, Ints]]:
-    """Each store's number, with the places in a batch that are its."""
+    """Returns each store's number, with the positions of its rows in the batch."""
     return [(i, np.flatnonzero(store_of_row == i)) for i in sorted(set(store_of_row.tolist()))]

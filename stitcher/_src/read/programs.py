@@ -1,8 +1,8 @@
 """Compiled programs that call a relabeler: shared where that is safe, and freed with it.
 
-As a static argument of `jax.jit`, a relabeler would be kept for ever. And equal ones would share a
-program even if a global or an attribute that their `reward_fn` reads had changed between them. So
-each relabeler is traced, and takes an equal one's program only if that is the same, to the letter.
+As a static argument of `jax.jit`, a relabeler would be kept for ever. And equal relabelers would
+share a program even if a global or an attribute that `reward_fn` reads had changed in between. So
+each relabeler is traced, and reuses an equal one's program only if the lowered text is identical.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ from stitcher._src.relabel.relabelers import Relabelers
 Owner: TypeAlias = Relabeler | Relabelers | None
 Program: TypeAlias = Callable[[PyTree], PyTree]
 
-SPARE_PROGRAMS = 8  # So many outlive their relabelers, for the next run of a sweep.
+SPARE_PROGRAMS = 8  # This many outlive their relabelers, for the next run of a sweep.
 
 _shared: "weakref.WeakValueDictionary[Hashable, Program]" = weakref.WeakValueDictionary()
 _spare: deque[Program] = deque(maxlen=SPARE_PROGRAMS)
@@ -45,9 +45,9 @@ def run(function: Callable[..., PyTree], tree: PyTree, relabel: Owner, *static: 
 def find(
     function: Callable[..., PyTree], like: PyTree, relabel: Owner, *static: Hashable
 ) -> Program:
-    """`run` for trees like this one.
+    """Returns the program that `run` calls for trees shaped like `like`.
 
-    An array on the device that the function returns as it came is not copied: it may be 100 MB.
+    A device array that the function returns unchanged is not copied, since it may be 100 MB.
     """
     program = _jitted(_mark, like, relabel, function, *static)
     if isinstance(like, Bundle) and all(map(is_small, like.arrays)):
@@ -67,7 +67,7 @@ def _mark(
 ) -> PyTree:
     leaves, from_host = enumerate(jax.tree.leaves(tree)), isinstance(tree, Bundle)
     inputs = {id(x): _Input(i) for i, x in leaves if not (from_host and is_small(x))}
-    # Each is handed back once at most, or the result could not be donated.
+    # Each input is passed through at most once, or the result could not be donated.
     return jax.tree.map(lambda x: inputs.pop(id(x), x), function(tree, relabel, *static))
 
 
@@ -88,7 +88,7 @@ def _jitted(
 
 
 def _digest(lowered: Any) -> Hashable:
-    """What a program computes, with its constants."""
+    """Returns a key that identifies a lowered program's computation and constants."""
     text = lowered.as_text()
     if "callback" in text or "jax.const" in text:  # The text leaves out what these hold.
         return object()

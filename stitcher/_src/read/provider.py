@@ -17,7 +17,7 @@ class StoreSnapshot(NamedTuple):
     """One of a reader's stores, at one moment.
 
     Attributes:
-        name: It stays the same while the store only grows and evicts. A rollback changes it.
+        name: An id that is stable while the store only grows and evicts. A rollback changes it.
         first_lane: The number that batches give its lane 0.
     """
 
@@ -27,7 +27,7 @@ class StoreSnapshot(NamedTuple):
 
 
 class SnapshotProvider(ABC):
-    """Offers the newest snapshot of each of some stores, and never an older one than before.
+    """Provides the latest snapshot of each of its stores, and never goes back to an older one.
 
     Attributes:
         derive: The functions of the stores' derived leaves.
@@ -42,7 +42,7 @@ class SnapshotProvider(ABC):
 
     @property
     def name(self) -> str:
-        """What people call it."""
+        """A description for messages."""
         return "a buffer"
 
     @property
@@ -52,10 +52,10 @@ class SnapshotProvider(ABC):
 
     @abstractmethod
     def stores(self) -> Sequence[StoreSnapshot]:
-        """Those that have had a step."""
+        """Returns the latest snapshot of each store that has had a step."""
 
     def known_schema(self) -> Schema | None:
-        """That of the stores, if any has had a segment."""
+        """Returns the stores' schema, or `None` before the first segment."""
         stores = self.stores()
         return stores[0].snapshot.schema if stores else None
 
@@ -64,7 +64,7 @@ class SnapshotProvider(ABC):
         return
 
     def refresh(self) -> None:
-        """Takes in the newest steps."""
+        """Makes the latest steps visible to `stores`."""
         return
 
     def expect_callbacks(self) -> None:
@@ -72,16 +72,16 @@ class SnapshotProvider(ABC):
         return
 
     def refresh_in_callback(self, *, wait: bool, timeout: float | None) -> None:
-        """Takes in new steps, as far as that needs no JAX. Checking derived leaves would."""
+        """Refreshes without running JAX, so not if there are derived leaves to check."""
         if not self.derive:
             self.poll()
 
     def allows(self, rows: int) -> bool | None:
-        """Whether a rate limit lets so many rows be drawn now, or `None` if there is none."""
+        """Whether a rate limit lets `rows` rows be drawn now, or `None` if there is no limit."""
         return None
 
     def turn(self, rows: int, timeout: float | None) -> AbstractContextManager[None]:
-        """The context in which so many rows are drawn and handed out."""
+        """Returns a context for drawing `rows` rows, which waits for any rate limit."""
         return contextlib.nullcontext()
 
     @abstractmethod
@@ -92,7 +92,7 @@ class SnapshotProvider(ABC):
     def retry(self) -> AbstractContextManager[Mapping[Hashable, int]]:
         """The context in which to draw again, after a writer deleted a file that a draw needed.
 
-        It gives, by the names of some stores, a time before which that draw should read nothing.
+        The context yields, by store name, a time before which the retry should read nothing.
         """
 
     def check_spec(self, spec: BatchSpec) -> None:
@@ -104,7 +104,7 @@ class SnapshotProvider(ABC):
             )
 
     def episode_id(self, store: StoreSnapshot, position: int) -> int:
-        """That of the episode at a position in the store's `finished` index."""
+        """Returns the id of the episode at a position in the store's `finished` index."""
         return store.snapshot.finished.first_id + position
 
     def why_empty(self) -> str:

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class ReadAhead(Generic[T]):
-    """It runs one job at a time, for one consumer. The thread ends when it is closed or dropped."""
+    """Runs one job at a time, for one consumer. The thread ends when this is closed or dropped."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "stitcher-draw")
@@ -23,11 +23,11 @@ class ReadAhead(Generic[T]):
         return self._ordered is not None and self._ordered.done()
 
     def order(self, job: Callable[[], T]) -> None:
-        """Starts a job, which must not hold the consumer, or that could never be dropped."""
+        """Starts a job. It must not reference the consumer, which could then never be collected."""
         self._ordered = self._thread.submit(job)
 
     def take(self, timeout: float | None) -> T:
-        """Gives the job's result, or raises its error. After a timeout, the job goes on."""
+        """Returns the job's result, or raises its error. After a timeout, the job keeps running."""
         ordered = self._ordered
         assert ordered is not None
         if not (ordered.done() or wait([ordered], timeout).done):

@@ -61,7 +61,7 @@ class ReadOptions(TypedDict, total=False):
 
 
 def check_gamma(gamma: Any, n_step: int) -> float:
-    """One step needs none, since the learner can still discount it. A sum of several does."""
+    """Checks `gamma`. Only `n_step > 1` requires it: a learner can discount one step itself."""
     if gamma is None and n_step > 1:
         raise ValueError(
             f"n_step={n_step} sums discounted rewards, so it needs your gamma, such as "
@@ -123,9 +123,9 @@ class Request:
     """A batch to draw.
 
     Attributes:
-        shape: Of the rows that this process draws.
+        shape: The shape of the rows that this process draws.
         placement: Where they go, if `sample` was given a sharding.
-        to: What its arrays are.
+        to: The array library of the result, or a `torch.device`.
     """
 
     shape: tuple[int, ...]
@@ -152,7 +152,7 @@ class Request:
         return math.prod(self.shape)
 
     def packed(self, shape: tuple[int, ...]) -> "Request":
-        """This request for a batch of another shape, over all hosts, that is left packed."""
+        """Returns this request with `unpack=False` and another shape, counted over all hosts."""
         placement = self.placement and Placement.of(self.placement.sharding, shape)
         shape = placement.local_shape if placement else shape
         to = "numpy" if self.on_host else "jax"

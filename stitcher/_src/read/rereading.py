@@ -1,4 +1,4 @@
-"""What a `Sampler` makes of a store that was written for other goals, wherever that store is."""
+"""Adapts a store that was written with other goals to a `Sampler`'s relabeler and `derive`."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,9 +15,9 @@ from stitcher._src.relabel.relabeler import Relabeler, takes_whole_states
 def reader_schema(
     stored: Schema, strategy: str | None, relabel: Relabeler | None, derive: Derive
 ) -> Schema:
-    """That of a store which was written with `strategy`, with the reader's functions.
+    """Returns the schema of a store written with `strategy`, with the reader's `derive` functions.
 
-    It raises if one is lacking.
+    It raises if a function is missing.
     """
     schema = with_functions(stored, derive, in_goal=takes_whole_states(relabel))
     check_all_given(schema)
@@ -39,7 +39,7 @@ def without_remaps(snapshot: Snapshot) -> Snapshot:
 
 
 def still_held(earlier: Snapshot | None, snapshot: Snapshot, has_own_goals: bool) -> EpisodeIndex:
-    """The episodes of an earlier snapshot that this one has too. The rest are to be appended."""
+    """Returns the episodes of `earlier` that `snapshot` still has. The caller appends the rest."""
     index, first_id = snapshot.finished, snapshot.episode_ids.start
     if earlier is None or earlier.episode_ids.stop <= first_id:
         return index.emptied(has_own_goals, first_id)

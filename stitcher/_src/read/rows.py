@@ -8,10 +8,10 @@ from stitcher._src.relabel.transitions import RowFlags
 
 
 class GoalRows(NamedTuple):
-    """One goal for each row. What was read of its state is among the `values` of `Rows`.
+    """One goal for each row. The values read from its state are in `Rows.values`.
 
     Attributes:
-        goal_index: That of the state.
+        goal_index: The index of the goal's state.
         ids: The new goals, if those are ids.
         has_frame: `[..., stack]`: if goals are stacked, which of their frames exist.
     """
@@ -23,16 +23,16 @@ class GoalRows(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Every array starts with the batch's shape. For sequences, time comes next.
+    """Drawn rows. Every array starts with the batch's shape. For sequences, time comes next.
 
     Attributes:
         info: `RowFlags` for single transitions, and `SequenceInfo` for sequences.
         values: For each of `Contents.fields`, a list with an array for each stored leaf, still
             packed, or `None` where it is not read. `assemble.to_trees` makes trees of them. For
             sequences, `"obs"` has all their frames.
-        goals: For each of `Contents.goals`.
+        goals: One entry for each of `Contents.goals`.
         has_frame: For sequences, which of their frames exist.
-        valid: For rows that were asked for by index, which exist. The others may hold anything.
+        valid: For rows read by index, whether each exists. Rows that do not may hold anything.
     """
 
     index: Array  # type: ignore[assignment]  # It hides `tuple.index`.

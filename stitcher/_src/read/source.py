@@ -35,7 +35,7 @@ class Drawn(NamedTuple):
     """One batch on the host: each member's plan and rows.
 
     Attributes:
-        shifts: For `mixing.mix`. It is empty unless the source is a mixture.
+        shifts: The random shifts for `mixing.mix`. Empty unless the source is a mixture.
         position: The count of the random stream after this batch.
     """
 
@@ -50,7 +50,7 @@ class Source:
 
     Attributes:
         members: Each population that has a share, by its place in the mixture's list.
-        shares: Those of all in that list. There are none if it is no mixture.
+        shares: The share of every source in that list. Empty if this is not a mixture.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class Source:
         return {i: math.ceil(rows * self.shares[i]) if self.shares else rows for i in self.members}
 
     def check_alike(self) -> None:
-        """Compares the members that have had a step. `mix` compares what relabelers make."""
+        """Raises if non-empty members' schemas differ. `mix` checks the relabelers' outputs."""
         schemas = {i: x for i, y in self.members.items() if (x := y.provider.known_schema())}
         if len(schemas) > 1:
             mixing.check_schemas(schemas, relabels=any(x.relabel for x in self.members.values()))
@@ -121,14 +121,14 @@ class Source:
 
     @contextlib.contextmanager
     def turns(self, rows: Mapping[int, int], timeout: float | None) -> Iterator[None]:
-        """`turn`, for so many rows of some members. If one fails, none counts."""
+        """`turn`, for a row count per member. If one member fails, all are refunded."""
         with contextlib.ExitStack() as stack:
             for i, count in rows.items():
                 stack.enter_context(self.members[i].provider.turn(count, timeout))
             yield
 
     def named(self, i: int, error: NotReady) -> NotReady:
-        """A member's error, which in a mixture says whose it is."""
+        """Returns a member's error, prefixed with its source number in a mixture."""
         return type(error)(f"Source {i} of the mixture: {error}") if self.shares else error
 
     def draw(
@@ -138,10 +138,10 @@ class Source:
         count: int = 1,
         plans: Mapping[int, Plan] | None = None,
     ) -> list[Drawn]:
-        """The rows of `count` batches, read together. A refusal takes no random number.
+        """Draws `count` batches in one read. A rejected call consumes no random numbers.
 
         Args:
-            plans: For each member, one that fits any row. By default, that for the rows held.
+            plans: For each member, a plan that fits any row. By default, it fits the rows held.
 
         Raises:
             NotReady: A member has nothing to draw.
@@ -169,9 +169,9 @@ class Source:
         return batches
 
     def deliver(self, drawn: Drawn, request: Request) -> AnyBatch:
-        """The batch on the device. It does not wait for it."""
-        # The compiler and the first batches leave holes that later ones do not use: 70 MB of them,
-        # for Craftax batches of 256. So the 4th trims, the 16th and so on, at less and less cost.
+        """Sends the rows to the device and returns the batch, without waiting for it."""
+        # The compiler and the first batches leave freed heap memory that is not reused: 70 MB, for
+        # Craftax batches of 256. So trim the heap at batch 4, 16, 64 and so on.
         self._delivered = count = self._delivered + 1
         if count > 1 and count.bit_count() == 1 and count.bit_length() % 2:
             allocator.trim()
@@ -187,7 +187,7 @@ class Source:
         shifts: Array,
         request: Request,
     ) -> AnyBatch:
-        """One batch of those that the members drew. It is pure."""
+        """Joins the members' batches into one. It is pure."""
         if not self.shares:
             return batches[0]
         how = mixing.Split.of(self.shares, request, plans)

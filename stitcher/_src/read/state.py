@@ -10,7 +10,7 @@ from stitcher._src.base.random_stream import Purpose, RandomStream, check_seed
 from stitcher._src.read.request import Request
 from stitcher_storage.commit import checksum
 
-_MOST_LEFT = 64  # Of the bookmarks whose iterators are gone, a checkpoint keeps the newest.
+_MOST_LEFT = 64  # A checkpoint keeps this many of the newest bookmarks whose iterators are gone.
 _KINDS = {
     None: "an EpisodeBuffer",
     Purpose.BATCHES.name: "a Sampler of stores or episodes",
@@ -30,13 +30,13 @@ class Position(NamedTuple):
 class ReaderState:
     """A reader's random stream, and a cursor for each of its iterators. It is thread-safe.
 
-    A checkpoint leaves a *bookmark* at each cursor, until that moves. A new iterator with the same
-    request takes a bookmark over. So a program that goes on and one that resumes draw the same,
-    whether they keep an iterator or make a new one.
+    A checkpoint leaves a *bookmark* at each cursor, until the cursor moves. A new iterator with the
+    same request takes the bookmark over. So a run that continues and a run that resumes draw the
+    same batches, whether they keep an iterator or make a new one.
 
     Attributes:
-        pools: For each member and form, those shapes of its last pool that depend on the data. They
-            go into the template for a saved pool.
+        pools: For each member and form, the data-dependent shapes of its latest pool. They go into
+            the template for a saved pool.
         had_old_pool: Whether it was resumed from a token whose pool had another format.
     """
 
@@ -51,7 +51,7 @@ class ReaderState:
 
     @classmethod
     def start(cls, seed: int | None, purpose: Purpose, token: Mapping[str, Any] | None) -> Self:
-        """That of a new reader, or of one that goes on from a `token`."""
+        """Returns the state of a new reader, or of one that resumes from a `token`."""
         seed = check_seed(seed)
         if token is None:
             return cls(RandomStream(seed, purpose))
@@ -63,13 +63,13 @@ class ReaderState:
         return state
 
     def token(self) -> dict[str, Any]:
-        """All of it, for `start`. A buffer's token has the random stream elsewhere."""
+        """Returns the whole state, for `start`. A buffer's token stores its stream separately."""
         random, token = self.random, self.save()
         token |= {"reader": random.purpose.name, "seed": random.seed, "draws": random.count}
         return token | {"crc32": checksum(token)}
 
     def save(self) -> dict[str, Any]:
-        """Leaves a bookmark at each cursor, and has it start over from there. It gives JSON."""
+        """Bookmarks each cursor, makes it restart from there, and returns the state as JSON."""
         with self._lock:
             in_use = {n: cursor for n, cursor in self._open.items() if cursor.is_in_use}
             for number in sorted(self._bookmarks.keys() - in_use.keys())[:-_MOST_LEFT]:
@@ -80,7 +80,7 @@ class ReaderState:
         return {"batches": bookmarks} | ({"pools": dict(self.pools)} if self.pools else {})
 
     def restore(self, saved: Mapping[str, Any], *, same_seed: bool) -> None:
-        """With a seed of its own, a run must not go on with what the token's run was drawing."""
+        """Restores what `save` returned. With a different seed, the bookmarks are dropped."""
         self.pools, self.had_old_pool = dict(saved.get("pools", {})), bool(saved.get("ahead"))
         positions = saved.get("batches", ()) if same_seed else ()
         self._bookmarks = {next(self._numbers): Position(**position) for position in positions}
@@ -95,7 +95,7 @@ class ReaderState:
             return cursor
 
     def new_stream(self, cursor: "Cursor") -> RandomStream | None:
-        """The stream with which an iterator must start over, dropping what it drew ahead."""
+        """Returns a new stream if the iterator must restart and drop its prefetched batches."""
         with self._lock:
             if not cursor.must_start_over:
                 return None
@@ -136,7 +136,7 @@ class Cursor:
 
 
 def check_token(token: Any, purpose: Purpose | None) -> None:
-    """Refuses one that is damaged, or not for this reader. A buffer has no `purpose`."""
+    """Raises for a damaged token, or one of another kind of reader. A buffer has no `purpose`."""
     try:
         intact = token["crc32"] == checksum({k: v for k, v in token.items() if k != "crc32"})
     except (TypeError, LookupError):

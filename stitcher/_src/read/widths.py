@@ -23,7 +23,7 @@ UNPACKED = 0
 
 
 def needed(snapshots: Sequence[Snapshot], least: int, *, unpacked: bool = False) -> dict[str, int]:
-    """The slots with which every row of these stores fits, and at least `least`."""
+    """Returns the slot counts that fit every row of these stores, each at least `least`."""
     slots = {}
     for leaves in zip(*(snapshot.schema.varying for snapshot in snapshots), strict=True):
         first, *others = leaves
@@ -46,8 +46,8 @@ def unpacked(schema: Schema) -> Schema:
 def with_slots(schema: Schema, slots: Slots, *, at_any_cost: bool = False) -> Schema:
     """The schema with these slots. A varying leaf that they do not name is unpacked.
 
-    So is any leaf whose dtype JAX would narrow and, unless `at_any_cost`, one that its slots would
-    make no smaller.
+    A leaf is also unpacked if JAX would narrow its dtype or, unless `at_any_cost`, if its slots
+    would leave it no smaller than unpacked.
     """
     changed: dict[str, Packing | None] = {}
     for leaf in schema.leaves:

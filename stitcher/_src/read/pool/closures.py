@@ -1,7 +1,7 @@
-"""Finds the compiled programs that have a pool's rows in them, and so would never see a refill.
+"""Detects compiled programs that close over a pool, and so would never see a refill.
 
 Such a program gets its own copy of one small array, which lives as long as the program does. The
-copy passes through a step that does nothing, but tells us if it is compiled: `eval_shape` is not.
+copy passes through an identity primitive that records being lowered, which `eval_shape` never does.
 """
 
 import gc
@@ -21,7 +21,7 @@ _FIX = "Pass the pool as an argument: learn(pool, key)."
 
 @dataclass(eq=False)
 class _Use:
-    """Of one pool, by one traced function."""
+    """One use of a pool by one traced function."""
 
     copy: weakref.ref[jax.Array]
     takes: bool
@@ -46,7 +46,7 @@ mlir.register_lowering(_step, _on_compiling)  # type: ignore[arg-type, unused-ig
 
 
 def noted(pool: object, x: Array, *, takes: bool) -> jax.Array:
-    """An array of a pool, for the program that is being traced to use in its place."""
+    """Returns a tracked copy of a pool's array, for the program being traced to use instead."""
     with jax.ensure_compile_time_eval():
         copy = jnp.copy(x)
     _uses.setdefault(pool, []).append(use := _Use(weakref.ref(copy), takes))

@@ -1,4 +1,4 @@
-"""The host's share of a pool: draws rows as `sample` does, and writes them into the rings."""
+"""The host side of a pool: draws rows as `sample` does, and writes them into the rings."""
 
 import contextlib
 import itertools
@@ -25,12 +25,12 @@ from stitcher._src.read.request import BatchSpec
 from stitcher._src.read.rows import Rows
 from stitcher._src.read.source import Source
 
-_GROUP_BYTES = 2**28  # The most that is drawn before any of it is written.
-_INDEX_BYTES = 500  # What choosing a row takes besides.
+_GROUP_BYTES = 2**28  # The most bytes to draw before writing them to a ring.
+_INDEX_BYTES = 500  # The extra memory for choosing one row.
 
 
 def check_refill(source: Source, pool: object, rows: int, call: str) -> dict[int, int]:
-    """Checks the arguments of a refill, and gives the rows for each shard of each ring."""
+    """Checks the arguments of a refill, and returns the row count for each shard of each ring."""
     if not isinstance(pool, Pool):
         is_old = isinstance(pool, Mapping) and {"stretches", "pools"} & pool.keys()
         wrong = f"{call} takes a pool and then the rows, not a {type(pool).__name__}."
@@ -51,7 +51,7 @@ def check_refill(source: Source, pool: object, rows: int, call: str) -> dict[int
 
 
 def fill(source: Source, pool: Pool) -> Pool:
-    """An empty pool, with each ring filled whose member has something to draw."""
+    """Fills the rings of an empty pool, skipping members that have nothing to draw."""
     counts = _possible(source, pool, {i: ring.layout.capacity for i, ring in pool.rings.items()})
     rings = _written(source, pool, counts).rings
     for i in counts:
@@ -75,7 +75,7 @@ def refill(source: Source, pool: Pool, counts: Mapping[int, int], timeout: float
 
 
 def source_rows(source: Source, i: int, layout: Layout) -> HostArray:
-    """How many rows a member has for each shard. Hosts must give the same, so there it is few."""
+    """Returns a member's rows per shard, or 1 if the pool spans hosts, since hosts must agree."""
     rows = 1 if layout.is_global else -(-len(source.members[i]) // layout.shards)
     return np.array(min(rows, layout.capacity), np.int32)
 
@@ -86,22 +86,22 @@ def draw(source: Source, i: int, layout: Layout, count: int, planner: Planner) -
     numbers = source.state.random.uniform(count * layout.local_shards, NUMBERS_A_ROW)
     plan, rows = member.draw(layout.plan.spec, numbers, planner)
     if (chance := rows.weight) is not None:
-        # Against a uniform draw, so that rows of different refills compare. But a host that holds
-        # more rows for each of its shards stands for more of them.
+        # Weights are relative to a uniform draw, so that rows of different refills are comparable.
+        # Across hosts, a host that holds more rows per shard gives each of them more weight.
         among = layout.local_shards if layout.is_global else len(member)
         rows = rows._replace(weight=-np.log(chance * max(among, 1)).astype(np.float32))
     return plan, plan.narrowed(rows)
 
 
 def note_shapes(source: Source, i: int, layout: Layout, spare: int = 0) -> None:
-    """Keeps those that depend on the data, for the template of a saved pool."""
+    """Records a ring's data-dependent shapes, for the template that restores a saved pool."""
     source.state.had_old_pool = False
     shapes = {"slots": widths.of(layout.plan.schema), "wide": widths.of(layout.wide.schema)}
     source.state.pools[_name(i, layout.plan.spec)] = shapes | {"spare": spare}
 
 
 def noted_shapes(source: Source, i: int, spec: BatchSpec) -> Any:
-    """Those of the member's last ring of this form, or `None`."""
+    """Returns the recorded shapes of the member's latest ring of this form, or `None`."""
     return source.state.pools.get(_name(i, spec))
 
 
@@ -122,7 +122,7 @@ def _possible(source: Source, pool: Pool, counts: Mapping[int, int]) -> dict[int
 
 
 def _written(source: Source, pool: Pool, counts: Mapping[int, int]) -> Pool:
-    """Every member draws before the pool is donated, so that an error leaves it as it was."""
+    """Draws and writes new rows. All members draw before donation, so an error keeps the pool."""
     rings = dict(pool.rings)
 
     def groups(i: int) -> Iterator[tuple[Plan, Rows]]:

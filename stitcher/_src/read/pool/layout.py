@@ -30,13 +30,13 @@ _PIECE_BYTES, _PIECE_ROWS = 2**22, 2**12  # The most that one program writes int
 
 @dataclass(frozen=True)
 class Layout:
-    """All of a ring but its arrays. Equal layouts share their compiled programs.
+    """A ring's static description. Equal layouts share their compiled programs.
 
     Attributes:
-        rows: As many as were asked for.
-        sharding: Of a batch's axes. The ring is split over all the devices that it names.
+        rows: The number of rows that was asked for.
+        sharding: The sharding of a batch's axes. The ring is split over all devices that it names.
         plan: The form of the ring's rows.
-        wide: That of its batches. It differs only while there is an `overflow`.
+        wide: The form of its batches. It differs from `plan` only while there is an `overflow`.
     """
 
     rows: int
@@ -51,7 +51,7 @@ class Layout:
 
     @cached_property
     def axes(self) -> tuple[str, ...]:
-        """Those of the mesh that the ring is split over."""
+        """The mesh axes that the ring is split over."""
         return split_axes(self.sharding)
 
     @cached_property
@@ -60,7 +60,7 @@ class Layout:
 
     @cached_property
     def local_shards(self) -> int:
-        """Those that this process fills."""
+        """The number of shards that this process fills."""
         placement = self.placement(1)
         return placement.local_shape[0] if placement else 1
 
@@ -102,10 +102,10 @@ class Layout:
         return replace(self, plan=plan, wide=plan)
 
     def widened(self, stores: Stores) -> Plan:
-        """`plan`, with the slots that all rows of these stores need.
+        """Returns `plan` with enough slots for every row of these stores.
 
         Raises:
-            ValueError: They are not the rows that this ring is for.
+            ValueError: The stores' schema or packing differs from the ring's.
         """
         self.check_source(stores[0].snapshot.schema, self.plan.relabel)
         if self.shared(stores) is not self:
@@ -117,7 +117,7 @@ class Layout:
         return self.with_slots(*({x.name: y.snapshot.slots(x) for x in leaves} for y in stores))
 
     def with_slots(self, *choices: widths.Slots) -> Plan:
-        """`plan`, with the most slots that it or any of these gives each leaf."""
+        """Returns `plan` with each leaf's slots raised to the largest count in `choices`."""
         own = widths.of(self.plan.schema)
         slots = {
             leaf.name: min(max(x.get(leaf.name, 0) for x in (own, *choices)), math.prod(leaf.shape))
@@ -173,7 +173,7 @@ def check_size(layouts: Sequence[Layout]) -> None:
 
 
 def _leaves(schema: Schema) -> list[Leaf]:
-    """All of them, without what depends on the data."""
+    """Returns all the schema's leaves, without the packing details that depend on the data."""
     schema = widths.unpacked(schema)
     return [replace(x, auto=False) for x in (*schema.leaves, *schema.state.leaves, *schema.derived)]
 
@@ -185,5 +185,5 @@ def _unmatched(leaves: list[Leaf], others: list[Leaf]) -> str:
 
 
 def __getattr__(name: str) -> NoReturn:
-    """The pickle of an earlier release's pool asks this module for a class that is gone."""
+    """Raises a clear error when a pickled pool in the old format asks for one of its classes."""
     raise ValueError(OLD_POOL) if name in ("Stretches", "MixedPool") else AttributeError(name)

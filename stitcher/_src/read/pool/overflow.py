@@ -1,6 +1,6 @@
 """Gives a ring an `Overflow` while it has rows with more outliers than slots.
 
-So one odd row takes room for itself alone, and not in every row of the pool.
+So such an *odd* row takes extra room only for itself, instead of widening every row of the pool.
 """
 
 from dataclasses import replace
@@ -19,7 +19,7 @@ _FEWEST_SPARE = 16
 
 
 def plan_for(ring: Ring, stores: Stores) -> Plan:
-    """The form in which to draw new rows. It is narrow again once no odd row is left anywhere."""
+    """Returns the plan for new rows. It narrows again once ring and stores have no odd rows."""
     layout = ring.layout
     needed = layout.widened(stores)
     if ring.overflow and (_links(ring) != NO_LINK).any():
@@ -70,7 +70,7 @@ def resized(ring: Ring, plan: Plan, count: int) -> Ring:
 
 
 def _tails(ring: Ring, plan: Plan) -> dict[int, tuple[int, ...]]:
-    """For the arrays that are wider in that plan, the shape of what the ring lacks of a row."""
+    """For each array that is wider in `plan`, returns the shape of a row's extra part."""
     pairs = zip(jax.tree.leaves(plan.shapes(1)), jax.tree.leaves(ring.rows), strict=True)
     return {
         i: (*wide.shape[1:-1], wide.shape[-1] - held.shape[-1])
@@ -80,7 +80,7 @@ def _tails(ring: Ring, plan: Plan) -> dict[int, tuple[int, ...]]:
 
 
 def _links(ring: Ring, coming: int = 0) -> HostArray:
-    """`[shards, capacity]`: those of the rows that can still be drawn once so many have come."""
+    """Returns the links `[shards, capacity]` of the rows that will survive `coming` new rows."""
     shards, capacity = ring.layout.shards, ring.layout.capacity
     if ring.overflow is None:
         return np.full((shards, capacity), NO_LINK)

@@ -22,11 +22,11 @@ class Pool:
     """Rows of a buffer on the device, still packed, with their goals. It is a pytree of arrays.
 
     Get one from a buffer's `pool`, pass it to your jitted functions as an argument, and renew its
-    rows with `refill`. Its fields are the library's own.
+    rows with `refill`. Its fields are internal.
 
     Attributes:
-        rings: That of each member of its source.
-        shares: Those of a mixture.
+        rings: One ring of rows for each buffer or sampler that it draws from.
+        shares: A mixture's shares. Otherwise empty.
     """
 
     rings: dict[int, Ring]
@@ -62,13 +62,13 @@ class Pool:
 
         Args:
             key: A PRNG key.
-            size: A size, or a shape. If the pool has a sharding, so has the batch, and each device
-                draws from its own rows. Inside `shard_map`, it is the size for this device.
+            size: A size, or a shape. If the pool is sharded, so is the batch, and each device draws
+                from its own rows. Inside `shard_map`, it is the size for this device.
             gamma: The discount of one step, from 0 to 1. A pool with `n_step` needs it. It may be
-                traced, and then one outside that range gives discounts of NaN.
+                traced, and a value outside that range then gives discounts of NaN.
             unpack: With `False`, packed leaves stay packed, for the buffer's `unpack`.
-            beta: As in the buffer's `sample`, for the chance that each row had at its refill. It
-                may be traced, as `gamma` may.
+            beta: As in the buffer's `sample`, using each row's probability when it entered the
+                pool. It may be traced, like `gamma`.
         """
         return self._draw(key, size, gamma, unpack, beta, once=False)[1]
 
@@ -81,10 +81,10 @@ class Pool:
         *,
         beta: float | Array = 1.0,
     ) -> tuple["Pool", Any, jax.Array]:
-        """Gives each row out once: the pool without its newest rows, their batch, and `ready`.
+        """Removes the newest rows, so that each is used once. Returns `(pool, batch, ready)`.
 
-        Take as many as you refill, and the batches are those of the buffer's `sample`. With too few
-        rows, `ready` is false, the batch is zeros and the pool stays as it is. It is pure.
+        If you take as many rows as you refill, the batches are those of the buffer's `sample`. With
+        too few rows, `ready` is false, the batch is zeros and the pool is unchanged. It is pure.
 
         Args:
             key: A PRNG key. It only rounds the shares of a mixture.
@@ -131,7 +131,7 @@ class Pool:
 
 
 def _watched(pool: Pool, *, takes: bool = False) -> dict[int, Ring]:
-    """Its rings. If `jit` is compiling them into a program, a refill will know."""
+    """Returns the pool's rings. If `jit` closes over them, records that for `refill` to detect."""
     # Inside `shard_map`, and so inside `pmap`, JAX does not say what surrounds it.
     in_program = is_compiling() or jax.sharding.get_abstract_mesh().manual_axes
     if not in_program or not isinstance(pool.rings, dict):  # As a tree, it may hold anything.
@@ -144,7 +144,7 @@ def _watched(pool: Pool, *, takes: bool = False) -> dict[int, Ring]:
     return rings
 
 
-# JAX flattens a pool that a function closes over, and hands on to a `scan` or to another `jit`.
+# JAX flattens a closed-over pool when it is passed to `scan` or another `jit`, so watch that too.
 jax.tree_util.register_pytree_with_keys(
     Pool,
     lambda pool: ([(jax.tree_util.GetAttrKey("rings"), _watched(pool))], pool.shares),
@@ -153,7 +153,7 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def check_usable(pool: Pool, call: str) -> None:
-    """Raises a `ValueError` for a pool that was donated, or that stands for several."""
+    """Raises a `ValueError` for a pool that was donated, or a stack of pools as from `vmap`."""
     for ring in pool.rings.values():
         if ring.held.ndim != 1:
             raise ValueError(
@@ -184,7 +184,7 @@ def _is_traced(x: object) -> bool:
 
 
 def _share(name: str, x: Any) -> Array:
-    """A number from 0 to 1, as an array. A traced one cannot be refused, so it becomes NaN."""
+    """Checks a number from 0 to 1, as an array. A traced value out of range becomes NaN."""
     if not _is_traced(x):
         return np.asarray(check_share(name, x), jax.dtypes.canonicalize_dtype(float))
     if x.ndim:

@@ -23,7 +23,7 @@ NO_LINK = np.int32(2**31 - 1)  # It lies outside any table, so it reads zeros an
 
 
 class Overflow(NamedTuple):
-    """The further bytes of the few rows that have more outliers than a ring has slots.
+    """The extra bytes of the few rows that have more outliers than a ring has slots.
 
     Attributes:
         link: `[rows]`: each row's place in its shard's part of `tails`, or `NO_LINK`.
@@ -37,15 +37,15 @@ class Overflow(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Ring:
-    """Each array is split into one part for each shard, which is a ring of its own.
+    """A circular buffer of rows. Each array has one part per shard, which is a ring of its own.
 
     Attributes:
-        rows: Their `weight`, if they have one, is the logarithm of that for `beta=1`.
+        rows: The rows. Their `weight`, if any, is the log of the importance weight at `beta=1`.
         head: `[shards]`: where the next row goes.
         held: `[shards]`: how many rows before that can be drawn.
         added: `[shards]`: how many the last refill put there.
-        surplus: `[shards]`: by how many the first fill outnumbered the rows of its source. They go
-            when others come, or a pool that was made early would stay early.
+        surplus: `[shards]`: by how many rows the first fill exceeded the size of its source. That
+            many are dropped at the next refill, so that early data does not dominate the pool.
     """
 
     rows: Rows
@@ -58,12 +58,12 @@ class Ring:
 
     @property
     def bare(self) -> "Ring":
-        """As an argument of our own programs, which must not keep a relabeler alive."""
+        """This ring without its relabelers, which our compiled programs must not keep alive."""
         return replace(self, layout=self.layout.bare)
 
 
 def empty_ring(layout: Layout) -> Ring:
-    """One of zeros, made where it belongs."""
+    """Returns a ring of zeros, allocated on the layout's devices."""
     placement = layout.placement(1)
     zeros = partial(jnp.zeros, device=placement.sharding if placement else None)
     shapes = layout.plan.shapes(layout.capacity * layout.shards)
@@ -73,23 +73,23 @@ def empty_ring(layout: Layout) -> Ring:
 
 
 def recounted(ring: Ring) -> Ring:
-    """The ring as a refill begins: nothing is `added` yet."""
+    """Returns the ring with `added` reset to 0, for the start of a refill."""
     return replace(ring, added=_less(ring.added, ring.added))
 
 
 def with_surplus(ring: Ring, source_rows: Array) -> Ring:
-    """The ring after its first fill, from a source that had so many rows for each shard."""
+    """Sets `surplus` after the first fill, from a source with `source_rows` rows per shard."""
     return replace(ring, surplus=_less(ring.held, source_rows))
 
 
 def without_newest(ring: Ring, count: int, ready: Array) -> Ring:
-    """The ring without so many rows, in the shards that are `ready`."""
+    """Returns the ring without its newest `count` rows, in the shards that are `ready`."""
     gone = jnp.where(ready, count, 0).astype(np.int32)
     head, surplus = (ring.head - gone) % ring.layout.capacity, _less(ring.surplus, gone)
     return replace(ring, head=head, held=ring.held - gone, surplus=surplus)
 
 
-_less = jax.jit(lambda x, y: jnp.maximum(x - y, 0))  # Unlike a constant, it lies where `x` does.
+_less = jax.jit(lambda x, y: jnp.maximum(x - y, 0))  # Unlike a constant, it stays on `x`'s device.
 
 
 def insert(ring: Ring, new: Rows, count: Array, link: Array | None = None) -> Ring:
@@ -146,8 +146,8 @@ def draw(
     """A batch, of which each device draws its part from its own shard.
 
     Args:
-        arrays: The bare ring; a key, or `None` for the newest rows in their order; gamma; beta;
-            and `[shards]` flags, without which the batch is zeros.
+        arrays: The bare ring; a key, or `None` for the newest rows in their order; gamma; beta; and
+            the `[shards]` ready flags. Where a flag is false, the batch is zeros.
     """
     layout = arrays[0].layout
     plan = replace(layout.wide, relabel=relabel)

@@ -1,7 +1,7 @@
-"""Says at which rows a window with no padding may start.
+"""Finds the rows at which a window with no padding may start.
 
 Within an episode, those are all but its last few rows. Across episodes, they are all but the last
-few of each lane. Either way, a row that may start one stays so until it is evicted.
+few of each lane. Either way, a valid start stays valid until it is evicted.
 """
 
 from typing import NamedTuple, Self
@@ -14,8 +14,8 @@ from stitcher._src.index.episode_index import EpisodeIndex, EpisodeRanges
 from stitcher._src.index.lane_times import Times, in_lanes
 from stitcher._src.index.snapshot import Snapshot
 
-# A lane's last row that can be drawn may lie so far before its next episode: past a row with no
-# next state, and the row of a next-step reset.
+# The most steps from a lane's last drawable row to its next episode. Between them may lie a row
+# with no next state, and the row of a next-step reset.
 _RESET_STEPS = 3
 
 
@@ -65,8 +65,8 @@ class LaneEnds(NamedTuple):
 
     Attributes:
         limit: `[B]`: for each lane, the time before which a window must start.
-        episodes: A few of each lane's newest, among them all that have a row from its limit on.
-        positions: Theirs in `Snapshot.episodes`, in rising order.
+        episodes: Each lane's newest few episodes, including all with a row at or after `limit`.
+        positions: Their positions in `Snapshot.episodes`, ascending.
     """
 
     limit: Ints
@@ -75,7 +75,7 @@ class LaneEnds(NamedTuple):
 
 
 def lane_ends(snapshot: Snapshot, full: Full, *, unfinished: bool) -> LaneEnds:
-    """It is worked out once for each snapshot, from the last window's worth of each lane."""
+    """Computes `LaneEnds` once per snapshot, from about the last window's length of each lane."""
     return snapshot.cached(_lane_ends, full, unfinished)
 
 
@@ -94,7 +94,7 @@ def _reach_in_lanes(full: Full, index: EpisodeIndex, episodes: EpisodeRanges) ->
     """For each episode, its start plus the rows of a window from there to the end of its lane.
 
     Args:
-        episodes: With each, all the later ones of its lane.
+        episodes: If an episode is included, all later episodes of its lane must be too.
     """
     order = np.lexsort((episodes.start, episodes.lane))
     ours = episodes.take(order)

@@ -13,7 +13,7 @@ from stitcher._src.base.window import Start
 
 
 class Tails(NamedTuple):
-    """Where the newest rows of uneven lanes lay: `Strips.tails_position`, and their times."""
+    """Where the newest rows of uneven lanes were: `Strips.tails_position`, and their times."""
 
     position: int
     start: Ints
@@ -69,13 +69,13 @@ class Priorities(NamedTuple):
         )
 
     def progress(self) -> tuple[object, ...]:
-        """All but the weights, to be compared."""
+        """Returns the state other than the weights, to detect changes since the last save."""
         tables = self.tables.values()
         tails = [np.hstack(x.tails).tobytes() for x in tables if x.tails]
         return self.highest, [(*x.bounds, x.next_time.tobytes()) for x in tables], tails
 
     def to_record(self, *, whole: bool) -> NamedArrays:
-        """All the weights, or those that changed. It shares memory with the tables."""
+        """Returns a log record of all weights, or the changed ones. It shares their memory."""
         record = {
             "exponent": np.array(self.exponent),
             "unfinished": np.array(self.unfinished),

@@ -1,6 +1,6 @@
 """Prioritized replay (Schaul et al. 2016, arXiv:1511.05952): P(row) = priority ** a / total.
 
-The writer knows nothing of it. Before each draw or update, the weights catch up with the snapshot.
+The writer is not involved. Before each draw or update, the weights catch up with the snapshot.
 """
 
 from collections.abc import Hashable, Sequence
@@ -19,8 +19,8 @@ from stitcher._src.read.selectors.row_weights import Kind, RowWeights
 from stitcher._src.read.selectors.selection import RowDistribution, Selection
 from stitcher._src.read.selectors.selector import Selector
 
-_LEAST_PRIORITY = 1e-8  # No row is ever out of reach.
-_FULL_KINDS = 8  # The weights of so many kinds of full window are kept, those that were used last.
+_LEAST_PRIORITY = 1e-8  # So that every row can still be drawn.
+_FULL_KINDS = 8  # Weights are cached for this many most recently used kinds of full window.
 
 
 class PrioritizedSelector(Selector):
@@ -64,7 +64,7 @@ class PrioritizedSelector(Selector):
                 self._highest = max(self._highest, highest)
 
     def priorities(self) -> Priorities | None:
-        """Those of a buffer's store, not copied and not caught up. `None` before the first use.
+        """Returns a buffer's priorities, without copying or catching up. `None` before first use.
 
         The weights of full windows are left out, since they follow from those of all rows.
         """
@@ -74,12 +74,12 @@ class PrioritizedSelector(Selector):
         return Priorities(self._exponent, bool(self.unfinished), self._highest, tables)
 
     def restore(self, saved: Priorities) -> None:
-        """Goes on from `priorities`. The store may have grown and evicted since."""
+        """Restores the result of `priorities`. The store may have grown and evicted since."""
         self._highest = saved.highest
         self._weights = {None: {x: RowWeights.of(x, table) for x, table in saved.tables.items()}}
 
     def track_changes(self) -> None:
-        """Has `priorities` say which cells are set from now on. That takes a byte for each."""
+        """Starts recording which cells change, for `priorities`. That takes one byte per cell."""
         for weights in self._saved_weights().values():
             weights.changed = np.zeros(len(weights.tree.weights), bool)
 
@@ -89,7 +89,7 @@ class PrioritizedSelector(Selector):
     def _catch_up(
         self, stores: Sequence[StoreSnapshot], wanted: Kind
     ) -> "list[dict[Kind, RowWeights]]":
-        """Each store's weights, up to date, and among them those for this kind of first row."""
+        """Updates and returns each store's weights, adding any that the `wanted` kind needs."""
         self._weights = {name: self._weights.get(name, {}) for _, name, _ in stores}
         for snapshot, name, _ in stores:
             kinds = self._weights[name]

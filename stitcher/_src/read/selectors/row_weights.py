@@ -19,19 +19,19 @@ from stitcher._src.read.selectors.sum_tree import SumTree
 
 _ROWS_AT_ONCE = 2**20  # It bounds the memory of catching up.
 
-Kind: TypeAlias = Start | tuple[Start, Full]  # Of first row.
+Kind: TypeAlias = Start | tuple[Start, Full]  # The kind of row that may start a sequence.
 
 
 class RowWeights:
     """A sum tree with a *cell* for each time and lane. Rows that cannot be picked weigh 0.
 
-    With uneven lanes, a row's cell is its position, as if there were one lane with that for a time.
+    With uneven lanes, a row's cell is its position: the tree acts as one lane indexed by position.
     """
 
-    changed: Mask | None = None  # The cells that were set since they were saved, if they were.
+    changed: Mask | None = None  # The cells set since the last save, or None if never saved.
     _with_running = False  # Whether it had running episodes when it last caught up.
-    _tails: Tails | None = None  # Those of uneven lanes, when it last caught up.
-    _ticks: tuple[int, int] | None = None  # The oldest and the newest, then.
+    _tails: Tails | None = None  # The tails of uneven lanes, when it last caught up.
+    _ticks: tuple[int, int] | None = None  # The oldest step and the time, when it last caught up.
 
     def __init__(self, lanes: int, kind: Kind, oldest_step: int) -> None:
         self.tree, self._lanes = SumTree(1), lanes
@@ -57,7 +57,7 @@ class RowWeights:
 
     @contextlib.contextmanager
     def from_time(self, snapshot: Snapshot, time: Times) -> Iterator[int]:
-        """Gives a cell from which on only the rows from `time` on have any weight, meanwhile."""
+        """Hides rows before `time` during the context. Yields the first cell to draw from."""
         if not isinstance(time, LaneTimes):
             yield (time - self._base) * self._lanes if time > self._oldest_step else 0
         elif time == snapshot.first_time(1):
@@ -74,7 +74,7 @@ class RowWeights:
                 self.tree.set(cells, weights)
 
     def cells(self, snapshot: Snapshot, time: Ints, lane: Ints) -> Ints:
-        """Those of some rows that are held."""
+        """Returns the cells of some held rows."""
         if snapshot.strips:
             return snapshot.strips.positions(time, lane) - self._base
         return (time - self._base) * self._lanes + lane
@@ -119,17 +119,17 @@ class RowWeights:
         self._with_running = unfinished
 
     def update(self, snapshot: Snapshot, time: Ints, lane: Ints, weights: Floats) -> float:
-        """Sets the weights of those held rows that can be picked, and gives the highest of them."""
+        """Sets the weights of the held rows that can be picked, and returns the highest one set."""
         cells = self.cells(snapshot, time, lane)
         held = self.tree.weights[cells] > 0
         self._set(cells[held], weights[held])
         return float(weights[held].max(initial=0))
 
     def _new_runs(self, snapshot: Snapshot, unfinished: bool) -> tuple[Ints, Ints, Ints]:
-        """The lane, the start and the stop of some runs of rows, among which are all new ones.
+        """Returns the lane, start and stop of runs of rows that together include all new rows.
 
-        A run is an episode or, for full windows across episodes, a lane. The rows in a lane that
-        cannot be drawn weigh 0 among all rows, and so here.
+        A run is an episode or, for full windows across episodes, a lane. A lane's undrawable rows
+        weigh 0 in the `"any"` weights, which are copied here, so they weigh 0 here too.
         """
         if (full := self._full) and full.across:
             limit = lane_ends(snapshot, full, unfinished=unfinished).limit
@@ -177,7 +177,7 @@ class RowWeights:
         self._ticks = snapshot.oldest_step, snapshot.time
 
     def _slide(self, oldest_step: int, now: int) -> None:
-        """Has the tree cover the times `oldest_step:now`."""
+        """Moves or grows the tree to cover the times `oldest_step:now`."""
         times = self._oldest_step, oldest_step, now
         gone, first, stop = ((time - self._base) * self._lanes for time in times)
         if stop > len(self.tree.weights):

@@ -1,4 +1,4 @@
-"""What a selector gives: distributions over rows, and the rows that are drawn from them."""
+"""What a selector returns: distributions over rows, and the rows that are drawn from them."""
 
 from typing import NamedTuple, Protocol
 

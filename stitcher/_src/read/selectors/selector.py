@@ -16,13 +16,13 @@ from stitcher._src.read.selectors.window_starts import BeforeLaneEnds, SomeRows
 
 
 class Selector:
-    """Says how likely each row is: all alike, unless a subclass says otherwise.
+    """Defines each row's probability, which is uniform unless a subclass overrides it.
 
-    One thread at a time calls it, with snapshots in their order.
+    It is called by one thread at a time, with snapshots in chronological order.
 
     Attributes:
         unfinished: Whether rows of running episodes may be picked. It never turns false.
-        by_default: Whether the user left that to us.
+        by_default: Whether the user passed `unfinished=None`.
         weighted: Whether rows differ in their chances, so that batches need importance weights.
     """
 
@@ -32,7 +32,7 @@ class Selector:
         self.unfinished, self.by_default = unfinished, by_default
 
     def wants_unfinished(self, stores: Sequence[StoreSnapshot]) -> bool:
-        """What `unfinished` should be. Episodes that outlive the buffer are not waited for."""
+        """Returns what `unfinished` should be. A default turns true if episodes outlive a store."""
         if self.unfinished or not self.by_default:
             return self.unfinished
         return any(x.snapshot.oldest_step and x.snapshot.evicted_unfinished for x in stores)

@@ -9,7 +9,7 @@ _FAN = 32  # NumPy's cost is in its calls, so the tree is wide and shallow.
 
 
 class SumTree:
-    """Weights, with the sums of each `_FAN` of them, and of those, up to one total."""
+    """Weights, under levels of sums of `_FAN` children each, up to one total."""
 
     def __init__(self, size: int, first: ArrayLike = ()) -> None:
         self.weights = np.zeros(-(-size // _FAN) * _FAN, np.float32)

@@ -49,19 +49,19 @@ class SomeRows:
         return Selection(episodes, time)
 
     def count(self, episodes: EpisodeRanges, limit: Ints | None = None) -> Ints:
-        """How many rows each episode has, in all or before the time `limit`."""
+        """Returns how many start rows each episode has, in all or before the time `limit`."""
         low, high = self._bounds(episodes, limit)
         rows: Ints = np.maximum(high - low, 0)
         return rows
 
     def totals_after(self, positions: Ints) -> Ints:
-        """The rows up to the end of the episodes at these rising places in `Snapshot.episodes`."""
+        """Returns cumulative row counts through these sorted positions in `Snapshot.episodes`."""
         ended, running = np.split(positions + 1, [np.searchsorted(positions, self._finished.count)])
         running_totals = self._running_totals[running - self._finished.count]
         return np.concatenate([self._finished_totals[ended], running_totals])
 
     def _bounds(self, episodes: EpisodeRanges, limit: Ints | None = None) -> tuple[Ints, Ints]:
-        """The range of each episode's rows: in time steps, or in segments if it starts at those."""
+        """Returns each episode's range of start rows: in steps, or in segments for `"segment"`."""
         low = np.maximum(episodes.start, in_lanes(self._first_time, episodes.lane))
         high = self._finished.drawable_stop(episodes)
         if self._full:
@@ -75,9 +75,9 @@ class SomeRows:
         return low, high
 
     def _totals(self, index: EpisodeIndex) -> Ints:
-        """`[count + 1]`: the rows before each episode. It counts only those that are new.
+        """Returns `[count + 1]` cumulative row counts. Only new episodes are counted each time.
 
-        Like the index's own memory, the array is shared, and is written only beyond its count.
+        Like the index's own arrays, the cached array is shared, and is only appended to.
         """
         key = SomeRows, self._start, self._first_time, self._full
         counted, totals = index.memo.get(key, (0, np.zeros(1, np.int64)))
