@@ -1,4 +1,4 @@
-"""What `stitcher.advise` gives."""
+"""The types that `stitcher.advise` returns."""
 
 from stitcher._src.inspect.advice import Advice, Estimate, Trial
 

@@ -1,3 +1,3 @@
-"""SB3's buffers that release 63d269e saved in mid-episode name `stitcher.segment.Segment`."""
+"""Keeps the name `stitcher.segment.Segment`, which some pickled SB3 buffers refer to."""
 
 from stitcher._src.base.segment import Segment as Segment
