@@ -1,1 +1,1 @@
-"""Episodes, sizes and damage, for people to look at."""
+"""Inspection of a store: its episodes, tables, sizes and damage."""

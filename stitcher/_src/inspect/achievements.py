@@ -13,7 +13,7 @@ from stitcher._src.inspect.curves import Run, means
 from stitcher._src.inspect.goal_counts import check_names
 from stitcher._src.inspect.steps import all_leaves
 
-# Craftax's own names, by id. Classic has the first 22. To import them would start a back end.
+# Craftax's names, by id. Classic has the first 22. Importing them would start a JAX backend.
 NAMES = """
     collect_wood place_table eat_cow collect_sapling collect_drink make_wood_pickaxe make_wood_sword
     place_plant defeat_zombie collect_stone place_stone eat_plant defeat_skeleton make_stone_pickaxe
@@ -32,11 +32,11 @@ MOST_REWARD = 226  # Of the full game.
 
 
 class Achievements(NamedTuple):
-    """What the episodes that were played to their end had achieved by then.
+    """The achievements at the end of each episode that was played to its end.
 
     Attributes:
         masks: `[episodes, achievements]`.
-        is_full_game: Whether they are those of the full Craftax, which has no geometric mean.
+        is_full_game: Whether the game is the full Craftax, whose score is not a geometric mean.
     """
 
     run: Run
@@ -45,7 +45,7 @@ class Achievements(NamedTuple):
     is_full_game: bool
 
     def over(self, edges: Floats) -> Table:
-        """A row for each stretch of the run. `stitcher.craftax.scores` explains the columns."""
+        """Returns a row for each bin of the run. `stitcher.craftax.scores` explains the columns."""
         ended, percent = self.run.table["ended"], self.masks * np.float32(100)
         rates = 100 * means(ended, self.masks, edges)
         table: Table = {"steps": np.floor(edges[1:]).astype(np.int64)}
@@ -60,7 +60,7 @@ class Achievements(NamedTuple):
 
 
 def read_achievements(run: Run, achieved: Key, names: Sequence[str] | None) -> Achievements:
-    """It decodes one row of one leaf for each episode: the mask only grows within one."""
+    """Reads only each episode's last mask, since achievements accumulate within an episode."""
     parts = [_last_masks(source, achieved) for source in run.sources]
     widths = sorted({masks.shape[1] for masks, _ in parts})
     if len(widths) != 1:
@@ -82,7 +82,7 @@ def read_achievements(run: Run, achieved: Key, names: Sequence[str] | None) -> A
 
 
 def known_names(leaf: str, width: int) -> list[str] | None:
-    """Craftax's, for a mask that has its name and one of its widths."""
+    """Returns Craftax's names if the leaf's name and width match its mask, and otherwise `None`."""
     is_craftax = leaf.endswith("achievements") and width in (_CLASSIC, len(NAMES))
     return NAMES[:width] if is_craftax else None
 
@@ -104,7 +104,7 @@ def _last_masks(source: Source, achieved: Key) -> tuple[Mask, Mask]:
         rows = mask.leaf.to_numpy(
             read_any_leaf(snapshot, mask.leaf, locate(snapshot, ranges, last))
         )
-    # In a store that knows final observations, only those episodes lack one.
+    # If the store has final observations, only episodes cut off by `truncate()` lack one.
     knows = ranges.has_final.any() or snapshot.finished.episodes.has_final.any()
     cut = (ranges.terminated == 0) & (ranges.has_final == 0) & knows
     return rows != 0, cut

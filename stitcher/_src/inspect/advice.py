@@ -21,7 +21,7 @@ from stitcher._src.packing.patched import Patched
 from stitcher._src.packing.source import part_names, source
 from stitcher._src.relabel.relabeler import Relabeler, check_relabeler
 
-_CLOSE = 1.1  # The shortest chunk is advised whose store is within this of the smallest.
+_CLOSE = 1.1  # Advise the shortest chunks whose store is within this factor of the smallest.
 _NO_PACKING = "no packing"
 
 
@@ -30,12 +30,12 @@ class Trial:
     """What one way of storing one leaf costs.
 
     Attributes:
-        packing: The one that was tried, or `None`.
-        source: That packing, as Python.
+        packing: The packing that was tried, or `None`.
+        source: That packing, as Python source.
         chunk_steps: The steps of one lane that were compressed together.
-        bytes_a_step: With the chunks' index, but without final observations.
-        read_seconds: To decode 256 rows, on this machine.
-        leaf: Its label, such as `obs['map']`.
+        bytes_a_step: Stored bytes per step, with the chunk index but without final observations.
+        read_seconds: The time to decode 256 rows, on this machine.
+        leaf: The leaf's label, such as `obs['map']`.
     """
 
     packing: Packing | None
@@ -48,13 +48,13 @@ class Trial:
 
 @dataclass(frozen=True)
 class Estimate:
-    """What a whole store costs with one chunk length, and the best packings for that.
+    """What a whole store costs with one chunk length, and the best packings for that length.
 
     Attributes:
-        bytes_a_step: All of a full buffer in RAM: `stats.stored_bytes / stats.steps`.
+        bytes_a_step: Bytes per step of a full buffer in RAM: `stats.stored_bytes / stats.steps`.
         disk_bytes_a_step: The same with `path=`, where the index of episodes does not count.
-        read_seconds: To decode 256 rows of every leaf, on this machine.
-        arrays: The shares of `bytes_a_step`, by label.
+        read_seconds: The time to decode 256 rows of every leaf, on this machine.
+        arrays: Each array's share of `bytes_a_step`, by label.
     """
 
     chunk_steps: int
@@ -66,19 +66,21 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Advice:
-    """Pass `pack` and `chunk_steps` to `EpisodeBuffer`. They lose nothing, and refuse nothing.
+    """The result of `advise`. Pass its `pack` and `chunk_steps` to `EpisodeBuffer`.
+
+    The advised packings are lossless, and accept any value.
 
     Attributes:
         leaf: The largest array of the observation.
-        raw_bytes: Of one step of that array.
-        best: The trial that is advised for it.
-        trials: All that were tried on it, a lossy packing too if one fits.
-        lanes: How many lanes the frames were taken for. `None` for episodes.
+        raw_bytes: The uncompressed size of one step of that array.
+        best: The advised trial for that array.
+        trials: All trials on that array, including a lossy packing if one applies.
+        lanes: The number of lanes that the frames were taken to have. `None` for episodes.
         leaves: The trial that is advised for each array of the observation.
         store: What the whole store will cost, with this advice.
         stores: The same for each chunk length that was tried.
-        source: `pack`, as Python.
-        assumed: What the estimates take for granted, as sentences.
+        source: `pack`, as Python source.
+        assumed: The assumptions behind the estimates, as sentences.
     """
 
     pack: PyTree
@@ -149,8 +151,8 @@ def advise(
             T of 64 or more; or episodes, as from `stitcher.open`. Chunks of up to 256 steps are
             tried, if T allows. At most 256 MiB are read.
         lane_axis: `False` for the leaves `[T, ...]` of one environment.
-        relabel: That of the buffer, so that its stored goals are counted. By default, episodes
-            count those of their store.
+        relabel: The buffer's relabeler, so that the size of its stored goals is counted. For
+            episodes, the default is to count the goals in their store.
         progress: Whether to show a bar.
     """
     check_relabeler(relabel)
@@ -208,7 +210,7 @@ def advise(
 
 
 def _packings(leaf: LeafSample, longest: int, *, lossy: bool) -> Iterator[Packing | None]:
-    """None, what `"auto"` would plan for short chunks and for long ones, and Craftax's own."""
+    """Yields `None`, the `"auto"` plans for short and long chunks, and Craftax's packings."""
     yield None
     runs = leaf.runs
     if not leaf.packable or runs.dtype.kind == "c":
@@ -216,7 +218,7 @@ def _packings(leaf: LeafSample, longest: int, *, lossy: bool) -> Iterator[Packin
     plans = (planning.plan(runs, length) for length in (8, longest))
     inner = [plan.packing for plan in plans if plan]
     inner += [x for x in craftax.PACKINGS.values() if x.width == runs[0, 0].size]
-    if runs[0, 0].nbytes < planning.MIN_ROW_BYTES:  # The planner leaves these alone.
+    if runs[0, 0].nbytes < planning.MIN_ROW_BYTES:  # The planner skips rows this small.
         inner.append(Bits())
     for packing in dict.fromkeys(inner):
         most = max(_most_outliers(x, packing, n) for x, n in ((runs, 2), (leaf.finals, 1)))
@@ -236,7 +238,7 @@ def _most_outliers(values: HostArray | None, packing: Packing, leading: int) -> 
 def _goal_packings(
     leaf: LeafSample, obs: list[LeafSample], tried: dict[str, list[Trial]]
 ) -> list[Packing | None]:
-    """A buffer packs a goal that is like the observation. It packs no other field."""
+    """Returns the packings to try outside `obs`. Only a goal shaped like `obs` is packed."""
     packings: list[Packing | None] = [None]
     for like in obs if leaf.field == "goal" else ():
         if (like.runs.shape, like.runs.dtype) == (leaf.runs.shape, leaf.runs.dtype):
@@ -256,7 +258,7 @@ def _try(leaf: LeafSample, packing: Packing | None, lengths: list[int]) -> Itera
 
 
 def _final_bytes(leaf: LeafSample, packing: Packing | None) -> float:
-    """A lossy packing is never advised, so it needs none."""
+    """Returns a final observation's bytes, or 0 for a lossy packing, which is never advised."""
     if leaf.finals is None or (packing and not packing.lossless):
         return 0
     rows = costs.stored_rows(leaf.finals, packing, 1)
@@ -271,7 +273,7 @@ def _is_exact(trial: Trial) -> bool:
 def _bookkeeping(
     sample: StoreSample, relabel: Relabeler | None
 ) -> tuple[dict[str, float], float, tuple[str, ...]]:
-    """The arrays that no advice changes, the bytes of those in RAM alone, and all assumptions."""
+    """Returns the sizes that no advice changes, the RAM-only part of them, and all assumptions."""
     table, index = costs.episode_bytes(sample.lengths, sample.lanes or 1)
     arrays, assumed = {"episode table": sample.endings * (table + index)}, sample.assumed
     arrays |= {label: x for label, x in sample.known.items() if label != REMAPS or not relabel}

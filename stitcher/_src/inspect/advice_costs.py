@@ -1,6 +1,6 @@
 """What each of a store's arrays would cost, measured by storing a sample of it in RAM.
 
-The lists are cut into chunks as in `write/layouts.py`.
+Arrays without lanes are chunked as in `write/layouts.py`.
 """
 
 import math
@@ -25,14 +25,14 @@ _EPISODES, _REMAPS = 1024, 2**13
 
 
 class Cost(NamedTuple):
-    """Of one array, for a step of a lane and for reading `BATCH` rows."""
+    """An array's bytes per step of one lane, and its time to read `BATCH` rows."""
 
     bytes_a_step: float
     read_seconds: float
 
 
 def stored_rows(values: HostArray, packing: Packing | None, leading: int) -> HostArray | None:
-    """The rows that follow `leading` axes, as they are stored; or `None` if one does not fit."""
+    """Returns `values` as stored, keeping `leading` axes, or `None` if a row does not fit."""
     if packing is None:
         in_zarr = issubclass(values.dtype.type, np.number | np.bool_)
         return values if in_zarr else np.asarray(to_words(values))
@@ -46,13 +46,13 @@ def stored_rows(values: HostArray, packing: Packing | None, leading: int) -> Hos
 
 
 def in_pieces(values: HostArray, leading: int) -> list[HostArray]:
-    """The rows as words `[N, width]`, a few at a time."""
+    """Splits the rows into blocks of words `[N, width]`, of about `_PACK_BYTES` each."""
     words = np.reshape(to_words(values), (math.prod(values.shape[:leading]), -1))
     return np.array_split(words, min(values.nbytes // _PACK_BYTES + 1, len(words)))
 
 
 def step_costs(runs: HostArray, lengths: list[int], *, padded: bool = False) -> dict[int, Cost]:
-    """Of the stored rows `[steps, runs, ...]`, for each `chunk_steps`, in their default codec."""
+    """Measures stored rows `[steps, runs, ...]` for each `chunk_steps`, in their default codec."""
     (steps, lanes), first = runs.shape[:2], [FirstRows(runs, padded)]
     costs, measured = {}, dict[Layout, Cost]()
     for length in lengths:
@@ -65,12 +65,12 @@ def step_costs(runs: HostArray, lengths: list[int], *, padded: bool = False) -> 
 
 
 def final_bytes(rows: HostArray) -> float:
-    """Those of one final observation, of these stored rows."""
+    """Returns the compressed bytes of one final observation, measured on these stored rows."""
     return _list_bytes(rows, 16, planes=False)
 
 
 def episode_bytes(lengths: Ints, lanes: int) -> tuple[float, float]:
-    """Those of one episode in the table, and in the index that a buffer in RAM counts too."""
+    """Returns one episode's bytes in the episode table, and in the index that is held in RAM."""
     rng = np.random.default_rng(0)
     length = rng.choice(lengths, (max(_EPISODES // lanes, 2), lanes))
     stop = length.cumsum(axis=0).ravel()
@@ -82,7 +82,7 @@ def episode_bytes(lengths: Ints, lanes: int) -> tuple[float, float]:
 
 
 def remap_bytes(lengths: Ints, relabel: Relabeler) -> float:
-    """Those of one step's goals. Any that are not `Hindsight`'s count as its `"future"` ones."""
+    """Returns the bytes of one step's remaps. Other relabelers count as `Hindsight`'s "future"."""
     rng, name = np.random.default_rng(0), relabel.strategy_name
     length = rng.choice(lengths, max(_REMAPS // int(lengths.mean()), 16))
     start = np.cumsum(length) - length
@@ -97,7 +97,7 @@ def remap_bytes(lengths: Ints, relabel: Relabeler) -> float:
 
 
 def _list_bytes(rows: HostArray, chunk_rows: int, *, planes: bool, codec: Codec = "zstd") -> float:
-    """The bytes a row of an array with no lanes."""
+    """Returns the stored bytes per row of an array with no lanes."""
     count = floor_pow2(len(rows))
     layout = Layout.for_list(
         "row",
@@ -112,7 +112,7 @@ def _list_bytes(rows: HostArray, chunk_rows: int, *, planes: bool, codec: Codec 
 
 
 def _read_seconds(array: Array) -> float:
-    """In a large store each row has a chunk of its own. So a sample's few chunks are scaled up."""
+    """Estimates the time to read `BATCH` rows, each from its own chunk, as in a large store."""
     layout = array.layout
     across = -(-layout.lanes // layout.chunk_lanes)
     chunks = array.stop // layout.chunk_rows * across

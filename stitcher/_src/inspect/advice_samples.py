@@ -1,4 +1,4 @@
-"""What `advise` tries things on: runs of rows from frames, from a segment or from episodes."""
+"""The sample that `advise` measures: runs of rows from frames, a segment or episodes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from stitcher._src.inspect.stats import array_stats
 from stitcher._src.packing.packed import unpack_tree
 from stitcher_storage import floor_pow2
 
-SAMPLE_BYTES, SAMPLE_STEPS = 2**28, 64  # The most to try, and the least of a lane.
+SAMPLE_BYTES, SAMPLE_STEPS = 2**28, 64  # The most bytes to read, and the fewest steps of a lane.
 LONGEST_RUN = 256
 _SAMPLE_ROWS, _EPISODES, _FINALS = 2**14, 512, 256
 TYPICAL_LENGTH, TYPICAL_ACTIONS, TYPICAL_REWARDS = 200, 8, 0.02
@@ -34,11 +34,11 @@ class LeafSample:
     """Some rows of one array.
 
     Attributes:
-        field: That of a segment which it belongs to, such as `"obs"`.
-        keys: Those that lead to it from there.
+        field: The segment's field that the array belongs to, such as `"obs"`.
+        keys: The array's path within that field.
         runs: `[steps, runs, ...]`: consecutive steps, as a lane has them.
         finals: `[N, ...]`: its final observations, if those are stored apart.
-        packable: PRNG keys are not.
+        packable: Whether it can be packed. PRNG keys cannot.
     """
 
     field: str
@@ -54,11 +54,11 @@ class StoreSample:
     """Enough to estimate a whole store.
 
     Attributes:
-        lanes: Those of the frames, or `None` for episodes.
-        lengths: Those of some episodes.
-        endings: The episodes that end in a step of a lane, on average.
-        known: The bytes a step of the arrays that no advice changes, by label.
-        assumed: What the input did not show, as sentences.
+        lanes: The number of lanes in the frames, or `None` for episodes.
+        lengths: The lengths of some episodes.
+        endings: The mean number of episodes that end per step of one lane.
+        known: The bytes per step of the arrays that no advice changes, by label.
+        assumed: What had to be assumed about the input, as sentences.
     """
 
     leaves: tuple[LeafSample, ...]
@@ -103,7 +103,7 @@ def _of_segment(segment: Segment, *, lane_axis: bool) -> StoreSample:
     elif finals := trees.flatten(segment.final_obs)[0]:
         if not trees.alike(segment.final_obs, segment.obs):
             raise ValueError("advise needs final_obs with the tree, shapes and dtypes of obs.")
-        # Neighbours in time, as the store has them.
+        # Take final observations that are adjacent in time, as they are in a store.
         picks = np.argsort(time, kind="stable")[-min(_FINALS, _size(leaves[0].runs) // 4) :]
         index = (time[picks], lane[picks])[: 1 + lane_axis]
         finals = [_read(x, index) for x in finals if math.prod(x.shape)]
@@ -116,7 +116,7 @@ def _of_segment(segment: Segment, *, lane_axis: bool) -> StoreSample:
 
 
 def _of_trees(fields: dict[str, PyTree], *, lane_axis: bool) -> tuple[list[LeafSample], int]:
-    """Runs of each leaf that has values, those of `obs` first; and the lanes."""
+    """Returns a sample of each non-empty leaf, with `obs` first, and the number of lanes."""
     lead, found = 1 + lane_axis, list(_named_leaves(fields))
     arrays = [x for *_, x in found]
     if not trees.flatten(fields["obs"])[0] or not all(_is_numbers(x, lead) for x in arrays):
@@ -146,7 +146,7 @@ def _of_trees(fields: dict[str, PyTree], *, lane_axis: bool) -> tuple[list[LeafS
 
 
 def _of_episodes(episodes: Sequence[Episode]) -> StoreSample:
-    """Episodes follow each other in a run, as they do in a lane."""
+    """Samples episodes, and joins them end to end into runs, as in a lane."""
     snapshot, rng = episodes[0]._snapshot, np.random.default_rng(0)  # noqa: SLF001
     schema = snapshot.schema
     rows = _rows_to_take(sum(leaf.raw_bytes for leaf in schema.leaves))
@@ -155,7 +155,7 @@ def _of_episodes(episodes: Sequence[Episode]) -> StoreSample:
     for episode in chosen:
         length = min(len(episode), max(rows // 8, LONGEST_RUN), rows - count)
         first = int(rng.integers(len(episode) - length + 1))
-        own = episode._snapshot.schema  # noqa: SLF001  # Each store of a collection has its plans.
+        own = episode._snapshot.schema  # noqa: SLF001  # Plans differ between stores.
         pieces.append(_rows(episode, own.leaves, np.arange(first, first + length)))
         if state_count(episode) > len(episode) and len(finals) < min(_FINALS, rows // 4):
             finals.append(_rows(episode, own.final_leaves, np.array([len(episode)])))
@@ -188,7 +188,7 @@ def _rows(episode: Episode, leaves: Sequence[Leaf], steps: Ints) -> list[HostArr
 
 
 def _named_leaves(fields: dict[str, PyTree]) -> Iterator[tuple[str, tuple[Key, ...], str, Any]]:
-    """The field, the keys, the label and the value of each."""
+    """Yields the field, keys, label and value of each leaf."""
     for name, tree in fields.items():
         for (keys, path), x in zip(trees.paths(tree), trees.flatten(tree)[0], strict=True):
             yield name, keys, name + path, x
@@ -216,7 +216,7 @@ def _size(runs: HostArray) -> int:
 
 
 def _any_rows(runs: HostArray) -> HostArray:
-    """Rows that are as unlike each other as final observations are."""
+    """Picks random rows, to stand in for final observations, which are far apart in time."""
     count = min(_FINALS, _size(runs) // 4)
     picks = np.random.default_rng(0).choice(_size(runs), count, replace=False)
     return np.asarray(runs[np.divmod(picks, runs.shape[1])])

@@ -27,7 +27,7 @@ def pack_source(pack: PyTree) -> str:
 
 
 def own_chunking(snapshot: Snapshot) -> Chunking:
-    """A store from before format 3 does not say. It gets the first length that gives its chunks."""
+    """Returns the store's chunking. Before format 3 it is not recorded, so it is inferred."""
     if snapshot.chunking:
         return snapshot.chunking
 

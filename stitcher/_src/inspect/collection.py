@@ -17,10 +17,10 @@ from stitcher_storage import Folder, Location, locate
 
 
 class Collection(EpisodeSequence):
-    """The episodes of all the stores under a `root`: one store's after another's, by their names.
+    """The episodes of all the stores under a root, store by store in the order of their names.
 
-    It has `table` and `to_pandas`, as `Episodes` has. Ids and lanes count within a store, so they
-    give one more column: `store`.
+    Like `Episodes`, it has `table` and `to_pandas`. Ids and lanes are unique only within a store,
+    so the table has one more column: `store`.
 
     Attributes:
         stores: Each store's own `Episodes`, by the name of its folder.
@@ -31,7 +31,7 @@ class Collection(EpisodeSequence):
         self.refresh()
 
     def refresh(self) -> Self:
-        """Moves this sequence to the present, with any new stores, and returns it."""
+        """Loads the latest episodes, including those of any new stores, and returns `self`."""
         self.stores = {x.name: _open_store(x, self._derive) for x in self._root.stores()}
         self._starts = list(accumulate(map(len, self.stores.values()), initial=0))
         return self
@@ -40,7 +40,7 @@ class Collection(EpisodeSequence):
         """Raises a `ValueError`. Call it on one of `stores` instead.
 
         Args:
-            id: It counts within a store, so it names no single episode here.
+            id: Unique only within a store, so it does not identify an episode here.
         """
         raise needs_one_store(self, "An id")
 
@@ -81,7 +81,7 @@ def needs_one_store(collection: Collection, what: str) -> ValueError:
 
 
 def open(path: Location, *, derive: Derive | None = None) -> Episodes | Collection:
-    """The finished episodes of a store, read-only. A buffer may be writing to it meanwhile.
+    """Opens a store's finished episodes, read-only. A buffer may be writing to it meanwhile.
 
     Episodes that had not ended, even in a closed store, are in the result's `running`.
 

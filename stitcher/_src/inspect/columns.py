@@ -1,4 +1,4 @@
-"""The table of episodes as people read it: one array for each column."""
+"""Builds the table of episodes, with one array for each column."""
 
 import math
 import re
@@ -57,10 +57,11 @@ def check_columns(columns: object) -> Columns:
 def make_table(
     sources: Sequence[Source], columns: Columns, optional: Sequence[str], *, progress: bool
 ) -> Table:
-    """That of the sources' episodes, one source's after another's, in new arrays.
+    """Returns the table of the sources' episodes, source by source, in new arrays.
 
     Args:
-        optional: `store`, `running` or parts of the return, which it has even if none needs them.
+        optional: Columns to include even if no episode needs them: `store`, `running` or parts of
+            the return.
     """
     counts = [len(source.ids) for source in sources]
     values = {name: np.empty(sum(counts), object) for name in columns}
@@ -71,7 +72,7 @@ def make_table(
         snapshot, ids, ranges, _ = source
         running = ids >= snapshot.episode_ids.stop
         is_all = len(ids) == snapshot.finished.count == len(snapshot.episode_ids)
-        is_all &= not snapshot.strips  # Those cannot be read all lanes at a time.
+        is_all &= not snapshot.strips  # Uneven lanes cannot be read all at once.
         own = {name: x[first : first + len(ids)] for name, x in values.items()}
         if is_all and has_one_reward(snapshot.schema) and not (columns or running.any()):
             returns = {"return": _all_returns(snapshot, progress=progress)}
@@ -115,7 +116,7 @@ def _plain(
 
 
 def _sweep(source: Source, columns: Columns, values: Table, progress: bool) -> Table:
-    """The returns. In the same pass, it fills `values` with what the functions give."""
+    """Computes the returns and, in the same pass, fills `values` from the user's `columns`."""
     sweep, schema, count = Sweep(*source[:3]), source.snapshot.schema, len(source.ids)
     names, rewards = part_names(schema), [sweep.blocks(leaf) for leaf in schema.reward.leaves]
     totals, parts, start = np.zeros(count), np.zeros((len(names), count)), 0
@@ -140,7 +141,7 @@ def _sweep(source: Source, columns: Columns, values: Table, progress: bool) -> T
 
 
 def _sums(rewards: HostArray, starts: Ints) -> Floats:
-    """`[episodes, parts]`, from the rewards of episodes that lie end to end."""
+    """Sums the concatenated rewards of several episodes into `[episodes, parts]`."""
     flat = rewards.real.astype(np.float64).reshape(len(rewards), math.prod(rewards.shape[1:]))
     return np.add.reduceat(flat, starts - starts[0])
 
@@ -164,7 +165,7 @@ def _call(name: str, function: Callable[[Episode], Any], episode: Episode) -> ob
 
 
 def _to_column(name: str, values: list[object]) -> HostArray:
-    """With no values it is a mask, which can be compared and combined like any other column."""
+    """Converts values to an array. An empty one is boolean, so that it also works as a mask."""
     if len({issubclass(kind, str) for kind in set(map(type, values))}) > 1:
         raise ValueError(
             f"columns[{name!r}] gave strings for some episodes, and numbers for others. Give one "
@@ -174,7 +175,7 @@ def _to_column(name: str, values: list[object]) -> HostArray:
 
 
 def _all_returns(snapshot: Snapshot, *, progress: bool) -> Floats:
-    """The sum of each episode's held rewards, where a row has one, read all lanes at a time.
+    """Sums each episode's held rewards, reading all lanes at once. Rewards must be scalars.
 
     Each is summed alone: differences of a running total would spread one NaN over a whole lane.
     """

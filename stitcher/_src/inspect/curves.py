@@ -1,4 +1,4 @@
-"""A run's episodes along its steps: when each ended, and means over stretches of the run."""
+"""Learning curves: the step at which each episode ended, and means over bins of steps."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,8 +20,9 @@ class Run(NamedTuple):
     """Episodes in the order in which they ended.
 
     Attributes:
-        table: Theirs, with `running`, and `ended`: the steps of the store at each one's last row.
-        places: Each one's place among the episodes of all the `sources`.
+        table: The episodes' table, with `running`, and `ended`: the store's step count at each
+            episode's last row.
+        places: Each episode's position among the episodes of all the `sources`.
     """
 
     table: Table
@@ -32,14 +33,14 @@ class Run(NamedTuple):
         return Run({k: x[rows] for k, x in self.table.items()}, self.sources, self.places[rows])
 
     def stores(self) -> dict[str, "Run"]:
-        """The part in each store of a folder, by its name. Any other run has the name ""."""
+        """Splits the run by store name. A run that is not from a collection has the name ""."""
         if not len(names := self.table.get("store", ())):
             return {"": self}
         return {str(name): self.take(names == name) for name in np.unique(names)}
 
 
 def episodes_of(run: Any) -> Tabular:
-    """A buffer's episodes, or a sequence of them as one that has a table."""
+    """Returns a buffer's episodes, or a sequence of episodes, as a `Tabular`."""
     run = getattr(run, "episodes", run)
     if isinstance(run, Tabular):
         return run
@@ -62,13 +63,13 @@ def read_run(run: Any, *, progress: bool = True) -> Run:
 
 
 def borders(ended: HostArray, bins: int) -> Floats:
-    """Those of equal stretches that hold all these steps. A stretch ends with its upper border."""
+    """Returns the edges of equal bins that cover `ended`. A bin includes its upper edge."""
     low, high = (ended.min() - 1, ended.max()) if len(ended) else (0, 1)
     return np.linspace(low, high, bins + 1)
 
 
 def means(ended: HostArray, values: HostArray, edges: Floats) -> Floats:
-    """`[bins, ...]`: of the episodes that ended in each stretch, or NaN with none."""
+    """Returns `[bins, ...]`: the mean over the episodes that ended in each bin, or NaN if none."""
     stops = np.searchsorted(ended, edges, "right")
     found = np.full((len(edges) - 1, *values.shape[1:]), np.nan)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -78,7 +79,10 @@ def means(ended: HostArray, values: HostArray, edges: Floats) -> Floats:
 
 
 def _steps_by(snapshot: Snapshot, time: Ints, lane: Ints) -> Ints:
-    """The steps of all lanes when these lanes had so many. The last of those must be held."""
+    """Returns the total steps of all lanes at the moment when each `lane` had `time` steps.
+
+    The last of those steps must still be held.
+    """
     steps = time.astype(np.int64) * snapshot.schema.lanes
     if not snapshot.strips:
         return steps

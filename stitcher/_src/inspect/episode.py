@@ -23,7 +23,7 @@ from stitcher._src.inspect import html
 from stitcher._src.inspect.lazy import LazyArray, select_rows
 from stitcher._src.relabel.relabeler import has_one_reward
 
-_MOST_PARTS = 64  # Of a reward, for each to be shown with a return of its own.
+_MOST_PARTS = 64  # A reward with more parts gets no separate return for each.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,15 +32,15 @@ class Episode:
 
     A derived leaf is computed when it is read. Without its function, reading it raises.
 
-    Two are equal if they have the same `id` in the same store, and it was not resumed between the
-    times at which they were taken: a rollback gives old ids to new episodes.
+    Two episodes are equal if they have the same `id` in the same store, unless the store was
+    resumed in between: a rollback gives old ids to new episodes.
 
     Attributes:
         id: Its number, in the order in which episodes ended. It never changes once it has ended.
         lane: The environment that it ran in.
         start: The time of its first row that is held, in steps of its lane.
-        length: The rows held.
-        evicted: The rows lost from its head, here or in the store that it was copied from.
+        length: The number of rows held.
+        evicted: The number of rows evicted from its start, here or in the store it was copied from.
         terminated: Whether it reached a terminal state.
         truncated: Whether it was cut off instead.
         store: In a collection, the name of its store's folder.
@@ -71,7 +71,7 @@ class Episode:
         return self.length
 
     def __getitem__(self, index: Any) -> Segment:
-        """One row with NumPy leaves or, for a slice or an array, rows with lazy ones.
+        """Returns one row with NumPy leaves or, for a slice or an array, rows with lazy leaves.
 
         The segment has no lane axis, and no `final_obs`.
         """
@@ -89,7 +89,7 @@ class Episode:
 
     @property
     def running(self) -> bool:
-        """Whether it is one of `Episodes.running`, and so only stands as if it were cut off."""
+        """Whether it has not ended. `Episodes.running` shows such episodes as truncated."""
         return self.id >= self._snapshot.episode_ids.stop
 
     @property
@@ -203,7 +203,7 @@ class Episode:
         return LazyArray((count, *leaf.host_shape), leaf.host_dtype, partial(self._rows, leaf))
 
     def _row(self, name: str, step: int) -> PyTree:
-        """A field at one step, in NumPy. A leaf that lacks its function raises when it is used."""
+        """Reads a field at one step. A derived leaf with no function raises only when used."""
 
         def read(leaf: Leaf) -> HostArray | LazyArray:
             if isinstance(leaf, DerivedLeaf) and leaf.recipe is None:
@@ -214,19 +214,19 @@ class Episode:
         return jax.tree.map(read, self._snapshot.schema.fields[name].outline())
 
     def _rows(self, leaf: Leaf, rows: Ints) -> HostArray:
-        """A leaf at these steps, of which `length` is the final observation."""
+        """Reads a leaf at these steps. The step `length` means the final observation."""
         episode = self._range._replace(lane=np.full_like(rows, self.lane))
         at = locate(self._snapshot, episode, self.start + rows)
         return leaf.to_numpy(read_any_leaf(self._snapshot, leaf, at))
 
 
 def total_reward(episode: Episode) -> float:
-    """Its return, over all parts of a reward."""
+    """Returns the episode's return, summed over all parts of the reward."""
     return float(sum(part_returns(episode).tolist()))
 
 
 def return_text(episode: Episode, digits: int) -> str:
-    """Its return or, while it runs, what it has so far."""
+    """Formats the episode's return or, while it is running, its return so far."""
     total = sum(part_returns(episode, so_far=True).tolist())
     return f"{total:.{digits}g}" + " so far" * (episode.running and not episode.evicted)
 
@@ -241,7 +241,7 @@ def part_returns(episode: Episode, *, so_far: bool = False) -> Floats:
 
 
 def part_names(schema: Schema) -> tuple[str, ...]:
-    """The names of `part_returns` in a table. A plain reward has none, nor has a very large one."""
+    """Returns the column names for `part_returns`: none for a scalar or a very large reward."""
     leaves = schema.reward.leaves
     if has_one_reward(schema) or sum(math.prod(leaf.shape) for leaf in leaves) > _MOST_PARTS:
         return ()

@@ -19,14 +19,15 @@ _SHOWN = 10
 
 
 class EpisodeList(list[Episode], Tabular):
-    """A `list` of episodes, of one store or several, as `episodes[mask]` gives it.
+    """A `list` of episodes from one store or several, as returned by `episodes[mask]`.
 
-    It also has `table` and `to_pandas`, which read these episodes alone, in the list's order. A
-    slice, a mask or an array of positions gives another, and `EpisodeList(episodes)` makes one.
+    It also has `table` and `to_pandas`, which read only these episodes, in the list's order.
+    Indexing with a slice, a mask or an array of positions returns another `EpisodeList`. You can
+    also make one with `EpisodeList(episodes)`.
     """
 
-    # The columns that only some tables have, and that the table of its origin had. With them, code
-    # that reads a selection's table also works when nothing was selected.
+    # The optional columns of the table that this list was selected from. With them, code that reads
+    # a selection's table also works when nothing was selected.
     _optional: tuple[str, ...] = ()
     _schema: Schema | None = None  # The same for the table of steps.
 
@@ -85,7 +86,7 @@ class EpisodeList(list[Episode], Tabular):
         return html.card(title, facts, list(cells), list(zip(*cells.values(), strict=True)), text)
 
 
-# JAX would take a subclass of `list` for a leaf.
+# JAX would treat a subclass of `list` as a leaf.
 jax.tree_util.register_pytree_node(EpisodeList, lambda x: (x, None), lambda _, x: EpisodeList(x))
 
 
@@ -97,12 +98,12 @@ def selection(episodes: Iterable[Episode], origin: Tabular, *more: str) -> Episo
 
 
 def positions(index: Any, count: int) -> Sequence[int]:
-    """Those that a slice, a mask or an array names among `count` episodes, all from 0 up."""
+    """Converts a slice, a mask or an array to non-negative positions among `count` episodes."""
     if isinstance(index, slice):
         return range(count)[index]
     chosen = np.asarray(index)
     if chosen.dtype == bool and hasattr(index, "iloc"):
-        chosen = index.index[chosen]  # A mask from a frame, which may be sorted or cut.
+        chosen = index.index[chosen]  # A pandas mask, whose frame may be sorted or filtered.
     elif chosen.dtype == bool:
         chosen = np.arange(count)[chosen]
     return [checked_position(i, count) for i in chosen]
@@ -124,7 +125,7 @@ def check_episodes(episodes: Sequence[object]) -> None:
 
 
 def sources_of(episodes: Sequence[Episode]) -> tuple[list[Source], HostArray]:
-    """The distinct episodes of each snapshot, and each episode's place among all of those."""
+    """Groups distinct episodes by snapshot. Also returns each episode's position in the groups."""
     check_episodes(episodes)
     groups: dict[tuple[int, str | None], list[int]] = {}
     for position, episode in enumerate(episodes):

@@ -27,9 +27,9 @@ _PAGE = 2**12
 
 
 class Episodes(EpisodeSequence):
-    """The finished episodes at one moment, in the order in which they ended, then by lane.
+    """A store's finished episodes at one moment, ordered by when they ended, then by lane.
 
-    `buffer.episodes` and `stitcher.open` make one. On disk, a writer may evict rows after that
+    `buffer.episodes` and `stitcher.open` return one. On disk, a writer may evict rows after that
     moment. Reading them then raises `Evicted`.
     """
 
@@ -39,16 +39,16 @@ class Episodes(EpisodeSequence):
         self.refresh()
 
     def refresh(self) -> Self:
-        """Moves this sequence to the present, and returns it."""
+        """Loads the store's latest episodes, and returns `self`."""
         self._snapshot = self._load()
         self._page = (range(0), EpisodeIndex().episodes)
         return self
 
     def by_id(self, id: int) -> Episode:
-        """One episode, by the number that never changes.
+        """Returns the episode with this id.
 
         Args:
-            id: Its `Episode.id`, which is its position too until something is evicted.
+            id: Its `Episode.id`, which never changes, and equals its position until an eviction.
         """
         ids = self._ids
         position = bisect.bisect_left(ids, operator.index(id))
@@ -104,7 +104,7 @@ class Episodes(EpisodeSequence):
         return make_episode(self._snapshot, id, episodes, id - ids.start)
 
     def _page_with(self, snapshot: Snapshot, id: int) -> tuple[range, EpisodeRanges]:
-        """Some consecutive episodes and their ids, among them this one."""
+        """Returns the ids and records of a page of consecutive episodes that includes `id`."""
         ids, page = snapshot.episode_ids, self._page
         if snapshot.finished.count == len(ids):
             return ids, snapshot.finished.episodes
@@ -123,9 +123,9 @@ class Episodes(EpisodeSequence):
 
 
 def load_snapshot(folder: Folder, derive: Derive | None = None) -> Snapshot | None:
-    """That of a store's last commit. Its episodes are loaded unless there are very many.
+    """Loads the snapshot of a store's last commit, with its episodes unless there are very many.
 
-    Those of uneven lanes always are, since it takes them to know which are still held.
+    With uneven lanes the episodes are always loaded, since they are needed to tell which are held.
     """
     snapshot = loading.open_snapshot(folder)
     if snapshot and derive:

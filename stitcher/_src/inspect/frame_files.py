@@ -23,7 +23,7 @@ class Frames(NamedTuple):
 
     Attributes:
         key: Its name in a `.npz` file.
-        shape: Of the whole array.
+        shape: The shape of the whole array.
         lane_axis: Whether it is `[T, B, ...]`, and not `[T, ...]`.
     """
 
@@ -40,24 +40,24 @@ class Header(NamedTuple):
 
     @property
     def frame_bytes(self) -> int:
-        """Its size, or 0 if it cannot hold frames."""
+        """The array's size in bytes, or 0 if it cannot hold frames."""
         usable = self.shape and self.dtype.kind in "biufc"
         return math.prod(self.shape) * self.dtype.itemsize if usable else 0
 
 
 def is_file_of_frames(path: Path) -> bool:
-    """Whether a path means such a file, and not a store. One that is missing goes by its name."""
+    """Whether a path is a file of frames, not a store. A missing path is judged by its suffix."""
     return path.is_file() or (path.suffix.lower() in (".npy", ".npz") and not path.is_dir())
 
 
 def read_frames(
     path: Path, *, key: str | None, lane_axis: bool | None, steps: int, nbytes: int
 ) -> Frames:
-    """At least `steps` steps, if there are so many, and otherwise at most `nbytes`.
+    """Reads as many steps as fit in `nbytes`, but at least `steps` if the file has that many.
 
     Args:
         key: The array of a `.npz` file. By default, the largest.
-        lane_axis: `None` judges by the shapes.
+        lane_axis: `None` infers it from the shapes.
 
     Raises:
         ValueError: The file is empty, damaged or of another kind, or has no such frames.
@@ -91,7 +91,7 @@ def _choose(path: Path, headers: dict[str, Header], key: str | None) -> str:
 
 
 def _has_lanes(frames: Header, beside: Iterable[Shape]) -> bool:
-    """Judges by the arrays beside the frames, such as rewards, or else by the frames' shape."""
+    """Infers a lane axis from the other arrays, such as rewards, or else from the frames' shape."""
     shape = frames.shape
     others = [other for other in beside if other != shape and other[:1] == shape[:1]]
     if len(shape) < 3 or any(other[:2] != shape[:2] for other in others):
@@ -129,7 +129,7 @@ def read_header(file: IO[bytes]) -> Header:
 
 
 def _read_rows(path: Path, name: str, count: int) -> HostArray:
-    """The first rows of an array in a `.npz` file. NumPy would inflate all of it."""
+    """Reads the first rows of an array in a `.npz` file. NumPy would decompress all of it."""
     with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as file:
         shape, fortran_order, dtype = read_header(file)
         if not fortran_order:  # Or else the first rows are spread over the whole file.

@@ -1,4 +1,4 @@
-"""Counts what becomes of drawn rows and their goals, and gives goals short names."""
+"""Counts the relabeling outcomes of sampled rows, and gives goals short names."""
 
 import hashlib
 import math
@@ -14,8 +14,8 @@ from stitcher._src.base.arrays import HostArray, PyTree
 from stitcher._src.inspect.goal_report import LISTED, GoalSummary
 
 _PLACES = ("ahead", "behind", "in another episode", "never reached")
-_MOST_COUNTED = 2**16  # A goal that first appears after so many others is a rare one.
-_MOST_VALUES = 8  # A goal with more numbers is not named by them.
+_MOST_COUNTED = 2**16  # Later goals are rare, so they are not counted.
+_MOST_VALUES = 8  # A goal with more numbers is not named by its values.
 
 
 def check_names(names: Sequence[str] | None) -> list[str] | None:
@@ -30,7 +30,7 @@ def is_small(goal: PyTree, *, leading: int = 0) -> bool:
 
 
 def goal_name(goal: PyTree, names: Sequence[str] | None, digits: int | None = None) -> str:
-    """An id's entry in `names`, or a small goal's values: exact, or with so many digits."""
+    """Returns an id's entry in `names`, or a small goal's values, rounded to `digits` if given."""
     leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(goal)]
     is_id = len(leaves) == 1 and leaves[0].shape == () and leaves[0].dtype.kind in "iu"
     if names is not None and is_id and 0 <= leaves[0] < len(names):
@@ -45,7 +45,7 @@ def goal_name(goal: PyTree, names: Sequence[str] | None, digits: int | None = No
 
 
 class _Distinct:
-    """The draws of each distinct goal, among the first 65,536 to appear."""
+    """Counts how often each distinct goal is drawn, for the first 65,536 to appear."""
 
     def __init__(self, names: Sequence[str] | None) -> None:
         self._names, self._counts = names, Counter[bytes]()
@@ -72,7 +72,7 @@ class _Distinct:
 
 
 class ScoredGoals(NamedTuple):
-    """What is counted of a batch. `reached` is the reward that a row would get at its goal."""
+    """The fields of a batch that are counted. `reached` is the reward for reaching a row's goal."""
 
     relabeled: HostArray
     has_goal: HostArray
@@ -84,7 +84,7 @@ class ScoredGoals(NamedTuple):
 
 
 class GoalCounts:
-    """The running totals, which do not grow with the rows."""
+    """Running totals, whose memory does not grow with the number of rows."""
 
     def __init__(self, names: Sequence[str] | None, *, are_ids: bool) -> None:
         self.are_ids, self._goals, self._reward = are_ids, _Distinct(names), 0.0
@@ -121,6 +121,6 @@ class GoalCounts:
 
 
 def _side_by_side(reward: PyTree) -> HostArray:
-    """`[N, parts]`, in float64."""
+    """Joins a reward's leaves into `[N, parts]`, in float64."""
     leaves = jax.tree.leaves(reward)
     return np.hstack([x.real.astype(np.float64).reshape(len(x), -1) for x in leaves])

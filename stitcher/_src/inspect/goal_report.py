@@ -6,7 +6,7 @@ import numpy as np
 
 from stitcher._src.inspect import html
 
-LISTED = 20  # Goals in the text, and of those that are not ids, in the summary.
+LISTED = 20  # The most goals that are printed, and that the summary keeps unless they are ids.
 
 
 @dataclass(frozen=True, repr=False)
@@ -14,19 +14,19 @@ class GoalSummary:
     """What relabeling did to some drawn rows. Every share is from 0 to 1.
 
     Attributes:
-        rows: How many were drawn.
+        rows: The number of rows drawn.
         relabeled: The share of all rows that got a new goal.
         no_goal_ahead: The share of all rows that could not get one, whatever the `fraction`, and
             so keep their own. With a `GoalSet`, no goal is false at s_t and true later. With
             `Hindsight`, s_{t+1} is not known.
-        rewarded: The share of all rows whose reward is that for reaching their goal:
+        rewarded: The share of all rows that got the reward for reaching their goal:
             `reward_fn(goal, goal, extras)`, or a `GoalSet`'s `rewards[1]`. So with rewards of -1
-            and 0 it counts the zeros. A reward with several parts must match in all.
-        rewarded_relabeled: The same share of the relabeled rows.
-        mean_reward: Over all rows, of the sum of a reward's parts. For dense rewards, use this.
-        goals: The share of the relabeled rows that each new goal has, the largest first. A goal
-            set lists all its goals. Of others it has the 20 most drawn, named by their values or,
-            with more than 8 numbers, by a state that has them.
+            and 0 it counts the zeros. A reward with several parts must match in all of them.
+        rewarded_relabeled: The same share, among the relabeled rows.
+        mean_reward: The mean reward of all rows, with its parts summed. Use it for dense rewards.
+        goals: Each new goal's share of the relabeled rows, largest first. With a goal set, all
+            goals are listed. Otherwise the 20 most drawn are, each named by its values or, if it
+            has more than 8 numbers, by a state that achieves it.
         places: The share of the relabeled rows whose goal's state is `"ahead"` of s_t in its
             episode, `"behind"` (s_t or earlier), `"in another episode"`, or `"never reached"`.
         steps_ahead: For the first two of those, the number of rows at each distance from s_t to

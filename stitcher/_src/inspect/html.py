@@ -5,7 +5,7 @@ from html import escape
 
 from stitcher._src.inspect.summary import COLUMNS, TEXT_COLUMNS, Summary
 
-# Inline and without colours, so that it suits light and dark themes and outlives sanitizers.
+# Inline and without colours, so that it suits light and dark themes and survives HTML sanitizers.
 _CELL = "padding:0.15em 1.2em 0.15em 0;white-space:nowrap;text-align:"
 
 

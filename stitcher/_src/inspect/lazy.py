@@ -19,11 +19,11 @@ _ITERATION_BYTES = 2**22  # What a loop over the rows reads at once.
 class LazyArray(NDArrayOperatorsMixin):
     """One leaf of an episode. Indexing reads a part; `np.asarray` and operators read it all.
 
-    So do the methods `any`, `all`, `sum`, `mean`, `min`, `max`, `argmin` and `argmax`.
+    The methods `any`, `all`, `sum`, `mean`, `min`, `max`, `argmin` and `argmax` also read it all.
 
     Attributes:
         shape: `[length, ...]`.
-        dtype: That of the leaf as it was added. PRNG keys come as their `uint32` data.
+        dtype: The leaf's dtype when it was added. PRNG keys come as their `uint32` data.
     """
 
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""What any sequence of finished episodes can do, whether it comes from one store or several."""
+"""The base class for sequences of finished episodes, from one store or several."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -23,14 +23,14 @@ class EpisodeSequence(Sequence[Episode], Tabular):
 
     @abstractmethod
     def refresh(self) -> Self:
-        """Moves this sequence to the present, and returns it."""
+        """Loads the latest episodes, and returns `self`."""
 
     @property
     def running(self) -> EpisodeList:
-        """The episodes that had not ended, as `truncate()` would leave them, and with those ids.
+        """The episodes that had not ended, with the rows and ids that `truncate()` would give them.
 
         They are not part of the sequence, and their return is NaN. Their table has the column
-        `running`, and so has that of `episodes[:] + episodes.running`. An export of the whole
+        `running`, as does the table of `episodes[:] + episodes.running`. An export of the whole
         sequence includes them.
         """
         episodes = (x for name, own in self._snapshots().items() for x in _running(own, name))
@@ -52,7 +52,7 @@ class EpisodeSequence(Sequence[Episode], Tabular):
 
     @abstractmethod
     def _snapshots(self) -> dict[str | None, Snapshot]:
-        """Of each store that has a step: by its name in a collection, or else under `None`."""
+        """Returns each non-empty store's snapshot, by its name in a collection, or else `None`."""
 
     def _optional_columns(self) -> tuple[str, ...]:
         """The built-in columns of its table that not every table has."""
@@ -91,7 +91,7 @@ class EpisodeSequence(Sequence[Episode], Tabular):
 
 
 def with_all_episodes(snapshot: Snapshot) -> Snapshot:
-    """A store with very many episodes is opened without their records."""
+    """Loads the episode records, which are skipped when a store with very many is opened."""
     is_whole = snapshot.finished.count == len(snapshot.episode_ids)
     return snapshot if is_whole else loading.with_episodes(snapshot)
 

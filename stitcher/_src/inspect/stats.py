@@ -19,11 +19,11 @@ DERIVED = "derived"
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Counts over all lanes, of what has been stitched. `wait()` takes in what is queued.
+    """Counts over all lanes of the rows written so far. Call `wait()` to include queued segments.
 
     Attributes:
         steps: The rows held.
-        transitions: Those that can be drawn: `len(buffer)`.
+        transitions: The rows that can be sampled: `len(buffer)`.
         episodes: The finished episodes held.
         pending_steps: The rows held of episodes that are still running.
         added_steps: All rows so far, held or evicted.
@@ -35,8 +35,8 @@ class Stats:
             keep, and saved priorities.
         queued_bytes: The segments that wait for the writer.
         derived_bytes: The share of `raw_bytes` that is not stored, but computed again when read.
-        exceptions: The values so far, held or evicted, that did not fit an `"auto"` or `Patched`
-            packing, and were kept beside it.
+        exceptions: The number of outliers so far, held or evicted: values that did not fit an
+            `"auto"` or `Patched` packing, and were stored separately.
     """
 
     steps: int = 0
@@ -65,9 +65,9 @@ class ArrayStats:
     A derived leaf has one too, with no `array` and no stored bytes.
 
     Attributes:
-        shape: Of one row, unpacked.
-        packing: The kind of its outermost part, or `DERIVED`.
-        rows: Those held, over all lanes.
+        shape: The shape of one row, unpacked.
+        packing: The kind of the packing's outermost part, or `DERIVED`.
+        rows: The rows held, over all lanes.
     """
 
     array: str
@@ -83,10 +83,10 @@ class ArrayStats:
 def store_stats(
     snapshot: Snapshot, arrays: Sequence[ArrayStats], evicted: storage.Retention | None
 ) -> Stats:
-    """All but `transitions` and `queued_bytes`, which belong to a buffer and not to its store.
+    """Computes `Stats`, except `transitions` and `queued_bytes`, which only a buffer knows.
 
     Args:
-        evicted: What its checkpoints keep. Without it, they are not counted.
+        evicted: The evicted data that checkpoints keep. With `None`, checkpoints are not counted.
     """
     saved = (array for name, array in snapshot.arrays.items() if is_saved(name))
     return Stats(
@@ -173,7 +173,7 @@ def _measure(snapshot: Snapshot, name: str, holds: LeafArray | None) -> ArraySta
 
 
 def _uneven_bytes(snapshot: Snapshot, strips: Strips, leaf: Leaf) -> int:
-    """Of a leaf's strips and tails. The tails count as raw until they are committed."""
+    """Returns the bytes of a leaf's strips and tails. Tails count as raw until committed."""
     tails = int(strips.tail_edges[-1]) * snapshot.arrays[leaf.tails_array].layout.row_bytes
     if strips.is_saved:
         tails = min(tails, _stored_bytes(snapshot.arrays[leaf.tails_array]))
@@ -181,7 +181,7 @@ def _uneven_bytes(snapshot: Snapshot, strips: Strips, leaf: Leaf) -> int:
 
 
 def _stored_bytes(array: storage.Array) -> int:
-    """A writer has counted its files. A reader looks up their sizes."""
+    """Returns an array's stored bytes. A writer tracks its file sizes; a reader looks them up."""
     blocks = range(array.start // array.layout.shard_rows, array.resident)
     if array.files is None or array.file_sizes or not blocks:
         return array.stored_bytes

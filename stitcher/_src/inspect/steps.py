@@ -16,8 +16,8 @@ from stitcher._src.inspect.sweep import Sweep
 
 Leaves: TypeAlias = bool | str | Iterable[str] | None
 
-_SMALL = 128  # The most numbers of a leaf that `True` takes.
-_FRAME = 1024  # A leaf with as many is taken for a frame.
+_SMALL = 128  # `True` selects the leaves with at most this many numbers.
+_FRAME = 1024  # A leaf with this many numbers counts as a frame.
 _OF_EPISODES = ("store", "id", "lane", "running")
 _OWN = ("episode", "step", "terminated", "truncated", "running")
 
@@ -61,7 +61,7 @@ def check_leaves(argument: str, names: Leaves) -> list[str] | bool:
 
 
 def all_leaves(schema: Schema) -> dict[Named, list[str]]:
-    """Each leaf, with all the names that ask for it. They are those that `only=` takes."""
+    """Maps each leaf to all the names that select it, which are the names that `only=` accepts."""
     leaves = {}
     for field in (*schema.fields, "next_obs"):
         outline = schema.fields[field.removeprefix("next_")].outline()
@@ -104,10 +104,10 @@ def step_table(
     """A row for each step of some episodes.
 
     Args:
-        places: Each episode's place among those of all the sources.
-        episodes: Their table.
-        own: Its columns that the user gave, which are repeated at each step.
-        found: The leaves to read in each source or, with no source, those to give columns.
+        places: Each episode's position among the episodes of all the sources.
+        episodes: The table of those episodes.
+        own: The user's columns in that table, which are repeated at each step.
+        found: The leaves to read in each source or, with no source, to make empty columns for.
     """
     lengths = episodes["length"]
     position = np.arange(len(lengths)).repeat(lengths)

@@ -28,7 +28,7 @@ class Summary:
     arrays: tuple[ArrayStats, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        """The stats lie beside the other fields, but for those that only a buffer reports."""
+        """Flattens `stats` into the other fields, leaving out counts that only a buffer reports."""
         facts = asdict(self)
         facts |= facts.pop("stats") | {"ratio": self.stats.ratio}
         of_buffers = ("transitions", "queued_bytes", "evicted_unfinished_steps")
@@ -71,7 +71,7 @@ def summarize(
     settings: Mapping[str, Any],
     evicted: Retention | None = None,
 ) -> Summary:
-    """That of a snapshot, given its store's settings as JSON and what its checkpoints keep."""
+    """Summarizes a snapshot, given its store's settings as JSON and what its checkpoints keep."""
     path = str(folder.path) if folder else None
     settings = {name: value for name, value in settings.items() if name != "pack"}
     if snapshot is None:
@@ -88,14 +88,14 @@ def summarize(
 
 
 def read_summary(folder: Folder) -> Summary:
-    """That of a store's last commit, or of all under a root. It decodes no row."""
+    """Summarizes the last commit of a store, or of all stores under a root. It decodes no row."""
     if folder.is_root():
         return _total(folder, {store.name: read_summary(store) for store in folder.stores()})
     record = Record.current(folder)
     if not record.commit.arrays:
         return summarize(None, folder, record.settings())
     snapshot = record.snapshot(record.schema(check=False), open_arrays(folder, record.commit))
-    if snapshot.strips:  # It takes their records to know which episodes are still held.
+    if snapshot.strips:  # The episode records are needed to tell which episodes are still held.
         snapshot = with_episodes_if_sound(snapshot)
     evicted = Retention.on_disk(folder, record.commit)
     with record.parsing():  # The schema was not checked, and so may still prove to be wrong.

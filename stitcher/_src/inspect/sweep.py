@@ -19,24 +19,24 @@ from stitcher._src.index.snapshot import Snapshot
 from stitcher._src.inspect.episode import Episode, make_episode
 from stitcher._src.inspect.lazy import LazyArray
 
-_BLOCK_BYTES = 2**24  # Of one leaf, as it is stored, and as much again once it is unpacked.
+_BLOCK_BYTES = 2**24  # Per leaf, as stored, and as much again once unpacked.
 _BLOCK_ROWS = 2**18  # Finding a row takes some 100 bytes of indices.
-_LARGEST_EPISODE = 2**28  # Of a leaf with more bytes than this, only what is indexed is read.
+_LARGEST_EPISODE = 2**28  # Bytes. If an episode's leaf is larger, only the indexed rows are read.
 _LANES = 32  # No chunk spans more.
 
 
 class LeafBlocks:
-    """The times `first:stop` of one leaf in each episode of a sweep. It holds one block of them."""
+    """Reads one leaf at times `first:stop` of each episode in a sweep, caching one block."""
 
     def __init__(self, sweep: "Sweep", leaf: Leaf, first: Ints, stop: Ints) -> None:
         self.leaf, self._first, self._stop = leaf, first, stop
         self._snapshot, self._ranges = sweep.snapshot, sweep.ranges
-        self.edges = np.append(0, np.cumsum(stop - first))  # Of the episodes' rows, end to end.
+        self.edges = np.append(0, np.cumsum(stop - first))  # Each episode's offset in the rows.
         self._decoded = self._unpacked = range(0)
         self._stored = self._values = np.zeros(0)
 
     def reach(self, position: int) -> int:
-        """Loads the block with that episode, and gives the position after the block's last."""
+        """Loads the block that has this episode, and returns the position just after the block."""
         if position not in self._unpacked:
             leaf = self.leaf
             if position not in self._decoded:
@@ -48,7 +48,7 @@ class LeafBlocks:
         return self._unpacked.stop
 
     def rows(self, start: int, stop: int) -> HostArray:
-        """Those of the episodes `start:stop`, end to end. `stop` is at most `reach(start)`."""
+        """Returns the rows of episodes `start:stop`, joined. `stop` is at most `reach(start)`."""
         self.reach(start)
         base = self.edges[self._unpacked.start]
         return self._values[self.edges[start] - base : self.edges[stop] - base]
@@ -69,7 +69,7 @@ class Sweep:
     """Some episodes of a snapshot, in an order in which those that share chunks come together.
 
     Attributes:
-        order: For each position in the sweep, the episode's place among those that were given.
+        order: For each position in the sweep, the episode's position in the input.
     """
 
     def __init__(self, snapshot: Snapshot, ids: Ints, ranges: EpisodeRanges) -> None:
@@ -81,7 +81,7 @@ class Sweep:
         self._in_obs = {leaf.name for leaf in self.outlines["obs"][0]}
 
     def blocks(self, leaf: Leaf, *, final: bool = False) -> LeafBlocks:
-        """What lies in a leaf's array of steps, or in its array of final observations."""
+        """Returns the block reader for a leaf's steps or, with `final`, its final observations."""
         if (key := (leaf.name, final)) not in self._blocks:
             first, stop, after = self._first, self.ranges.stop, self.ranges.last_state + 1
             if final:
@@ -92,7 +92,7 @@ class Sweep:
         return self._blocks[key]
 
     def episode(self, position: int, store: str | None) -> Episode:
-        """The one at this position. Its leaves are read from the blocks."""
+        """Returns the episode at this position. Its leaves are read from the blocks."""
         swept, id = partial(_SweptEpisode, sweep=self, at=position), self.ids.item(position)
         return make_episode(self.snapshot, id, self.ranges, position, store, swept)
 
@@ -125,7 +125,7 @@ class _BlockArray(LazyArray):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _SweptEpisode(Episode):
-    """Even the leaves of `final_obs` and of a single row are lazy, so that no other is decoded."""
+    """An episode in a sweep. Even `final_obs` and single rows are lazy, to skip unused leaves."""
 
     sweep: Sweep = field(repr=False)
     at: int = field(repr=False)
@@ -151,7 +151,7 @@ class _SweptEpisode(Episode):
         return _BlockArray(*array, lambda: self._rows(leaf, np.array([steps]))[0, ...])
 
     def _cut(self, leaf: Leaf, steps: int | slice) -> HostArray:
-        """A leaf at one step, or at the first so many. The step `length` is the final state."""
+        """Reads a leaf at one step, or at the first few. The step `length` is the final state."""
         at, apart = self.at, self._snapshot.schema.has_final_obs
         if apart and steps == self.length:
             return self.sweep.blocks(leaf, final=True).rows(at, at + 1)[0, ...]

@@ -14,23 +14,23 @@ if TYPE_CHECKING:
 
 
 class Tabular(ABC):
-    """Episodes in some order."""
+    """A base class that gives a sequence of episodes `table` and `to_pandas`."""
 
     def table(
         self, columns: Columns | None = None, *, steps: Leaves = None, progress: bool = True
     ) -> Table:
-        """One array for each column, with a row for each episode, or with `steps` for each step.
+        """Returns a dict of columns, with a row for each episode, or with `steps` for each step.
 
-        The columns are the attributes of `Episode`, and `return`: the sum of all its rewards, over
-        all their parts, or NaN if its head is evicted. Rewards with a tree or a shape also give a
-        column for each of up to 64 parts, such as `return.task` or `return[0]`. Index the episodes
-        with a mask or positions from the table, as in `episodes[table["return"] > 3]`.
+        The columns are the attributes of `Episode`, and `return`: the sum of its rewards over all
+        their parts, or NaN if its first rows were evicted. Rewards with a tree or a shape also give
+        a column for each of up to 64 parts, such as `return.task` or `return[0]`. Index the
+        episodes with a mask or positions from the table, as in `episodes[table["return"] > 3]`.
 
         Args:
             columns: More columns: for each name, a function from an `Episode` to one number, bool
                 or string, such as `lambda e: e.states["achievements"][:, 13].any()`. Only the
-                rewards and the leaves that these use are decoded, for many episodes at once. So
-                they are called in no set order, and the leaves of `final_obs` are lazy too.
+                rewards and the leaves that they use are decoded, for many episodes at once. So the
+                functions are called in any order, and the leaves of `final_obs` are lazy too.
             steps: Leaves, named as for `only=`: `["obs.position", "action"]`. `True` takes all
                 stored leaves of at most 128 numbers. Only those and the rewards are decoded. Each
                 number gets a column, such as `obs.position[0]`, after `episode` (its position),
@@ -38,8 +38,8 @@ class Tabular(ABC):
             progress: Whether to show a bar, if it takes more than a second.
 
         Raises:
-            ValueError: A name is that of a built-in column, a function gives no single value, or
-                `steps` names no leaf, or a frame: a leaf of 1,024 numbers or more.
+            ValueError: A name clashes with a built-in column, a function does not return a scalar,
+                or `steps` names an unknown leaf or a frame: a leaf of 1,024 numbers or more.
         """
         columns, names = check_columns(columns), check_leaves("steps", steps)
         sources, places = self._sources()
@@ -53,7 +53,7 @@ class Tabular(ABC):
     def to_pandas(
         self, columns: Columns | None = None, *, steps: Leaves = None, progress: bool = True
     ) -> "pd.DataFrame":
-        """`table` as a frame. Its index holds positions, so `episodes[frame.index]` works.
+        """Returns `table` as a DataFrame, indexed by position, so `episodes[frame.index]` works.
 
         Args:
             columns: As for `table`.
@@ -75,10 +75,10 @@ class Tabular(ABC):
 
     @abstractmethod
     def _sources(self) -> tuple[list[Source], HostArray]:
-        """The distinct episodes of each snapshot, and each episode's place among all of those."""
+        """Groups distinct episodes by snapshot. Also returns each one's position in the groups."""
 
     @abstractmethod
     def _table(
         self, sources: Sequence[Source], places: HostArray, columns: Columns, progress: bool
     ) -> Table:
-        """That of the episodes, from `_sources` and checked arguments."""
+        """Builds the episodes' table, from the result of `_sources` and checked arguments."""

@@ -50,7 +50,7 @@ class Report:
     Attributes:
         damaged_episodes: The ids of the finished episodes that cannot be read whole. Under a
             root, each is a string such as "actor-2/17".
-        damaged_files: For each file at fault, what is lost with it.
+        damaged_files: For each damaged file, a description of what is lost.
     """
 
     damaged_episodes: list[Any]
@@ -71,7 +71,7 @@ def verify(path: Location, *, progress: bool = True) -> Report:
 
     Raises:
         FileNotFoundError: There is no store at `path`.
-        DamagedStore: Both copies of the commit record are damaged, so nothing can be judged.
+        DamagedStore: Both copies of the commit record are damaged, so nothing can be checked.
     """
     root = locate(path)
     if not root.is_root():
@@ -123,7 +123,10 @@ def _shards(commit: Commit, name: str) -> Iterator[tuple[int, range]]:
 
 
 def _metadata_faults(folder: Folder, snapshot: Snapshot) -> Iterator[tuple[Path | Url, str]]:
-    """We read by either copy of the commit record. Other Zarr readers depend on the rest."""
+    """Yields damaged metadata files. We need only one intact copy of the commit record.
+
+    The arrays' metadata matters only to other Zarr readers.
+    """
     harmless = "no step is lost, and resuming the store writes this file again"
     for key in folder.damaged_commit_files():
         yield folder.path / key, harmless
@@ -154,7 +157,7 @@ def _readable_episodes(snapshot: Snapshot) -> tuple[Ints, EpisodeRanges]:
 
 
 def _touched(snapshot: Snapshot, episodes: EpisodeRanges, name: str, fault: Fault) -> Mask:
-    """Which episodes have a row in the fault."""
+    """Returns a mask of the episodes that have a row in the damaged range."""
     first, mine = snapshot.finished.first_held(episodes), np.ones(len(episodes.lane), bool)
     if name == REMAPS:
         start, stop = remap_row(episodes, first), episodes.remap_stop
@@ -174,7 +177,7 @@ def _touched(snapshot: Snapshot, episodes: EpisodeRanges, name: str, fault: Faul
 
 
 def _unreadable(snapshot: Snapshot, episodes: EpisodeRanges, leaf: Leaf) -> Mask:
-    """Which episodes cannot read a leaf. Only their rows know where all of it lies."""
+    """Returns a mask of the episodes whose `leaf` is unreadable, found by reading each of them."""
     lost = np.zeros(len(episodes.lane), bool)
     first = snapshot.finished.first_held(episodes)
     stop = episodes.last_state + 1 if leaf in snapshot.schema.obs.leaves else episodes.stop
