@@ -1,4 +1,4 @@
-"""Collectors: an environment and a policy in, short segments out and into a buffer."""
+"""Collectors, which run a policy in an environment and add short segments to a buffer."""
 
 from stitcher.rollouts._brax import BraxEnv
 from stitcher.rollouts._device import Collector, Environment

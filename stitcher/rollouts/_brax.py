@@ -15,19 +15,20 @@ _TRAINING = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "Vmap
 
 
 class BraxEnv:
-    """An `Environment` made of one of Brax or MuJoCo Playground, whose `State` is its state.
+    """Adapts a Brax or MuJoCo Playground environment to `Environment`. The state is its `State`.
 
-    Their wrappers that batch and reset are left out, since the reset overwrites the final
-    observation. A `Collector` and the vector wrapper do this by themselves, so you need it only to
-    set the time limit or the action repeat. Other attributes, such as `action_size`, are `env`'s.
+    Their batching and auto-reset wrappers are removed, since the reset overwrites the final
+    observation. `Collector` and `OptimisticResetVecEnvWrapper` apply this adapter automatically, so
+    you need it only to set the time limit or the action repeat. Other attributes, such as
+    `action_size`, are forwarded to `env`.
 
     Args:
         env: From `brax.envs.create` or `get_environment`, or from Playground's `registry.load` or
             `wrap_for_brax_training`. It is not changed.
-        episode_length: The time limit, in steps of `env`, of which each repeat is one. By default
-            that of Brax's `EpisodeWrapper`, or else that of Playground's config.
+        episode_length: The time limit, in steps of `env`, counting each repeat of an action. By
+            default it comes from Brax's `EpisodeWrapper`, or else from Playground's config.
         action_repeat: The steps of `env` for each action, whose rewards are summed. Its default
-            comes from the same place, and is else 1.
+            comes from the same place, or is 1.
 
     Raises:
         ValueError: There is no time limit or there are two, `env` randomizes its lanes, or another
@@ -66,22 +67,22 @@ class BraxEnv:
         return getattr(self._env, name)
 
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        """Gives `(obs, state)`.
+        """Returns `(obs, state)`.
 
         Args:
-            key: For the first state.
+            key: The PRNG key for the initial state.
         """
         state = self._env.reset(key)
         return state.obs, state
 
     def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[Any, ...]:
-        """Gives `(obs, state, reward, done, info)`, and does not reset.
+        """Returns `(obs, state, reward, done, info)`, and does not reset.
 
         `info` has the state's `metrics` and `info`, and `"terminated"`: whether the environment
         itself ended the episode, even on the last step.
 
         Args:
-            key: Not used, since these environments keep theirs in the state.
+            key: Not used, since these environments keep their PRNG key in the state.
             state: The state at s_t.
             action: a_t.
         """

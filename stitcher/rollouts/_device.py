@@ -26,19 +26,20 @@ from stitcher.rollouts._vector import OptimisticResetVecEnvWrapper
 class Environment(Protocol):
     """One lane, as pure functions: the interface of gymnax 1.x.
 
-    `step` need not reset. If it does, `info["final_observation"]` must be the observation before.
-    One that never resets may give five values, with one `done`, as Craftax does.
+    `step` need not reset. If it does, `info["final_observation"]` must be the observation before
+    the reset. An environment that never resets may return five values, with one `done`, as Craftax
+    does.
     """
 
     def reset(self, key: jax.Array, /) -> tuple[PyTree, PyTree]:
-        """Gives `(obs, state)`."""
+        """Returns `(obs, state)`."""
 
     def step(self, key: jax.Array, state: PyTree, action: PyTree, /) -> tuple[Any, ...]:
-        """Gives `(obs, state, reward, terminated, truncated, info)`, or `done` for both flags."""
+        """Returns `(obs, state, reward, terminated, truncated, info)`, or `done` for both."""
 
 
 class Carry(NamedTuple):
-    """All that one segment hands to the next."""
+    """The state that is carried from one segment to the next."""
 
     obs: PyTree
     env_state: PyTree
@@ -50,24 +51,26 @@ class Collector:
     """Runs a policy in many lanes of a JAX environment, and adds the segments to a buffer.
 
     A segment is one jitted `lax.scan` over a vmapped step. Its carry is donated, and its rows are
-    packed inside the scan. `"auto"` and `Patched` leaves are left to `add`, which never refuses.
+    packed inside the scan. `"auto"` and `Patched` leaves are packed later by `add`, which never
+    refuses their values.
 
     Args:
-        buffer: With `autoreset="same_step"`. `None` stores nothing, as for an evaluation.
-        env: One of gymnax, Brax or MuJoCo Playground, a `stitcher.craftax.Env`, or any other
-            `Environment`, such as Craftax with `auto_reset=False` under a logging wrapper.
+        buffer: A buffer with `autoreset="same_step"`. `None` stores nothing, as for an evaluation.
+        env: An environment from gymnax, Brax or MuJoCo Playground, a `stitcher.craftax.Env`, or any
+            other `Environment`, such as Craftax with `auto_reset=False` under a logging wrapper.
         policy: `(params, obs, state, key) -> action`, or `-> Act`, for all lanes at once.
         lanes: The number of environments, B.
-        key: For the environments and the policy.
+        key: The PRNG key for the environments and the policy.
         steps: The length of a segment, T.
-        policy_state: The policy's first state, `[B, ...]`. A lane gets it back at each reset.
+        policy_state: The policy's initial state, `[B, ...]`. A lane returns to it at each reset.
         record_state: Whether to store the policy's state before each segment, as `Segment.state`.
         reward_fn: `Step -> [B]`, or any tree of `[B, ...]`: the reward to store in place of the
             environment's.
         extras_fn: `Step -> tree`: the extras to store in place of the policy's.
         env_params: Passed last to the environment's `reset` and `step`, as gymnax takes them.
-        resets: Optimistic resets: make only this many new episodes for a segment, and hand them
-            out in turn. If more lanes end, some start alike. `None` gives each its own.
+        resets: For optimistic resets, the number of initial states to generate per segment. Lanes
+            that end take them in order, and if more lanes end, some are reused. `None` gives each
+            reset its own.
 
     Raises:
         ValueError: The buffer has another `autoreset`.
@@ -110,7 +113,7 @@ class Collector:
         policy_state = narrow(policy_state, "policy_state")
         self._agent = Agent(self._lanes, policy, policy_state, record_state, reward_fn, extras_fn)
         self._env, self._env_params = adapted(env), () if env_params is None else (env_params,)
-        # A reset can take as long to compile as a step, so `reset` and `collect` share this one.
+        # A reset can take as long to compile as a step, so `reset` and `collect` share one program.
         self._new_pool = jax.jit(self._make_pool)
         self._scan = jax.jit(self._run, donate_argnums=0)
         self._start = jax.jit(self._first_carry)
@@ -119,11 +122,11 @@ class Collector:
     def collect(self, params: PyTree = None, *, timeout: float | None = TIMEOUT) -> Segment:
         """Dispatches one segment, adds it to the buffer, and returns it without waiting for it.
 
-        The buffer copies it to the host while the next one runs, so do not donate it. Its
-        observations are as the scan has left them: packed, and without the values of derived keys.
+        The buffer copies the segment to the host while the next one runs, so do not donate it. Its
+        observations are as the scan left them: packed, and without the values of derived keys.
 
         Args:
-            params: For the policy: any tree of arrays. New values compile nothing.
+            params: The policy's parameters: any tree of arrays. New values do not recompile.
             timeout: The seconds that `add` may wait for room, or `None` for no limit.
 
         Raises:
@@ -139,11 +142,11 @@ class Collector:
         return segment
 
     def rollout(self, carry: Carry, params: PyTree = None) -> tuple[Carry, Segment]:
-        """The next carry and segment, as a pure function for your own `jit`. It adds nothing.
+        """Returns the next carry and segment, without adding it. It is pure, for your own `jit`.
 
         Args:
-            carry: `collector.carry`, or what the last call gave.
-            params: For the policy.
+            carry: `collector.carry`, or the carry that the last call returned.
+            params: The policy's parameters.
         """
         carry, params = narrow(carry, "carry"), narrow(params, "params")
         return self._run(carry, params, self._new_pool(carry.key)[0] if self._resets else None)
@@ -152,7 +155,7 @@ class Collector:
         """Starts new episodes in all lanes. The next `collect` truncates the buffer's old ones.
 
         Args:
-            key: For the environments and the policy from now on.
+            key: The PRNG key for the environments and the policy from now on.
         """
         refuse_tracing("reset")
         self._reset(key)
@@ -210,7 +213,7 @@ class Collector:
     def _step(
         self, params: PyTree, pool: PyTree, lanes: PyTree, used: jax.Array, key: jax.Array
     ) -> tuple[PyTree, Segment]:
-        """One row. `used` counts the episodes that the pool has handed out."""
+        """Computes one row. `used` counts the initial states taken from `pool` so far."""
         obs, env_state, policy_state = lanes
         policy_key, step_key, reset_key = jax.random.split(key, 3)
         act = narrow(self._agent.act(params, obs, policy_state, policy_key), "The policy's Act")
@@ -236,7 +239,7 @@ class Collector:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _fill(carry: Carry, first: int, pool: PyTree, key: jax.Array) -> Carry:
-    """Starts the pool's episodes in the lanes from `first` on, as far as there are lanes."""
+    """Copies the initial states in `pool` into the lanes from `first` on, dropping any extra."""
     obs, env_state = map_lanes(
         lambda x, new: x.at[first + jnp.arange(len(new))].set(new, mode="drop"), carry[:2], pool
     )

@@ -26,7 +26,7 @@ _FIX = 'Have step set info["truncated"]: true at a timeout, and false otherwise.
 def step_lane(
     env: Any, key: jax.Array, state: PyTree, action: PyTree, *params: PyTree
 ) -> tuple[Any, ...]:
-    """`(obs, state, reward, terminated, truncated, info)`, from a step of five values or of six."""
+    """Steps one lane, and always returns `(obs, state, reward, terminated, truncated, info)`."""
     result = env.step(key, state, action, *params)
     count = len(result) if isinstance(result, tuple | list) else 1
     if count == 6:
@@ -47,7 +47,7 @@ def step_lane(
 
 
 def _with_final(env: Any, obs: PyTree, *rest: PyTree) -> tuple[Any, ...]:
-    """A step of six values, whose `obs` at an ending is the final one unless `info` has that."""
+    """Normalizes a six-value step: a final observation is in `obs` or `"final_observation"`."""
     *_, terminated, truncated, info = rest
     name = next((name for name in FINAL_KEYS if name in (info or ())), None)
     if name is None:
@@ -107,7 +107,7 @@ def _is_timeout(
 def _by_the_clock(
     env: Any, game: PyTree, params: PyTree, limit: str, flag: jax.Array | None
 ) -> jax.Array:
-    """`_is_timeout`, from the innermost environment's state, `game`."""
+    """Computes `_is_timeout` from the clock in the innermost environment's state, `game`."""
     clock = _get(game, _first_field(game, _CLOCKS))
     late = jnp.asarray(clock >= _get(params, limit))
     late = late if flag is None else late | flag
@@ -115,16 +115,16 @@ def _by_the_clock(
     if not rules:
         return late
     try:
-        # With time to spare, only the rules end an episode. So a death on the last step is a death.
+        # With the limit raised, only a terminal state ends it. So a death on the last step counts.
         over = jnp.asarray(rules[-1](game, _with(params, limit, clock + 1)), bool)
     except NotImplementedError:
         return late
-    # An ending that the rules do not explain is a wrapper's, whose time limit we cannot see.
+    # A non-terminal ending may come from a wrapper, whose time limit we cannot see.
     return ~over if flag is None else late & ~over
 
 
 def _clocked(state: PyTree) -> Iterator[PyTree]:
-    """The innermost parts of `state` that have a clock. A logging wrapper's has one of its own."""
+    """Yields the innermost parts of `state` that have a clock, skipping logging wrappers'."""
     children = jax.tree.leaves(state, is_leaf=lambda x: x is not state)
     inner = [x for child in children if child is not state for x in _clocked(child)]
     yield from inner

@@ -21,7 +21,7 @@ def with_finals(obs: PyTree, info: Mapping[str, Any], lanes: Mask) -> PyTree:
 
 @contextlib.contextmanager
 def copying_finals(env: Any) -> Iterator[None]:
-    """Has a `SyncVectorEnv` keep copies of final observations, since a reset may overwrite them."""
+    """Makes a `SyncVectorEnv` copy final observations, since a reset may overwrite them."""
     if all(kind.__name__ != "SyncVectorEnv" for kind in type(env).__mro__):
         yield
         return
@@ -33,10 +33,10 @@ def copying_finals(env: Any) -> Iterator[None]:
 
 
 class AtariGames:
-    """Sees which lanes of ale-py's vector environment were really reset.
+    """Detects which lanes of ale-py's vector environment were really reset.
 
-    With `life_loss_info=True` it says terminated at a lost life, but the game goes on, and
-    `info["final_obs"]` holds memory that was never written.
+    With `life_loss_info=True` it reports terminated at a lost life, but the game goes on, and
+    `info["final_obs"]` holds uninitialized memory.
     """
 
     def __init__(self, info: Mapping[str, Any]) -> None:

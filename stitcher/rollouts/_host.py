@@ -27,18 +27,18 @@ _DRIVERS: "weakref.WeakValueDictionary[int, GymnasiumCollector]" = weakref.WeakV
 class GymnasiumCollector:
     """Runs a policy in a Gymnasium vector environment, and adds the segments to a buffer.
 
-    All of it happens on the host. The policy gets NumPy arrays, and is called as it is: jit it
+    Everything runs on the host. The policy gets NumPy arrays, and is called as it is: jit it
     yourself.
 
     Args:
-        buffer: With `autoreset="next_step"` if the environment resets so, as it does by default.
-            With `"same_step"` if it resets in the same step, or not at all.
-        env: A `gymnasium.vector.VectorEnv`. It stays yours to close. Do not step or reset it
-            yourself between two calls of `collect`, unless you then call `reset`.
+        buffer: A buffer with `autoreset="next_step"` if the environment resets on the next step, as
+            it does by default, or `"same_step"` if it resets in the same step or not at all.
+        env: A `gymnasium.vector.VectorEnv`, which you must close yourself. Do not step or reset it
+            between two calls of `collect`, unless you then call `reset`.
         policy: `(params, obs, state, key) -> action`, or `-> Act`, for all lanes at once.
-        key: For the environment's seed and the policy.
+        key: The PRNG key for the environment's seed and the policy.
         steps: The length of a segment, T.
-        policy_state: The policy's first state, `[B, ...]`. A lane gets it back at each reset.
+        policy_state: The policy's initial state, `[B, ...]`. A lane returns to it at each reset.
         record_state: Whether to store the policy's state before each segment, as `Segment.state`.
         reward_fn: `Step -> [B]`, or any tree of `[B, ...]`: the reward to store in place of the
             environment's.
@@ -80,7 +80,7 @@ class GymnasiumCollector:
         """Runs one segment, adds it to the buffer, and returns it as NumPy arrays.
 
         Args:
-            params: For the policy.
+            params: The policy's parameters.
             timeout: The seconds that `add` may wait for room, or `None` for no limit.
 
         Raises:
@@ -89,7 +89,7 @@ class GymnasiumCollector:
         """
         timeout = check_timeout(timeout)
         refuse_tracing("collect")
-        if _DRIVERS.get(id(self._unwrapped)) is not self:  # Another has reset the environments.
+        if _DRIVERS.get(id(self._unwrapped)) is not self:  # Another collector has reset them.
             self.reset(self._key)
         with self._lease.segment():
             state = _copy(self._policy_state) if self._agent.record_state else None
@@ -107,7 +107,7 @@ class GymnasiumCollector:
         """Starts new episodes in all lanes. The next `collect` truncates the buffer's old ones.
 
         Args:
-            key: For the environments and the policy from now on.
+            key: The PRNG key for the environments and the policy from now on.
         """
         refuse_tracing("reset")
         self._key, seed_key = jax.random.split(key)
@@ -210,7 +210,7 @@ def _shapes(row: Segment) -> Shapes:
 
 
 def _copy(tree: PyTree) -> PyTree:
-    """Environments and policies may reuse their arrays."""
+    """Copies a tree, since environments and policies may reuse their arrays."""
     return jax.tree.map(np.array, tree)
 
 

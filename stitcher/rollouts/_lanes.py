@@ -1,4 +1,4 @@
-"""One lane's functions in many lanes, and new episodes for the lanes that ended."""
+"""Vectorizes one lane's functions over many lanes, and resets the lanes that ended."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +27,7 @@ def in_lanes(
 
 
 def new_episodes(env: Any, params: tuple[PyTree, ...], key: jax.Array, count: int) -> PyTree:
-    """The `(obs, state)` of so many resets, `[count, ...]`."""
+    """Returns the `(obs, state)` of `count` resets, `[count, ...]`."""
 
     def reset(*arguments: PyTree) -> PyTree:
         result = env.reset(*arguments)
@@ -51,13 +51,13 @@ def describe_result(result: Any) -> str:
 def hand_out(
     pool: PyTree, used: jax.Array, done: jax.Array, lanes: PyTree
 ) -> tuple[PyTree, jax.Array]:
-    """Optimistic resets: the lanes that are `done` take the pool's episodes in turn.
+    """Optimistic resets: the lanes that are `done` take the initial states in `pool` in order.
 
-    No episode is given twice before all have been given once.
+    No initial state is reused before all have been used once.
 
     Args:
         pool: The `(obs, state)` of some new episodes, `[N, ...]`.
-        used: How many the pool has handed out so far.
+        used: How many have been taken from `pool` so far.
         done: `[B]`.
         lanes: The `(obs, state)` after the step, `[B, ...]`.
 
@@ -74,9 +74,9 @@ def restart(done: jax.Array, new: PyTree, lanes: PyTree) -> PyTree:
 
 
 def map_lanes(function: Callable[..., jax.Array], tree: PyTree, *others: PyTree) -> PyTree:
-    """`jax.tree.map`, but a leaf of `tree` to which `vmap` gives no lane axis stays as it is.
+    """Like `jax.tree.map`, but skips the leaves of `tree` to which `vmap` gives no lane axis.
 
-    MuJoCo Warp keeps the contacts of all lanes in such leaves, and finds them anew in each step.
+    MuJoCo Warp keeps the contacts of all lanes in such leaves, and recomputes them in each step.
     """
     mapped = jax.eval_shape(jax.vmap(lambda: tree, axis_size=1))
     return jax.tree.map(
@@ -85,5 +85,5 @@ def map_lanes(function: Callable[..., jax.Array], tree: PyTree, *others: PyTree)
 
 
 def own_copy(tree: PyTree) -> PyTree:
-    """Arrays of their own, to donate, and without weak types, which would compile twice."""
+    """Copies a tree so that it can be donated, and drops weak types, which would compile twice."""
     return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype), tree)

@@ -1,4 +1,4 @@
-"""Sees to it that every segment a collector adds continues the one before it."""
+"""Ensures that every segment a collector adds continues the one before it."""
 
 import contextlib
 import weakref
@@ -34,13 +34,13 @@ class BufferLease:
         self._continues, self._started, self._broken = continues, False, False
 
     def vouch_for_finals(self) -> None:
-        """Tells the buffer that an episode really did end where the next begins."""
+        """Turns off `check_final_obs`, since an episode really ended where the next begins."""
         if self.buffer is not None:
             store_of(self.buffer).stitcher.settings.check_final_obs = False
 
     @contextlib.contextmanager
     def segment(self) -> Iterator[None]:
-        """Surrounds the making and the adding of one segment."""
+        """Wraps collecting and adding one segment, and checks that it continues the last one."""
         refuse_tracing("collect")
         if self.buffer is not None:
             store_of(self.buffer).owner.refuse_fork("collect")

@@ -16,7 +16,7 @@ from stitcher._src.device.narrowing import narrow
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Act:
-    """What a policy returns if it has more to say than the action. Leaves are `[B, ...]`.
+    """What a policy returns if it has more outputs than the action. Leaves are `[B, ...]`.
 
     Attributes:
         action: a_t.
@@ -64,7 +64,7 @@ StepFunction: TypeAlias = Callable[[Step], PyTree]
 
 @dataclass(frozen=True)
 class Agent:
-    """The user's side of a rollout. See `Collector` for the meaning of each."""
+    """The user's policy and functions in a rollout. See `Collector` for each field."""
 
     lanes: int
     policy: Policy

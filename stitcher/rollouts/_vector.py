@@ -18,22 +18,22 @@ from stitcher.rollouts._wrapped import refuse_resetting_class, refuse_resetting_
 
 
 class OptimisticResetVecEnvWrapper:
-    """Steps many lanes of a JAX environment, and resets those that end from a few new episodes.
+    """Steps many lanes of a JAX environment, and resets them from a few shared initial states.
 
-    It is called as the class of this name in Craftax's baselines is, and adds the final
+    It has the same interface as the class of this name in Craftax's baselines, and adds the final
     observation and the kind of ending to `info`. `reset` and `step` are pure, for your own `jit`,
-    `scan` and `vmap`. Other attributes, such as `action_space`, are those of `env`.
+    `scan` and `vmap`. Other attributes, such as `action_space`, are forwarded to `env`.
 
     Args:
-        env: One lane that does not reset itself, such as Craftax with `auto_reset=False`, under
-            any wrappers. Its `step` gives `(obs, state, reward, done, info)`, or the six values of
-            an `Environment`. Or one of Brax or MuJoCo Playground, as `BraxEnv` takes it.
+        env: One lane that does not reset itself, such as Craftax with `auto_reset=False`, under any
+            wrappers. Its `step` returns `(obs, state, reward, done, info)`, or the six values of an
+            `Environment`. A Brax or MuJoCo Playground environment works too, as for `BraxEnv`.
         num_envs: The number of lanes, B.
-        reset_ratio: The lanes for each new episode that a step makes. If more lanes end in one
-            step than there are new episodes, some start alike. 1 gives each its own.
+        reset_ratio: The number of lanes per initial state that a step generates. If more lanes end
+            in one step than there are initial states, some share one. 1 gives each its own.
 
     Attributes:
-        num_resets: The new episodes of each step: `num_envs / reset_ratio`, rounded up.
+        num_resets: The initial states generated per step: `num_envs / reset_ratio`, rounded up.
 
     Raises:
         ValueError: `env` is known to reset itself.
@@ -57,7 +57,7 @@ class OptimisticResetVecEnvWrapper:
         return getattr(self._env, name)
 
     def reset(self, rng: jax.Array, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        """Gives `(obs, state)`, `[B, ...]`, with an episode of its own in each lane.
+        """Returns `(obs, state)`, `[B, ...]`, with an independent reset in each lane.
 
         Args:
             rng: One key, for all lanes.

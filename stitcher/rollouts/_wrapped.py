@@ -29,7 +29,7 @@ def refuse_resetting_class(env: Any, *, gymnax: bool = True) -> None:
         kinds = type(layer).__mro__
         names = " ".join(kind.__name__ for kind in kinds)
         if re.search("NoAutoReset", names, re.IGNORECASE):
-            return  # Such a wrapper goes around the resets of what it wraps.
+            return  # Such a wrapper bypasses the resets of what it wraps.
         stepper = next((kind for kind in kinds if "step" in vars(kind)), object)
         of_gymnax = gymnax and stepper.__module__ == "gymnax.environments.environment"
         if of_gymnax or re.search("AutoReset|OptimisticReset", names, re.IGNORECASE):
