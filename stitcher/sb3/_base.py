@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 
 class BaseReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, unused-ignore]
-    """One of SB3's replay buffers, without its arrays. A subclass stores each `_step`."""
+    """SB3's replay buffer without its arrays. A subclass stores what `_step` returns."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class BaseReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, unused-ignor
         self.gamma = 1.0 if gamma is None else check_share("gamma", gamma)
         n_envs = check_int("n_envs", n_envs, 1)
         steps = max(check_int("buffer_size", buffer_size, 1) // n_envs, 1)
-        # The classes between would allocate the arrays that this one does without.
+        # Skip the intermediate base classes, which would allocate SB3's arrays.
         buffers.BaseBuffer.__init__(self, steps, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination

@@ -1,9 +1,9 @@
 """Observations as compressed frames. A frame that an earlier observation had is not stored again.
 
-A *lane* is one environment, and a *state* is a step's `obs` or its `next_obs`. Most steps bring one
-new frame: their `obs` is the last `next_obs`, and their `next_obs` slides on by a frame. Every step
-is compared bit for bit, and whatever breaks that rule is stored besides. So resets and their
-padding need no case of their own, and any stream is read back exactly.
+A *lane* is one environment, and a *state* is a step's `obs` or its `next_obs`. Most steps add one
+new frame: their `obs` is the last `next_obs`, and their `next_obs` is shifted by one frame. Every
+step is compared bit for bit, and frames that break that rule are stored separately. So resets and
+their padding need no special case, and any stream is read back exactly.
 """
 
 import math
@@ -17,8 +17,8 @@ from stitcher.sb3._stacks import Stacking, same, slides
 from stitcher_storage import Array, Cells, Layout, encoding, read_all
 from stitcher_storage.shard import Shard
 
-# Against chunks of 16 kB, which hold two Atari frames, these store a game in a half to a quarter
-# of the bytes. They are for frames that compress well: others would only be slower to read.
+# Long chunks store a game in a half to a quarter of the bytes of 16 kB chunks, which hold two Atari
+# frames. They are used only for frames that compress well: others would just read slower.
 _LONG_CHUNK_BYTES, _LONG_CHUNK_STEPS, _COMPRESSES_WELL = 2**18, 32, 4
 _ARRAYS = "newest", "others", "links"
 
@@ -30,12 +30,12 @@ class Frames:
     Values are unsigned integers, so that comparing them compares their bits.
 
     Attributes:
-        shape: That of one observation.
+        shape: The shape of one observation.
         begin: The time of the first row of `newest` and `links`.
         newest: `[time, lane, values]`: the newest frame of each `next_obs`.
-        others: A list of the frames that were not found there, in order of time.
-        links: `[time, lane, state, 2]`: a state's oldest frames are `others[first:first + count]`
-            for this pair of numbers. Its remaining frames are the latest in `newest`.
+        others: The frames that are not in `newest`, in order of time.
+        links: `[time, lane, state, 2]`: `(first, count)`, where a state's oldest frames are
+            `others[first:first + count]`. Its remaining frames are the latest in `newest`.
     """
 
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class Frames:
 
     @classmethod
     def empty(cls, stacking: Stacking, begin: int, trial: HostArray, held_steps: int) -> Self:
-        """For `held_steps` steps of observations like `trial`, which is `[T, lanes, *shape]`."""
+        """Returns empty arrays for `held_steps` steps like `trial`, `[T, lanes, *shape]`."""
         lanes, shape = trial.shape[1], trial.shape[2:]
         values, max_rows = math.prod(shape) // stacking.frames, max(held_steps // 8, 16)
 
@@ -73,7 +73,7 @@ class Frames:
         return self.newest.nbytes + self.others.nbytes + self.links.nbytes
 
     def extended(self, obs: HostArray, next_obs: HostArray) -> Self:
-        """With more steps, each argument being C-ordered `[T, lanes, *shape]`."""
+        """Returns a copy with more steps. Both arguments are C-ordered `[T, lanes, *shape]`."""
         (steps, lanes), frames = obs.shape[:2], self.stacking.frames
         obs, next_obs = (self.stacking.split(x, self.shape) for x in (obs, next_obs))
 
@@ -88,7 +88,7 @@ class Frames:
         count[3::2] = frames * ~same(obs[1:], next_obs[:-1])
         count[2::2] = (frames - 1) * ~slides(obs, next_obs)
 
-        # A state with a count brings that many frames of its own.
+        # A state with a nonzero count adds that many frames to `others`.
         state, lane = np.nonzero(count[1:])
         sizes = count[1:][state, lane]
         first[1:][state, lane] = self.others.stop + np.cumsum(sizes) - sizes
@@ -98,7 +98,7 @@ class Frames:
             own[at] = source[state[at] // 2, lane[at]]
         own = own[np.arange(frames) < sizes[:, None]]
 
-        # Any other has those of the last such state, less one for each slide since.
+        # Any other state reuses the last such state's frames, less one for each shift since.
         order = np.arange(len(count))[:, None]
         source = np.maximum.accumulate(np.where(count > 0, order, 0))
         slid = order // 2 - source // 2
@@ -113,7 +113,7 @@ class Frames:
         )
 
     def dropped_before(self, time: int) -> Self:
-        """Without the frames that only earlier steps need. The step at `time` must be held."""
+        """Returns a copy without frames that only earlier steps need. Step `time` must be held."""
         if (row := time - self.begin) <= self.links.start:
             return self
         # No later state has a lower `first` than all of these.
@@ -141,7 +141,7 @@ class Frames:
         return self.stacking.join(values.reshape(len(row), frames, -1), self.shape)
 
     def to_plain(self) -> dict[str, Any]:
-        """As values that outlast changes to our classes. Shards are as in a store's files."""
+        """Returns plain values for pickling, free of our classes. Shards are in file format."""
         arrays = {name: _to_plain(getattr(self, name)) for name in _ARRAYS}
         return {"stacking": tuple(self.stacking), "begin": self.begin, **arrays}
 

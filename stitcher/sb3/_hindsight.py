@@ -26,7 +26,7 @@ from stitcher._src.relabel.hindsight import Hindsight
 from stitcher.sb3._base import BaseReplayBuffer
 from stitcher.sb3._rewards import Rewards
 
-_SEGMENT_STEPS, _SEGMENT_BYTES = 64, 2**24  # The most that is gathered for one `add`.
+_SEGMENT_STEPS, _SEGMENT_BYTES = 64, 2**24  # The most steps and bytes batched into one `add`.
 _SLIGHT = 0.05  # A jump of an observation by less than this looks like noise, not like a reset.
 # SB3 samples through these, on arrays that this buffer does not have.
 _UNUSED_HOOKS = (
@@ -43,10 +43,10 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
     It takes the arguments of `HerReplayBuffer`, and these in `replay_buffer_kwargs`:
 
     Args:
-        n_steps: The rewards to sum in each row, all under the goal that it is drawn with.
+        n_steps: The number of rewards to sum in each row, all under the row's sampled goal.
         gamma: The model's discount. Needed if `n_steps > 1`.
         pack: As for `EpisodeBuffer`: `"auto"`, or a dict of packings by key of the observation.
-        unfinished: Whether to draw from running episodes too. By default it does with
+        unfinished: Whether to sample from running episodes too. By default it does with
             `n_sampled_goal=0`, or once episodes outlive the buffer.
         max_bytes: As for `EpisodeBuffer`.
         check_final_obs: As for `EpisodeBuffer`: `False` if episodes end where the next begins.
@@ -57,7 +57,7 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
         TypeError: A subclass overrides one of SB3's private methods, which are never called.
     """
 
-    __module__ = "stitcher.sb3"  # Saved buffers and models name it so.
+    __module__ = "stitcher.sb3"  # Pickled buffers and models use this module name.
 
     _ends_since_cut = math.inf  # The steps that have ended an episode since the last `_cut`.
 
@@ -112,7 +112,7 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
 
     @property
     def env(self) -> VecEnv | None:
-        """The environments whose first one computes the rewards."""
+        """The vector environment. Its first environment computes the rewards."""
         env: VecEnv | None = self._rewards.env
         return env
 
@@ -122,7 +122,7 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
 
     @property
     def buffer(self) -> EpisodeBuffer:
-        """The buffer inside, with every step so far, for its `episodes`, `stats` and `save`."""
+        """The inner `EpisodeBuffer`, with every step so far, for `episodes`, `stats` and `save`."""
         self._follow_settings()
         self._hand_over()
         self._buffer.wait()
@@ -134,7 +134,7 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
         self._rewards.infos, self._time = {}, 0
         self._options = self._options | {"seed": _new_seed()}
         self._buffer = self._make_buffer()
-        self._rows: list[Segment] = []  # Steps `[B, ...]` that the buffer has yet to get.
+        self._rows: list[Segment] = []  # Steps `[B, ...]` not yet added to the inner buffer.
         self._last: Segment | None = None  # The newest step, while any episode is running.
         self._ends_since_cut = math.inf
         self._stale = True  # Whether steps that can be drawn may not be stitched yet.
@@ -202,7 +202,7 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
         def column(values: ArrayLike) -> torch.Tensor:
             return self.to_torch(np.asarray(values, np.float32).reshape(-1, 1))
 
-        # `VecNormalize` scales and clips. Its bound is for one reward, so a sum gets a wider one.
+        # `VecNormalize` scales and clips. Its clip is for one reward, so widen it for a sum.
         weight = sum(self.gamma**step for step in range(self.n_steps))
         reward = np.asarray(batch.reward, np.float32)
         if env is not None:
@@ -258,7 +258,7 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
         )
 
     def _follow_settings(self) -> None:
-        """No goal is stored, so the buffer inside can take a new ratio or strategy at any time."""
+        """Applies the current ratio and strategy, which is safe because no goals are stored."""
         swap_relabeler(self._buffer, self._hindsight())
 
     def _make_buffer(self, **store: Any) -> EpisodeBuffer:
@@ -301,8 +301,9 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
     def _cut(self, jumped: dict[str, float]) -> None:
         """Ends the running episodes, since `obs` is not the last `next_obs`.
 
-        A second `learn` does that: it resets, and does not tell us. A slight jump, or one in the
-        same or the next episode as the last, is probably something else, and gets a warning.
+        A second call of `learn` causes that: it resets the environments without telling the buffer.
+        A small jump, or one within an episode of the last jump, is probably not a reset, and gets a
+        warning.
         """
         key = max(jumped, key=jumped.__getitem__)
         if self._ends_since_cut <= 1 or jumped[key] < _SLIGHT:
@@ -329,7 +330,7 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
 
 
 def _jumps(last: Segment, row: Segment) -> dict[str, float]:
-    """The keys of `obs` in which a running episode is not where it was left, and by how much."""
+    """Returns the keys where a running lane's `obs` is not its last `next_obs`, and by how much."""
     running, found = ~np.logical_or(last.terminated, np.asarray(last.truncated)), {}
     for key, x in row.obs.items():
         now, before = x[running], last.final_obs[key][running]
@@ -345,10 +346,10 @@ def _new_seed(source: Any = np.random) -> int:
 
 
 def _is_from_current_seed(seed: int) -> bool:
-    """Whether a buffer is that of a model with the `seed=` in force, and so goes on as it would.
+    """Whether `seed` came from the current model's `seed=`, so that a loaded buffer keeps it.
 
-    SB3 gives PyTorch that seed too, and only PyTorch can tell it. Any other buffer that is loaded
-    or copied takes a new seed, so that runs which start from one file do not draw alike.
+    SB3 gives PyTorch the model's seed too, and only PyTorch can report it. Any other loaded or
+    copied buffer gets a new seed, so that runs which start from one file sample differently.
     """
     current = torch.initial_seed()
     return current < 2**32 and seed == _new_seed(np.random.RandomState(current))

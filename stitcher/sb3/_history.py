@@ -11,14 +11,14 @@ from stitcher.sb3._stacks import Stacking, find_stacking
 from stitcher_storage import floor_pow2
 
 _TINY_BYTES = 64  # Under this, a million steps take at most 128 MB, and are not worth decoding.
-_SEGMENT_STEPS, _SEGMENT_BYTES = 256, 2**22  # The most that is gathered to be compressed at once.
+_SEGMENT_STEPS, _SEGMENT_BYTES = 256, 2**22  # The most steps and bytes compressed at once.
 _FEWEST_STEPS = 16  # Even if they take more bytes: each append copies the rows of an open chunk.
 
 
 class History:
-    """New steps wait raw, where they can be read too, and are compressed a segment at a time.
+    """Keeps new steps in a raw, readable ring, and compresses them a segment at a time.
 
-    The caller counts the time, so a step that was cut short by an error is simply written again.
+    The caller counts the time, so a step that was interrupted by an error is simply written again.
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: DType, lanes: int, held_steps: int) -> None:
@@ -30,7 +30,7 @@ class History:
             steps = floor_pow2(min(steps, _SEGMENT_STEPS, held_steps))
         self._raw = np.zeros((2, steps, lanes, *shape), dtype)  # A ring of `obs` and `next_obs`.
         self._parts: list[Frames] = []  # A new one begins where the stacking changes.
-        self._next_look = 0  # The time from which the stacking is looked for again.
+        self._next_look = 0  # The time at which to detect the stacking again.
 
     @property
     def nbytes(self) -> int:
@@ -49,7 +49,7 @@ class History:
         waiting = time >= self._compressed
         if waiting.all():
             return self._raw[state, row, lane]
-        # Mostly one part has nearly all rows. It reads into the result itself, to save a copy.
+        # Usually one part has nearly all rows. It reads into the result itself, to save a copy.
         masks = [(part.begin <= time) & (time < part.end) for part in self._parts]
         main = int(np.argmax([mask.sum() for mask in masks]))
         stand_in = np.where(masks[main], time, self._parts[main].end - 1)
@@ -62,7 +62,7 @@ class History:
         return rows
 
     def to_plain(self, time: int) -> dict[str, Any]:
-        """The steps before `time`, as values that outlast changes to our classes."""
+        """Returns the steps before `time` as plain values for pickling, free of our classes."""
         waiting = np.arange(max(self._compressed, time - self._held_steps), time)
         return {
             "parts": [part.to_plain() for part in self._parts],
@@ -90,7 +90,7 @@ class History:
         parts, stacking = list(self._parts), None
         if time >= self._next_look:
             stacking = find_stacking(*(x.reshape(-1, *self.shape) for x in (obs, next_obs)))
-        if stacking:  # Ever more seldom, so that even a fickle stream has few parts.
+        if stacking:  # Back off, so that even a stream whose stacking varies has few parts.
             self._next_look = time + min(time, self._held_steps // 8)
         if not parts or stacking not in (None, parts[-1].stacking):
             begin = self._compressed

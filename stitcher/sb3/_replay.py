@@ -22,20 +22,20 @@ from stitcher.sb3._views import READ_ONLY, ObservationView
 class ReplayBuffer(BaseReplayBuffer):
     """A `replay_buffer_class` for DQN, SAC, TD3 and DDPG that stores each frame once, compressed.
 
-    It stands for SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer`, and draws the
+    It replaces SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer`, and samples the
     same batches from the same seed. It takes their arguments, with these in `replay_buffer_kwargs`:
 
     Args:
         optimize_memory_usage: Has no effect, since each state is stored once anyway.
         handle_timeout_termination: Whether a row that ends at a time limit is drawn as not done.
-        n_steps: The rewards to sum in each row.
+        n_steps: The number of rewards to sum in each row.
         gamma: The model's discount. Needed if `n_steps > 1`.
 
     Raises:
-        ValueError: The model has other `n_steps`. SB3 does not pass those to a custom buffer.
+        ValueError: The model has a different `n_steps`, which SB3 does not pass to a custom buffer.
     """
 
-    __module__ = "stitcher.sb3"  # Saved buffers and models name it so.
+    __module__ = "stitcher.sb3"  # Pickled buffers and models use this module name.
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class ReplayBuffer(BaseReplayBuffer):
 
     @property
     def next_observations(self) -> Any:
-        """The same for the observation that follows each step."""
+        """Like `observations`, for the observation that follows each step."""
         return self._views(is_next=True)
 
     @next_observations.setter
@@ -81,7 +81,7 @@ class ReplayBuffer(BaseReplayBuffer):
 
     @property
     def nbytes(self) -> int:
-        """The bytes that it holds, with the arrays that are allocated for all of `buffer_size`."""
+        """The bytes held, including the arrays that are preallocated for all of `buffer_size`."""
         raw = sum(x.nbytes for x in (self.actions, self.rewards, self.dones, self.timeouts))
         return raw + sum(history.nbytes for history in self._histories.values())
 
@@ -102,7 +102,7 @@ class ReplayBuffer(BaseReplayBuffer):
         """Stores one step of every environment. It can be drawn at once.
 
         Raises:
-            ValueError: A shape or a key is wrong, or `pos` was set by hand. Nothing has changed.
+            ValueError: A shape or a key is wrong, or `pos` was set by hand. Nothing is stored.
         """
         step, pos = self._step(obs, next_obs, action, reward, done, infos), self.pos
         if pos != self._time % self.buffer_size:
@@ -144,7 +144,7 @@ class ReplayBuffer(BaseReplayBuffer):
     def _get_samples(  # type: ignore[override, unused-ignore]
         self, batch_inds: Ints, env: VecNormalize | None = None
     ) -> ReplayBufferSamples | DictReplayBufferSamples:
-        """The transitions at these places of the ring, each from a random environment."""
+        """Returns the transitions at these ring indices, each from a random environment."""
         count = len(batch_inds)
         lane = np.random.randint(0, self.n_envs, size=count)
         if self.n_steps == 1:
@@ -177,7 +177,7 @@ class ReplayBuffer(BaseReplayBuffer):
     def _returns(
         self, first: Ints, lane: Ints, env: VecNormalize | None
     ) -> tuple[Ints, HostArray, HostArray]:
-        """Each n-step transition's last place, return and discount, rounded as SB3 rounds them."""
+        """Returns each n-step transition's last index, return and discount, rounded as in SB3."""
         ahead = np.arange(self.n_steps)
         places = (first[:, None] + ahead) % self.buffer_size
         at = places, lane[:, None]
@@ -195,7 +195,7 @@ class ReplayBuffer(BaseReplayBuffer):
         return {key: History(shape, dtype, *sizes) for key, (shape, dtype) in self._keys().items()}
 
     def _read(self, key: Any, is_next: Any, place: Ints, lane: Ints) -> HostArray:
-        """Observations at places of the ring. As in SB3, a place never written holds zeros."""
+        """Reads observations at ring indices. As in SB3, an index never written holds zeros."""
         history, newest = self._histories[key], self._time - 1
         time = newest - (newest - place.astype(np.int64)) % self.buffer_size
         is_next, written = np.broadcast_to(is_next, time.shape), time >= 0
@@ -215,10 +215,10 @@ class ReplayBuffer(BaseReplayBuffer):
 
 
 def _check_model(buffer: ReplayBuffer) -> None:
-    """Refuses to serve a model that asks for other n-step returns than the buffer gives.
+    """Raises if the model asks for different n-step returns than the buffer computes.
 
-    SB3 only warns that it ignores the model's `n_steps`, and SBX says nothing. Neither tells the
-    buffer its model, so that is looked for among the callers.
+    SB3 only warns that it ignores the model's `n_steps`, and SBX says nothing. Neither passes the
+    model to the buffer, so this looks for it on the call stack.
     """
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "_setup_model":

@@ -11,13 +11,15 @@ from stitcher._src.base.arrays import HostArray, PyTree
 class Rewards:
     """The environment's `compute_reward`, as a `reward_fn`.
 
-    Where it matters, rows carry a `number` in their extras, from 1 on. It leads to their info, and
-    tells them from the zeros that pad an n-step transition, which the environment never sees.
+    With `copy_info_dict` or n-step returns, rows carry a `number` in their extras, counted from 1.
+    It locates their info, and tells them from the zeros that pad an n-step transition, which the
+    environment never sees.
 
-    The writer's thread refers to this, so it must not refer to the buffer, or neither is freed.
+    The writer's thread refers to this object, so it must not refer to the buffer, or neither is
+    freed.
 
     Attributes:
-        infos: With `copy_info_dict`, those of every environment, by time.
+        infos: With `copy_info_dict`, the infos of every environment, by time.
     """
 
     def __init__(self, env: Any, lanes: int) -> None:

@@ -12,7 +12,7 @@ _TRIAL_ROWS = 16
 
 
 class Stacking(NamedTuple):
-    """An observation as so many frames along an axis, the oldest first. By default it is one."""
+    """An observation as `frames` frames along `axis`, oldest first. The default is one frame."""
 
     frames: int = 1
     axis: int = 0
@@ -52,9 +52,9 @@ def slides(obs: HostArray, next_obs: HostArray) -> Mask:
 
 
 def find_stacking(obs: HostArray, next_obs: HostArray) -> Stacking | None:
-    """The most frames by which most of these rows `[N, ...]` slide, or `None` if no row changes.
+    """Finds the deepest stack that fits most of these rows `[N, ...]`. `None` if none changes.
 
-    A wrong answer costs bytes and nothing else, since every stored row is compared again.
+    A wrong answer only costs bytes, since every stored row is compared again.
     """
     shape = obs.shape[1:]
     changed = np.flatnonzero((obs != next_obs).reshape(len(obs), -1).any(axis=1))

@@ -41,7 +41,7 @@ class ObservationView:
             cells, which = np.unique(steps * self.shape[1] + lanes, return_inverse=True)
             rows = self._read(*np.divmod(cells, self.shape[1]))
             result = np.asarray(rows[(which.reshape(steps.shape), *inner)])
-        # NumPy would give a view, so code that writes to the result would expect that to last.
+        # Where NumPy would return a view, a write would be silently lost, so forbid it.
         result.flags.writeable = any(map(np.ndim, index))
         return result if result.ndim else result[()]
 
