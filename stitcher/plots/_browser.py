@@ -22,10 +22,10 @@ _GOALS = 4  # The most that are shown beside a frame.
 def browser(
     episodes: Sequence[Episode], *, names: Names = None, key: Key = None, render: Render = None
 ) -> Any:
-    """An ipywidgets box that shows one step at a time, beside the goals it was relabeled to.
+    """Returns an ipywidgets box that shows one step at a time, beside its relabeled goals.
 
     Args:
-        episodes: Any sequence of them, such as a selection from the table.
+        episodes: Any sequence of episodes, such as a selection from the table.
         names: For a goal set, the name of each id.
         key: As for `filmstrip`.
         render: As for `filmstrip`.
@@ -65,7 +65,7 @@ def browser(
             frames, text = load(position.value)
             step.max = play.max = len(frames) - 1
             shots = _shots(frames, step.value, names)
-        except (DamagedStore, Evicted) as error:  # Raised in a callback, nobody would see it.
+        except (DamagedStore, Evicted) as error:  # An exception in a callback would be hidden.
             text = str(error)
         title.value = f"<b>{escape(text)}</b>"
         for i, card in enumerate(cards):

@@ -1,4 +1,4 @@
-"""Draws a symbolic observation of Craftax, with the game's own sprites where it is installed."""
+"""Renders a symbolic observation of Craftax, with the game's sprites if it is installed."""
 
 import functools
 import importlib.util
@@ -20,7 +20,7 @@ _COLOURS = {"tree": "#1f5c2a", "stone": "#6e6e6e", "lava": "#c8500f", "player": 
 
 
 def craftax_map(obs: ArrayLike) -> Pixels:
-    """One observation of Craftax-Symbolic or Classic-Symbolic, as an RGB image of `uint8`.
+    """Renders one observation of Craftax-Symbolic or Classic-Symbolic as a `uint8` RGB image.
 
     It shows the map around the player, dimmed at night, and below it the vitals and the
     inventory. Without Craftax and its sprites, tiles are coloured squares with names.
@@ -93,7 +93,7 @@ def _sprite(name: str, size: int) -> Image.Image:
 
 
 def sprite_file(name: str) -> Path | None:
-    """Found without importing Craftax, which would start a JAX back end."""
+    """Finds a sprite's file without importing Craftax, which would start a JAX backend."""
     spec = importlib.util.find_spec("craftax")
     folders = (spec and spec.submodule_search_locations) or ()
     files = (Path(folder, "craftax", "assets", f"{name}.png") for folder in folders)

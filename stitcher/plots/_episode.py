@@ -38,7 +38,7 @@ _GAP, _TITLE = 0.1, 0.25  # Inches between frames, and above one.
 _COLUMNS = 4
 _CAMERA_COLUMNS, _CAMERA_WIDTH, _CAMERA_NAME = 8, 14, 0.3  # With several: frames, inches, inches.
 _GOAL_COLUMNS = 5
-_UNLOCKS, _ANIMATED_UNLOCKS = 12, 3  # The most lines of them for one frame.
+_UNLOCKS, _ANIMATED_UNLOCKS = 12, 3  # The most lines of unlocks for one frame.
 _LINE, _LINE_PIXELS = 0.17, 18  # The height of a line of notes, in inches and in a GIF.
 
 
@@ -79,25 +79,25 @@ def filmstrip(
     achieved: Key = None,
     desired: Key = None,
 ) -> Figure:
-    """Frames of an episode, each with the action taken there, its reward and the agent's goal.
+    """Plots an episode's frames, each with its action, its reward and the agent's goal.
 
-    A goal of more than 8 numbers is drawn in the frame's corner. With `names` or `achieved`, a
-    frame also lists its *unlocks*: the entries that a goal set's mask has gained since the frame
-    before, each with the first step that holds it.
+    A goal of more than 8 numbers is rendered in the frame's corner. With `names` or `achieved`, a
+    frame also lists its *unlocks*: the goals in a goal set's mask that became true since the
+    previous frame, each with the step at which it did.
 
     Args:
         episode: A finished or running episode, such as `buffer.episodes[0]`.
         steps: A number of evenly spaced frames, or a slice or list of steps. The step
             `episode.length` is the final observation.
-        key: The leaf of `obs` to draw, with dots between nested keys, or a list for a row of each.
-            By default every Craftax map and image has a row. With none of those, the largest leaf
-            is drawn as coloured cells.
+        key: The leaf of `obs` to render, with dots between nested keys, or a list for one row of
+            frames per leaf. By default every Craftax map and image gets a row. If there are none,
+            the largest leaf is rendered as coloured cells.
         series: Leaves to plot against the steps, beneath the frames, named as for the table's
             `steps`: `["obs.position", "action", "reward"]`, or `True` for all small ones.
         render: Your own function from one observation, or its leaf `key`, to an image.
         names: The name of each goal's id, such as `env.achievements`.
-        achieved: The key of `obs` that holds the mask. By default it is the one with a bool for
-            each of `names`.
+        achieved: The key of `obs` that holds the mask of achieved goals. By default, the leaf with
+            a bool for each of `names`.
         desired: The key of `obs` that holds the agent's goal, if `Segment.goal` does not.
     """
     views, notes = cameras(episode, key, render), Notes(episode, names, achieved, desired)
@@ -161,7 +161,7 @@ def animation(
     fps: float = 10,
     progress: bool = True,
 ) -> Animation:
-    """An episode as a GIF. Above each frame are the agent's goal and the latest unlocks.
+    """Renders an episode as a GIF, with the agent's goal and latest unlocks above each frame.
 
     Args:
         episode: A finished or running episode.
@@ -213,7 +213,7 @@ def animation(
 def goals(
     episode: Episode, step: int, *, names: Names = None, key: Key = None, render: Render = None
 ) -> Figure:
-    """The goals that one step was relabeled to: where they lie in the episode, and their frames.
+    """Plots the goals that one step was relabeled to: their place in the episode, and frames.
 
     A goal of a `GoalSet` is shown with its id, at the first state that holds it.
 

@@ -30,14 +30,14 @@ Steps: TypeAlias = int | slice | Sequence[int] | HostArray
 _SIDE = 256  # Smaller images are enlarged by a whole factor, to about this.
 _READ_BYTES = 2**24
 _LABELED_CELLS = 36
-_LISTED = 3  # Of an action with more numbers a caption shows none, and of a reward their sum.
+_LISTED = 3  # Beyond this many numbers, a caption omits an action and sums a reward.
 
 
 class Frames:
     """The states s_0..s_L of an episode. s_L is there if its final observation is known.
 
     Args:
-        key: The leaf of `obs` to draw. By default a Craftax map, else an image, else the largest.
+        key: The leaf of `obs` to render. By default a Craftax map, else an image, else the largest.
         render: From one observation, or its leaf `key`, to an image.
     """
 
@@ -55,7 +55,7 @@ class Frames:
         return state_count(self.episode)
 
     def choose(self, steps: Steps) -> list[int]:
-        """That many evenly spaced states, or those that are named."""
+        """Returns `steps` evenly spaced states, or the states that a slice or list selects."""
         if isinstance(steps, int | np.integer):
             count = min(check_int("steps", steps, 1), len(self))
             return [round(x) for x in np.linspace(0, len(self) - 1, count)]
@@ -72,7 +72,7 @@ class Frames:
         return map(self._draw, self._states(steps))
 
     def goal_images(self, goal: PyTree, steps: Sequence[int]) -> Iterator[Pixels]:
-        """The goals of these states' rows. One that is like an observation is drawn like one."""
+        """Renders these rows' goals. A goal shaped like an observation is rendered as one."""
         leaves = jax.tree.leaves(goal)
         like_frames = [x for x in leaves if trees.alike(x, self._rows)]
         if trees.alike(goal, self.episode.obs):
@@ -107,7 +107,7 @@ class Frames:
         return captions
 
     def _states(self, steps: Sequence[int]) -> Iterator[PyTree]:
-        """Reads them a few at a time."""
+        """Yields the states at these steps, reading a few at a time."""
         leaves, structure = trees.flatten(self._part(self.episode.states))
         at_once = max(_READ_BYTES * len(self) // max(sum(x.nbytes for x in leaves), 1), 1)
         for first in range(0, len(steps), at_once):
@@ -133,7 +133,7 @@ class Frames:
 
     @cached_property
     def _range(self) -> tuple[float, float]:
-        """One scale for all frames, from 16 of them."""
+        """The value range that all frames share, estimated from 16 of them."""
         shape = self._rows.shape[1:]
         if self._rows.dtype == np.uint8 and len(shape) == 3 and shape[1] >= 32:
             return 0, 255  # Pixels. A smaller array is likely a grid of small codes.
@@ -142,7 +142,7 @@ class Frames:
 
 
 def cameras(episode: Episode, key: Keys, render: Render) -> dict[str, Frames]:
-    """The frames of each key. By default, those of every map and image, the main one first."""
+    """Returns `Frames` for each key: by default every map and image, the main one first."""
     if isinstance(key, Sequence) and not isinstance(key, str):
         if not key:
             raise ValueError("key is an empty list. Name some leaves of obs, or leave it out.")
@@ -173,7 +173,7 @@ def _leaf_names(obs: PyTree) -> list[str]:
 
 
 def _draw_alone(state: HostArray, scale: tuple[float, float] | None = None) -> Pixels:
-    """Any array, on a scale or else on its own."""
+    """Renders any array, on the given value range or else on its own."""
     return (_picture if _is_image(state.shape) else _cells)(state, scale or _range_of(real(state)))
 
 

@@ -1,4 +1,4 @@
-"""How episodes lie across the lanes. It reads the list of episodes, and no leaf."""
+"""Plots how episodes lie across the lanes. It reads the episode records, and decodes no leaf."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ from stitcher._src.inspect.tabular import Tabular
 from stitcher.plots._style import BLUE, GREY, INK, RED, Figure, new_figure, tidy
 
 _LANES, _STEPS = 32, 512  # What `lanes` shows by default.
-_EPISODES = 16  # It shows more steps, if that takes in so many of the newest episodes.
+_EPISODES = 16  # The default range is widened to include this many of the latest episodes.
 _MAX_LINES = 256
 
 
@@ -31,17 +31,17 @@ def lanes(
     lanes: slice | None = None,
     steps: slice | None = None,
 ) -> Figure:
-    """How episodes lie across the lanes, with those that are still running.
+    """Plots each lane's episodes as bars along time, including those that are still running.
 
-    Neighbours in a lane take turns in a darker and a paler shade. Of a list, only its own episodes
-    are drawn, and by default all the lanes and times that they span.
+    Consecutive episodes in a lane alternate between a darker and a paler shade. Given a list, it
+    shows only those episodes, and by default all the lanes and times that they span.
 
     Args:
-        episodes: `buffer.episodes`, `stitcher.open` of one store, or a list of one store's.
-        segment: The length of the segments that were added, to draw their borders. A store knows
-            them by itself only if they carry a `state`.
-        lanes: Those to show. By default, the first 32.
-        steps: The times to show. By default, the newest 512 steps, or 16 episodes if longer.
+        episodes: `buffer.episodes`, `stitcher.open` of one store, or a list from one store.
+        segment: The length of the segments that were added, to mark their boundaries. A store
+            records those only if the segments carry a `state`.
+        lanes: The lanes to show. By default, the first 32.
+        steps: The times to show. By default, the latest 512 steps, or 16 episodes if longer.
     """
     source = episodes_of(episodes)
     if isinstance(source, Collection):
@@ -109,7 +109,7 @@ def _snapshot_of(episodes: Episodes) -> Snapshot:
 
 
 def _of_one_store(episodes: Tabular) -> tuple[Snapshot, EpisodeRanges, Mask]:
-    """The newest of the episodes' snapshots, the rows held of each episode, and which still run."""
+    """Returns the latest snapshot, each episode's held rows, and a mask of the running ones."""
     sources, _ = episodes._sources()  # noqa: SLF001
     if not sources:
         raise ValueError("There is nothing to draw: no episode has finished, or none was selected.")

@@ -23,7 +23,7 @@ _LISTED_STEPS = 2
 
 
 class Notes:
-    """The arguments are those of `filmstrip`.
+    """The goal and unlock labels of an episode's frames. The arguments are as for `filmstrip`.
 
     Attributes:
         goal: Each row's own goal, with lazy leaves, or `None`.
@@ -34,7 +34,7 @@ class Notes:
         check_key("desired", desired, episode.obs)
         self._episode, self._names = episode, check_names(names)
         self.goal: PyTree = episode.goal if desired is None else trees.child(episode.obs, desired)
-        # Words leave out a goal's derived leaves, whose functions may be lacking.
+        # The text leaves out a goal's derived leaves, whose functions may be missing.
         derived = [] if desired is not None else episode._snapshot.schema.goal.derived  # noqa: SLF001
         self._plain = trees.without(self.goal, [x.key for x in derived]) if derived else self.goal
         self._mask = self._find_mask(achieved)
@@ -53,9 +53,10 @@ class Notes:
         return [f"goal: {goal_name(structure.unflatten(x), self._names, digits=3)}" for x in rows]
 
     def unlocks(self, steps: Sequence[int], most: int) -> list[list[str]]:
-        """For each state, at most so many lines on what the mask has gained.
+        """Returns, for each state, at most `most` lines on the goals that became true in the mask.
 
-        They cover the steps since the state before it among `steps`. The earliest has just its own.
+        The lines cover the steps since the previous state in `steps`. For the earliest state, they
+        cover only its own step.
         """
         shown = sorted(set(steps))
         gains: dict[int, dict[int, list[int]]] = {step: defaultdict(list) for step in shown}

@@ -1,4 +1,4 @@
-"""Curves over one run or several. They read the table of episodes and the rewards, and no frame."""
+"""Learning curves for one run or several. They read the episode table and rewards, no frames."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -23,8 +23,8 @@ from stitcher.plots._notes import Names
 from stitcher.plots._style import BLUE, INK, ORANGE, Figure, new_figure, tidy
 
 _DOTS = 5000
-_BINS, _IN_A_BIN = 50, 20  # By default, at most so many points, of about so many episodes or more.
-_PARTS = 8  # Of a reward with more, only the sum is drawn.
+_BINS, _IN_A_BIN = 50, 20  # The default most points, and about the fewest episodes per point.
+_PARTS = 8  # If a reward has more parts, only their sum is plotted.
 _RATE_COLUMNS = 6
 _TITLES = {
     "return": "Return",
@@ -42,26 +42,27 @@ def returns(
     bins: int | None = None,
     progress: bool = True,
 ) -> Figure:
-    """Returns and lengths, against the steps of each episode's store when it ended.
+    """Plots each episode's return and length against its store's step count when it ended.
 
-    One run is drawn with a dot for each episode, or for 5,000 of them, and with up to 8 parts of
-    its reward. Running episodes are marked at their length so far, and count in no mean.
+    One run is plotted with a dot for each episode, up to 5,000, and with up to 8 parts of its
+    reward. Running episodes are marked at their length so far, and are left out of the means.
 
-    Several runs, or one with `achieved`, are drawn as means over equal stretches of steps. A line
-    is the mean over seeds, and its band one standard deviation each way. It has a point only where
-    every seed has one.
+    Several runs, or one with `achieved`, are plotted as means over equal bins of steps. A line is
+    the mean over seeds, and its band is one standard deviation each way. A line has a point only
+    where every seed has one.
 
-    An episode whose head is evicted has no return. Nor has its stretch, since the others there are
-    the short ones.
+    An episode whose first rows were evicted has no return. Neither has its bin, since the other
+    episodes there are biased towards short ones.
 
     Args:
         episodes: A run: a buffer, its episodes, `stitcher.open(path)` or a selection. Or a list of
-            runs, which are seeds. Or a dict from labels to either. Where means are drawn, each
+            runs, which are seeds. Or a dict from labels to either. Where means are plotted, each
             store of a folder is a seed.
         achieved: The key of `obs` that holds a mask of achievements, such as `"achievements"`. It
             adds the score and each rate, as `stitcher.craftax.scores` computes them.
         names: The name of each achievement. Craftax's are known.
-        bins: The points of a line. By default at most 50, of about 20 episodes or more.
+        bins: The number of points in a line. By default at most 50, each for about 20 episodes or
+            more.
         progress: Whether to show a bar, if it takes more than a second.
     """
     bins = None if bins is None else check_int("bins", bins, 1)

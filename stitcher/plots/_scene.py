@@ -121,7 +121,7 @@ def _slots(names: list[str], amounts: NDArray[np.float64]) -> list[Slot]:
 
 
 def _gear(tiers: list[str], level: float, enchanted: str = "", charm: float = 0) -> Slot:
-    """One thing in its tier, where 0 is none."""
+    """Returns the slot of a piece of gear at its tier. Level 0 means that the player has none."""
     sprites = [tiers[int(np.clip(np.rint(level), 1, len(tiers))) - 1]]
     if charm:
         sprites.append(f"{enchanted}_{'fire' if charm == 1 else 'ice'}_enchantment")

@@ -1,4 +1,4 @@
-"""Leaves of one episode against its steps, beneath a filmstrip."""
+"""Plots leaves of one episode against its steps, beneath a filmstrip."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +13,8 @@ from stitcher._src.inspect.steps import Leaves, check_leaves, find_leaves
 from stitcher.plots._frames import real
 from stitcher.plots._style import BLUE, GREY, INK, Figure, tidy
 
-_LINES = 8  # A leaf with more numbers is drawn as a heat map.
-_ACTIONS = 24  # With no more discrete actions, each has a row.
+_LINES = 8  # A leaf with more numbers is plotted as a heat map.
+_ACTIONS = 24  # With at most this many discrete actions, each gets a row.
 _PANEL, _ROW, _GAP = 1.0, 0.135, 0.35  # Inches: a panel, a named row of one, and its title.
 _LEFT, _RIGHT, _BOTTOM = 1.45, 0.8, 0.5
 
@@ -23,8 +23,8 @@ class Series:
     """A panel for each leaf that `series` names.
 
     Args:
-        names: Those of the entries of a mask.
-        actions: Those of discrete actions, if they are known.
+        names: The names of a mask's entries.
+        actions: The names of the discrete actions, if they are known.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Series:
                     values, labels = rank.reshape(-1, 1), list(map(str, used))
             elif values.dtype == bool and entries and len(entries) == values.shape[1] > 1:
                 held = sorted(np.flatnonzero(values.any(axis=0)), key=values.argmax(axis=0).item)
-                if held:  # Only those that it ever has, in the order in which it got them.
+                if held:  # Show only the entries that become true, in that order.
                     values, labels = values[:, held], [entries[int(i)] for i in held]
             if values.size:
                 self._panels.append((leaf, values, labels))

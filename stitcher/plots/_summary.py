@@ -11,7 +11,7 @@ _LONGEST_NAME = 40
 
 
 def goal_summary(summary: GoalSummary) -> Figure:
-    """Which goals relabeling draws, how far ahead they lie, and what becomes of the drawn rows.
+    """Plots which goals relabeling draws, how far ahead they lie, and the share of each outcome.
 
     Args:
         summary: From `stitcher.goal_summary(buffer)`.
