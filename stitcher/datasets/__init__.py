@@ -33,37 +33,38 @@ def read(
     next_obs: Names | None = None,
     final_obs: Names | None = None,
 ) -> Generator[Segment, None, None]:
-    """Yields each episode of a data set, as `EpisodeBuffer.add_episode` takes it.
+    """Yields each episode of a data set, in the form that `EpisodeBuffer.add_episode` accepts.
 
-    An episode is a `Segment` of NumPy arrays `[L, ...]`, with no lane axis. Its last row alone has
-    a flag, and its `final_obs` is one observation, or `None` if the file does not hold it.
+    An episode is a `Segment` of NumPy arrays `[L, ...]`, with no lane axis. Only its last row has
+    `terminated` or `truncated` set. Its `final_obs` is one observation, or `None` if the file does
+    not hold it.
 
-    The options name arrays of the file, where the format's own names do not fit. One name gives
-    that array, or the dict of a group such as `"infos"`. Several give a dict, and `[]` nothing. A
-    list of one name is the same as the name.
+    The options name arrays in the file, and override the format's usual names. One name gives that
+    array, or a dict for a group such as `"infos"`. Several names give a dict, and `[]` gives
+    nothing. A list of one name is the same as the name.
 
     Args:
         source: A local file or folder, or the id of a local Minari dataset.
-        format: One of `FORMATS`, in any case. By default, it is told from what the source holds.
+        format: One of `FORMATS`, in upper or lower case. By default, it is detected.
         obs: The observations, s_t.
         action: The actions.
-        reward: The rewards. They are zeros if no array may be one, or with `[]`.
+        reward: The rewards. They are zeros with `[]`, or if no array looks like a reward.
         goal: The goal that the agent was given at each row.
         extras: Other arrays to keep, with a row for each step.
         terminated: The flag of a step that reached a terminal state. A mask or a discount marks
             those steps with 0.
-        truncated: The flag of a step after which the episode was cut off. With both flags named,
-            no other array is taken for one. `""` names none.
+        truncated: The flag of a step after which the episode was cut off. If both flags are named,
+            no other array is treated as a flag. `""` means that there is none.
         ending: Why episodes end, where the file does not say: "terminated" or "truncated".
         next_obs: s_{t+1} at every row, with a name for each of `obs`.
-        final_obs: The same, but read only at rows with a flag.
+        final_obs: Like `next_obs`, but read only at rows with a flag.
 
     Raises:
         FileNotFoundError: Nothing is at `source`.
         ImportError: The format needs a package that is not installed.
-        ValueError: The source is damaged, of no known format or could be read two ways, or an
-            option does not fit it. This call reads the flags and the first episode, so only a
-            fault further on is raised later.
+        ValueError: The source is damaged, ambiguous or in an unknown format, or an option does not
+            fit it. This call reads the flags and the first episode. A fault in a later episode is
+            raised during iteration.
     """
     options = checked_options(
         obs=obs,

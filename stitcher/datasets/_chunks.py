@@ -15,7 +15,7 @@ from stitcher.datasets._source import Source
 
 
 class _Chunk(NamedTuple):
-    """What the name `time-uuid-successor-length.npz` says."""
+    """The parts of the file name `time-uuid-successor-length.npz`."""
 
     path: Path
     uuid: str
@@ -28,10 +28,10 @@ def is_chunk(source: Source) -> bool:
 
 
 def streams(request: Source) -> Iterator[Source]:
-    """A source for each chain of chunks. A chunk under another name is a chain by itself."""
+    """Yields a source for each chain of chunks. A renamed chunk is a chain by itself."""
     named = [_parse(file) for file in _files_of(request)]
     chunks: dict[str, _Chunk] = {}
-    for chunk in named:  # In 2023, each checkpoint saved the open chunk again.
+    for chunk in named:  # DreamerV3 of 2023 saves the open chunk again at each checkpoint.
         old = chunks.get(chunk.uuid, chunk)
         chunks[chunk.uuid] = max(old, chunk, key=lambda x: (x.length or 0, x.successor or ""))
     successors = {chunk.successor for chunk in chunks.values()}
@@ -45,7 +45,10 @@ def streams(request: Source) -> Iterator[Source]:
 
 
 def _files_of(request: Source) -> list[Path]:
-    """Those with `is_first`. Episodes beside chunks would have their actions in other rows."""
+    """Returns the files with `is_first`. Chunks and episodes align actions differently.
+
+    So a folder that has both is refused.
+    """
     path, kinds = request.path, defaultdict(list)
     for file in files_in(path, ".npz") if path.is_dir() else [path] * (not is_hdf5(path)):
         with open_npz(file) as columns:
@@ -92,7 +95,7 @@ def _outline(source: Source) -> object:
 
 
 def _length(source: Source, named: int | None) -> int:
-    """In 2023, a chunk was saved at its full size, and only its name says how much was filled."""
+    """Returns a chunk's filled rows. DreamerV3 of 2023 pads it, and puts the count in its name."""
     rows = source.count_rows([x for x in source.columns.values() if x.shape])
     if named is not None and named > rows:
         raise source.error(f"has {rows} rows, but its name says {named}. Restore its name.")

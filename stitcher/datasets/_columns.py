@@ -25,7 +25,7 @@ class Column:
 
     Attributes:
         blocks: Starts a new pass over its rows.
-        problem: Why it cannot be read. That matters only if it is needed.
+        problem: Why it cannot be read, if it cannot. This is reported only if the array is needed.
     """
 
     path: Path
@@ -52,7 +52,7 @@ def block_rows(row_bytes: int) -> int:
 
 
 def chunked_rows(shape: Sequence[int], chunks: Sequence[int] | None, dtype: DType) -> int:
-    """The rows of a block: whole chunks, so that each is decoded once, unless that is too much."""
+    """Returns the rows per block: whole chunks, each decoded once, unless they are too large."""
     row_bytes = max(1, math.prod(shape[1:]) * dtype.itemsize)
     if not chunks:
         return block_rows(row_bytes)
@@ -74,14 +74,14 @@ def sliced(path: Path, name: str, array: Any) -> Column:
 
 
 def joined(parts: Sequence[Column], like: Column) -> Column:
-    """The rows of several columns, end to end, with the name and dtype of one."""
+    """Concatenates the rows of several columns, with the name and dtype of `like`."""
     shape = (sum(part.shape[0] for part in parts), *like.shape[1:])
     return replace(like, shape=shape, blocks=lambda: (x for part in parts for x in part.blocks()))
 
 
 @contextmanager
 def parsing(what: object) -> Iterator[None]:
-    """Gives one message for the many errors with which parsers and codecs meet bad bytes."""
+    """Turns the many errors that parsers and codecs raise for bad bytes into one `ValueError`."""
     try:
         yield
     except Exception as error:
@@ -133,7 +133,7 @@ class Rows:
 
 
 def in_blocks(columns: PyTree) -> Iterator[tuple[int, PyTree]]:
-    """Each block of columns of one length, after the number of its first row."""
+    """Yields `(first row, block)` over a tree of columns of equal length."""
     leaves, rows = jax.tree.leaves(columns), Rows(columns)
     total, size = leaves[0].shape[0], block_rows(max(16, sum(x.row_bytes for x in leaves)))
     for start in range(0, total, size):

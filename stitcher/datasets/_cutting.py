@@ -22,7 +22,7 @@ class End(NamedTuple):
 
 
 def episode(rows: Fields, length: int, end: End, ending: Ending | None) -> Segment:
-    """An episode with no flag ends by `ending`, or is truncated. One with no reward gets zeros."""
+    """Builds an episode. With no flag it ends by `ending`, or truncated. Rewards default to 0."""
     terminated, truncated = np.zeros(length, bool), np.zeros(length, bool)
     terminated[-1] = end.terminated or (ending == "terminated" and not end.truncated)
     truncated[-1] = end.truncated or not terminated[-1]
@@ -32,7 +32,7 @@ def episode(rows: Fields, length: int, end: End, ending: Ending | None) -> Segme
 
 
 def cut(fields: Fields, ends: Iterable[End], ending: Ending | None = None) -> Iterator[Segment]:
-    """The episodes of columns in which they lie end to end."""
+    """Yields the episodes of columns that hold them end to end."""
     rows, start = Rows(fields), 0
     for end in ends:
         if length := end.stop - start:
@@ -52,8 +52,8 @@ def cut_trajectories(
 
     Args:
         flags: `terminated` and `truncated` of each trajectory, `[L]`.
-        steps: The sum of L. A column of this length has a row for each step instead.
-        lead_in: The fields whose rows lead into their state, so that the first is a filler.
+        steps: The sum of L. A column of this length has a row for each step, not for each state.
+        lead_in: The fields whose row t belongs to the step into s_t, so that row 0 is a filler.
     """
     cursors = jax.tree.map(Rows, fields)
 
@@ -72,10 +72,10 @@ def cut_trajectories(
 def cut_trajectory(
     rows: Fields, terminated: Mask, truncated: Mask, ending: Ending | None
 ) -> Iterator[Segment]:
-    """The episodes of L steps: one, and another after each early flag.
+    """Yields a trajectory of L steps as episodes, starting a new one after each early flag.
 
-    If there are L + 1 observations, the last and the first have a final one. Those between have
-    none, since a buffer refuses a run of episodes that each end where the next begins.
+    If there are L + 1 observations, the first and last episodes get a final observation. The others
+    get none, since a buffer refuses a run of episodes that each end where the next begins.
     """
     start, last = 0, len(terminated) - 1
     has_final = all(len(x) > len(terminated) for x in jax.tree.leaves(rows["obs"]))
@@ -131,7 +131,7 @@ def jumps(obs: PyTree, after: PyTree) -> Iterator[int]:
 
 
 def final_states(after: PyTree, obs: PyTree, rows: Iterable[int]) -> Iterator[PyTree]:
-    """Some rows of `after`, in rising order, with the dtypes of `obs`."""
+    """Yields these ascending rows of `after`, with the dtypes of `obs`."""
     states, done = Rows(after), 0
     for row in rows:
         states.skip(row - done)
@@ -144,7 +144,7 @@ def _like(value: HostArray, column: Column) -> HostArray:
 
 
 def _differs(a: HostArray, b: HostArray) -> Mask:
-    """For each row. Floats are compared at the lesser precision, and NaN is NaN."""
+    """Returns which rows differ. Floats are compared at the lower precision, and NaN equals NaN."""
     if a.dtype.kind == b.dtype.kind == "f":
         dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
         a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)

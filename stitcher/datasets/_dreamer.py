@@ -1,4 +1,4 @@
-"""Rows whose reward leads into them: Dreamer's episodes and replay, and dm_env's time steps."""
+"""Formats that store a reward with the state it led to: Dreamer's, and dm_env's time steps."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _FIRST, _MID, _LAST = range(3)
 
 
 def check_filler(source: Source) -> None:
-    """Nothing leads into a first row. If something is there, it may lead out, as in RLDS."""
+    """Raises if row 0 is not a filler, since actions may then follow their row, as in RLDS."""
     action, reward = source.tree(source.names("action")), source.tree(source.reward_names())
     if action is None or (total := source.count_rows(action, reward)) < 2:
         return
@@ -45,7 +45,7 @@ def two_ways(source: Source, reason: str) -> ValueError:
 
 
 def check_one_episode(source: Source) -> None:
-    """Only `step_type` and the ids of a replay tell which way a stream's actions lead."""
+    """Raises for a stream whose action alignment is unknown. `step_type` or replay ids tell it."""
     marks = [x for name in _BOUNDS if (x := _flag(source, name))]
     several = marks and _bounds(source) - {0, source.count_rows(marks)}
     if _chunks.is_chunk(source) or (several and "step_type" not in source):
@@ -61,7 +61,7 @@ def dreamer(source: Source) -> Iterator[Segment]:
 
 
 def replay(request: Source) -> Iterator[Segment]:
-    """DreamerV3's chunks, in which the action leads out of its row. The request has no columns."""
+    """Reads DreamerV3's chunks, in which a row has s_t and a_t. `request` has no columns."""
     for source in _chunks.streams(request):
         marks = (row for name in _BOUNDS if (x := _flag(source, name)) for row in marked(x))
         if request.path.is_file() and request.ending is None and next(marks, None) is None:

@@ -1,4 +1,4 @@
-"""Works out where a file's episodes end and why, from every array that has a word on it."""
+"""Works out where a file's episodes end and why, from every array that may mark endings."""
 
 import math
 import re
@@ -27,8 +27,8 @@ class Endings(NamedTuple):
     """The last rows of episodes.
 
     Attributes:
-        unexplained: Those of which the file does not say why.
-        kinds: Which of "terminated" and "truncated" it has an array for, or the user has named.
+        unexplained: The endings for which the file gives no reason.
+        kinds: Which of "terminated" and "truncated" the file has an array for, or the user named.
     """
 
     terminated: RowSet
@@ -65,7 +65,7 @@ def find(
     fillers: RowSet = _NONE,
     goes_on: bool = False,
 ) -> Endings:
-    """Every array that may mark endings is used, agrees with those that are, or is refused.
+    """Finds the endings. Each array that may mark them is used, or must agree with those used.
 
     Args:
         total: The number of rows.
@@ -87,7 +87,7 @@ def find(
         )
 
     def merged(kind: str) -> RowSet:
-        """One of them must have all the rows of the others. For "terminated", each must."""
+        """Returns the union of a kind's marks. One must cover it all; for "terminated", each."""
         rows = _NONE.union(*(x.rows for x in marks[kind]))
         fits = [rows - x.rows <= {total - 1} for x in marks[kind]]
         differ = kind == "terminated" and len({x.rows for x in marks[kind]}) > 1
@@ -121,7 +121,7 @@ def find(
 
     if "episode_terminals" in (x.name for x in marks["last"]):
         terminated -= {row - 1 for row in terminated} - lasts  # d3rlpy's own files flag two rows.
-    for mark in marks["truncated"]:  # Gym's `done` covers time limits, which these then tell apart.
+    for mark in marks["truncated"]:  # Gym's `done` includes time limits. These flags identify them.
         if "TimeLimit" in mark.name or any(meaning(x.name) == "done" for x in marks["terminated"]):
             terminated -= mark.rows
 
@@ -150,7 +150,7 @@ def find(
 
 
 def flag_at(column: Column, rows: Sequence[int], total: int) -> Column:
-    """In place of a column, a flag of `total` steps that is set at some rows."""
+    """Returns a replacement for `column`: a flag of `total` steps that is set at `rows`."""
 
     def blocks() -> Iterator[HostArray]:
         size = block_rows(16)
@@ -172,9 +172,9 @@ def with_episode_flags(source: Source, steps: int) -> Source:
 
 
 def with_implied_flag(source: Source, name: str) -> Source:
-    """For formats whose own learners take `done`, or else this array, for a terminal state.
+    """Treats `done`, or else the array `name`, as `terminated`, as the format's own learners do.
 
-    Their writers may set it at a time limit too, so `ending` can give it the other meaning.
+    Recorders may set it at a time limit too, so `ending="truncated"` makes it `truncated` instead.
     """
     spare = [x.name for x in source.spare() if x.shape]
     kinds = {meaning(x): x for x in sorted(spare, key=lambda x: "/" not in x) if x != name}
@@ -199,10 +199,11 @@ def ask_why(source: Source, finding: str) -> ValueError:
 
 
 def check_last_rewards(source: Source, reward: PyTree, rows: RowSet) -> None:
-    """Asks why episodes end at these rows, if their rewards stand out from the others.
+    """Raises an error that asks why episodes end at `rows`, if their rewards stand out.
 
-    They do if they are over `_STANDS_OUT` times as far from the others' mean as the others are, by
-    root mean square. Taken as truncated, such rows would be left out of batches, or bootstrap.
+    They stand out if their root mean square distance from the other rows' mean is over
+    `_STANDS_OUT` times that of the other rows. Such rows may be terminal. Treated as truncated,
+    they would be left out of batches, or bootstrapped from.
     """
     if source.ending is not None or not rows:
         return
@@ -223,7 +224,7 @@ def check_last_rewards(source: Source, reward: PyTree, rows: RowSet) -> None:
 
 
 def is_mark(column: Column) -> bool:
-    """Whether an array is a flag of endings, and so no observation."""
+    """Whether an array is a flag of endings, and so not an observation."""
     return meaning(column.name) in (*_FLAGS, "mask") and math.prod(column.shape[1:]) == 1
 
 
@@ -259,7 +260,7 @@ def _marks(source: Source, total: int, goes_on: bool) -> Iterator[tuple[str, str
         elif means in ("first", "last", "length") and (rows := _listed(column, means, total)):
             yield "last", name, rows
         elif means in (*_FLAGS, "first", "last") and abs(length - total) == 1 and _is_flag(column):
-            _flag_rows(source, [name], total)  # Raises: which row is too many is not known.
+            _flag_rows(source, [name], total)  # Raises, since the extra row cannot be identified.
 
 
 def _by_kind(kind: str | None, name: str, rows: RowSet, total: int) -> tuple[str, str, RowSet]:
@@ -302,7 +303,7 @@ def _restarts(column: Column, *, counts: bool) -> RowSet:
 
 
 def _listed(column: Column, kind: str, total: int) -> RowSet:
-    """The last rows by an array with a number for each episode, if it is about these rows."""
+    """Returns the last rows from per-episode starts, ends or lengths, if they fit `total` rows."""
     if not 0 < column.shape[0] < total:
         return _NONE
     values = whole(column).ravel().astype(np.int64)

@@ -29,7 +29,7 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
 
 @contextmanager
 def open_npz(path: Path) -> Iterator[Columns]:
-    """NumPy would inflate a whole array to give one row of it."""
+    """Opens a `.npz` file as columns. NumPy would decompress a whole array to read one row."""
     with path.open("rb") as file:
         with parsing(path):
             headers, archive = archive_headers(file), zipfile.ZipFile(file)
@@ -89,7 +89,7 @@ def hdf5_columns(path: Path, group: Any) -> Columns:
 
 
 def read_rows(file: IO[bytes], header: Header) -> Iterator[HostArray]:
-    """The blocks of an array in C order, from where the file stands."""
+    """Yields the blocks of a C-order array, from the file's current position."""
     (total, *shape), _, dtype = header
     row_bytes = math.prod(shape) * dtype.itemsize
     size = block_rows(row_bytes)
@@ -106,7 +106,7 @@ def _npy_blocks(archive: zipfile.ZipFile, name: str) -> Iterator[HostArray]:
 
 
 def _fortran_blocks(member: IO[bytes], header: Header) -> Iterator[HostArray]:
-    """Each row is spread over the whole array, so that is first inflated to a temporary file."""
+    """Reads a Fortran-order array through a temporary file, since each row spans all of it."""
     (total, *shape), _, dtype = header
     width = math.prod(shape)
     size = max(_MIN_FORTRAN_ROWS, block_rows(width * dtype.itemsize))

@@ -39,7 +39,7 @@ def vault(source: Source) -> Iterator[Segment]:
 
 
 def ogbench(source: Source) -> Iterator[Segment]:
-    """`terminals` marks a row with the final state, whose action led nowhere.
+    """`terminals` marks the row of the final state, whose action is unused.
 
     `masks` is 0 at a step that reached the task's goal, after which the agent went on. The state
     that follows begins the next episode, so it is not also a final observation.
@@ -175,7 +175,7 @@ def transitions(
     cuts = frozenset(range(lanes - 1, total, lanes)) | (breaks if at_every_row else frozenset())
     found = _endings.find(source, total, bounds, cuts=cuts, goes_on=goes_on)
     flagged, unexplained = found.rows, found.unexplained
-    if one_more and flagged - {last}:  # Then it is not known which episode that state is of.
+    if one_more and flagged - {last}:  # It is not known which episode has the extra state.
         source.count_rows(fields)
 
     if not (
@@ -219,10 +219,10 @@ def _has_one_more(obs: PyTree, steps: int) -> bool:
 
 
 def _resets(found: Endings, breaks: RowSet, last: int, goes_on: bool) -> RowSet:
-    """The last rows whose s_{t+1} is the next episode's first state, as shifting `obs` leaves it.
+    """Returns the last rows whose s_{t+1} is the next episode's first state, not a final one.
 
-    That can happen by chance. So it must hold at two endings or more, and at most of the file's
-    endings or most of one kind.
+    That happens when `next_obs` was made by shifting `obs`, but also by chance. So it must hold at
+    two endings or more, and at most of the file's endings or most of one kind.
     """
     resets: RowSet = frozenset()
     for rows in [found.truncated] if goes_on else [found.rows, found.terminated, found.truncated]:

@@ -1,4 +1,4 @@
-"""Tells what kind of file a source is and which format it has, and hands it to its reader."""
+"""Detects a source's file type and format, and passes it to that format's reader."""
 
 import re
 import zipfile
@@ -35,11 +35,12 @@ _NOT_DREAMER = ("terminals", "timeouts", "episode_starts", "stepid")
 
 
 class Reader(NamedTuple):
-    """A format.
+    """How to read one format.
 
     Attributes:
-        options: Those that it takes, beside the ones for fields.
-        foreign: Arrays by which other formats mark endings, and which it would pass over.
+        options: The options that it accepts, besides those for fields.
+        foreign: Arrays that mark endings in other formats. It would ignore them, so they are
+            refused.
     """
 
     episodes: Callable[[Source], Iterator[Segment]]
@@ -172,7 +173,7 @@ def _read_folder(request: Source, format: str | None) -> Iterator[Segment]:
 
 
 def _open(path: Path) -> AbstractContextManager[Columns]:
-    """Goes by a file's first bytes, whatever its name."""
+    """Opens a file by its first bytes, whatever its name."""
     if path.is_dir():
         return _zarr.open_zarr(path)
     start = _files.first_bytes(path)

@@ -31,7 +31,7 @@ class _Group(NamedTuple):
 
 
 def detect(request: Source) -> str | None:
-    """Options that name the arrays of one group ask for those as flat arrays."""
+    """Returns the format of a file of episode groups, or `None`, also if `obs` names one group."""
     if not _files.is_hdf5(request.path) or any(map(_GROUP.match, request.names("obs"))):
         return None
     names = _names(request.path)
@@ -39,7 +39,7 @@ def detect(request: Source) -> str | None:
 
 
 def episodes(request: Source) -> Iterator[Segment]:
-    """The request has no columns: each group has."""
+    """Yields the episodes of each group. `request` has no columns: each group has its own."""
     has_reward = None
     for source, fields, steps, found in _groups(request):
         if has_reward is None:
@@ -70,7 +70,7 @@ def _names(path: Path) -> list[str]:
 
 
 def _sources(request: Source) -> Iterator[Source]:
-    """Opens the file for each group. Else HDF5 caches their metadata: 17 MB for 500 groups."""
+    """Reopens the file for each group, or HDF5 would cache their metadata: 17 MB for 500 groups."""
     for name in _names(request.path):
         path = request.path / name
         with _files.hdf5_file(request.path) as file:
@@ -83,7 +83,7 @@ def _sources(request: Source) -> Iterator[Source]:
 
 
 def _groups(request: Source) -> Iterator[_Group]:
-    """Those with steps. Isaac Lab also saves a reset that no step followed."""
+    """Yields the groups that have steps. Isaac Lab also saves resets that no step followed."""
     for source in _sources(request):
         if all(keys[0] == "initial_state" or not x.shape for keys, x in source.columns.items()):
             continue
@@ -99,7 +99,7 @@ def _groups(request: Source) -> Iterator[_Group]:
 
 
 def _without_notes(source: Source) -> Source:
-    """Settles `obs`. Text in it is no observation, and MimicGen's subtasks end no episode."""
+    """Drops text and MimicGen's subtask flags, unless an option names them, and chooses `obs`."""
     named = tuple(f"{name}/" for names in source.options.values() for name in names)
     columns = {
         keys: x
@@ -144,7 +144,7 @@ def _with_final_state(source: Source, fields: Fields, steps: int) -> Fields:
 
 
 def _check_last_rewards(request: Source, first: Source, reward: PyTree) -> None:
-    """Over the whole file, since one episode says too little."""
+    """Checks the last rewards over the whole file, since one episode is too small a sample."""
 
     def rewarded() -> Iterator[_Group]:
         return (x for x in _groups(request) if x.fields["reward"] is not None)

@@ -40,7 +40,7 @@ def find(path: Path) -> Path | None:
 
 
 def episodes(request: Source) -> Iterator[Segment]:
-    """A row has s_t, a_t and, as `next.reward` and `next.done`, what came of them."""
+    """Yields episodes. A row has s_t, a_t, and their outcome in `next.reward` and `next.done`."""
     columns, lengths = _open(request.path, request.options)
     if not lengths:
         return iter(())
@@ -83,7 +83,7 @@ def _open(path: Path, options: Options) -> tuple[list[Column], list[int]]:
             lengths[number] = rows
     if meta and path == root:
         meta.check_complete(lengths)
-    elif meta and path.is_dir():  # Only what has arrived is asked for.
+    elif meta and path.is_dir():  # Read only the episodes that have been downloaded.
         named = {name for names in options.values() for name in names}
         wanted = [name for name in meta.cameras if name in named or "obs" not in options]
         filmed = {number: rows for number, rows in lengths.items() if meta.has(wanted, number)}
@@ -100,7 +100,7 @@ def _open(path: Path, options: Options) -> tuple[list[Column], list[int]]:
 
 
 def _part(column: Column, stops: HostArray, keep: Mask) -> Column:
-    """The rows of some of the episodes that stop at these rows."""
+    """Keeps the rows of the episodes in the mask `keep`. `stops` has where each episode ends."""
 
     def blocks() -> Iterator[HostArray]:
         for start, block in in_blocks(column):
@@ -111,7 +111,7 @@ def _part(column: Column, stops: HostArray, keep: Mask) -> Column:
 
 
 def _episodes_in(file: Path) -> list[tuple[int, int]]:
-    """The number and the rows of each run of `episode_index`, whose `frame_index` must rise."""
+    """Returns each episode's index and row count, and checks that its `frame_index` rises."""
     runs: list[tuple[int, int]] = []
     last, ordered = -np.inf, True
     with _lerobot_parquet.opened(file) as table, parsing(f"episode_index in {file}"):
@@ -137,7 +137,7 @@ def _episodes_in(file: Path) -> list[tuple[int, int]]:
 
 
 def _usual_names(source: Source) -> dict[str, Sequence[str]]:
-    """With no `observation.*`, as in openpi's data sets, every array with no other part is one."""
+    """Picks `obs` and `action`. With no `observation.*`, as in openpi, unused arrays are `obs`."""
     named = {x for key, names in source.options.items() if key != "extras" for x in names}
     free = [x for x in source.columns.values() if x.dtype.kind != "U" and x.name not in named]
     action = source.names("action") or [x.name for x in free if _ACTED.fullmatch(x.name)]
@@ -159,7 +159,7 @@ def _has_part(name: str) -> bool:
 
 
 def _once(column: Column, lasts: RowSet) -> Column:
-    """A `done` that stays set until its episode's last row is one ending, at that row.
+    """Reduces a `done` that stays set until an episode's last row to one flag, at that row.
 
     LeRobot's PushT sets it at the last two rows, and so do its records of evaluations.
     """
@@ -181,7 +181,7 @@ def _once(column: Column, lasts: RowSet) -> Column:
 
 
 def _check_successes(source: Source, successes: Sequence[Column], lasts: RowSet) -> None:
-    """A success may be the reward, if there is no other, or the reason why an episode ends."""
+    """Raises if a success flag may be the missing reward, or the reason why episodes end."""
     explained = {meaning(x.name) for x in source.spare()} | source.options.keys()
     for column in successes:
         if not any(block.any() for _, block in in_blocks(column)):

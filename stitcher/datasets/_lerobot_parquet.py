@@ -36,7 +36,7 @@ def needed(module: str, package: str) -> Any:
 
 
 def absence(file: Path) -> str | None:
-    """What a download that did not finish has left in place of a file, and the fix."""
+    """Returns the problem and its fix if a file is missing, empty or only a Git LFS pointer."""
     if not file.is_file() or not file.stat().st_size:
         return f"{file} is missing or empty. Download it"
     with file.open("rb") as raw:
@@ -46,7 +46,7 @@ def absence(file: Path) -> str | None:
 
 
 def names_in(file: Path) -> list[str]:
-    """The columns of a file. There are none if it is no Parquet file that pyarrow opens."""
+    """Returns a file's column names, or none if it is not a Parquet file that pyarrow opens."""
     with file.open("rb") as raw:
         if raw.read(len(_MAGIC)) != _MAGIC:
             return []
@@ -142,7 +142,7 @@ def values_of(root: Path, array: Any) -> HostArray:
     """An Arrow array of numbers, of nested lists of them, or of encoded images."""
     arrow, shape = needed("pyarrow", "pyarrow"), [len(array)]
     while True:
-        array = getattr(array, "storage", array)  # Hugging Face's Array2D and its kin.
+        array = getattr(array, "storage", array)  # Unwraps types such as Hugging Face's Array2D.
         if array.null_count:
             raise ValueError("some of its values are missing")
         if not isinstance(array, arrow.ListArray | arrow.LargeListArray | arrow.FixedSizeListArray):

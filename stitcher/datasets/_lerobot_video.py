@@ -15,9 +15,9 @@ from stitcher.datasets._columns import Column, Rows, parsing
 from stitcher.datasets._lerobot_parquet import absence, needed
 
 TOLERANCE = 1e-4  # In seconds. It is LeRobot's default.
-_SEEK_BEYOND = 1.0  # Frames up to so many seconds ahead are reached by decoding on.
+_SEEK_BEYOND = 1.0  # Seconds. Closer frames are reached by decoding, not by seeking.
 _DEPTH_LEVELS = 4095
-# A playlist that is named as a video would have FFmpeg open other files, or URLs.
+# A playlist that is disguised as a video would make FFmpeg open other files, or URLs.
 _VIDEOS_ONLY = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
 
 
@@ -33,7 +33,7 @@ class Clip(NamedTuple):
 
 def camera(name: str, feature: Mapping[str, Any], clips: Sequence[Clip], times: Column) -> Column:
     """`uint8 [N, H, W, 3]` in RGB, or for depth `uint16 [N, H, W, 1]` in millimetres."""
-    shape: tuple[int, ...] = (0, 0, 0)  # Not that of a flag, even if it cannot be read.
+    shape: tuple[int, ...] = (0, 0, 0)  # Never the shape of a flag, even if it cannot be read.
     depths, problem = None, None
     try:
         depths = _depths({**(feature.get("video_info") or {}), **(feature.get("info") or {})})

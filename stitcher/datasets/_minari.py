@@ -17,7 +17,7 @@ from stitcher.datasets._source import Source, name_of
 
 
 def installed(dataset_id: Path) -> Path:
-    """Where `minari.load_dataset` would look. Minari's function for this makes a folder."""
+    """Returns the path where `minari.load_dataset` would look, without creating any folder."""
     root = os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")
     return Path(root).expanduser() / dataset_id
 
@@ -31,7 +31,7 @@ def find(path: Path) -> Path | None:
 
 
 def episodes(dataset: Source) -> Iterator[Segment]:
-    """The dataset has no columns of its own: each episode has."""
+    """Yields the episodes. `dataset` has no columns: each episode has its own."""
     folder = dataset.path
     storage = _open(folder)
     with parsing(folder):

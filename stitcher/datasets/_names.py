@@ -1,4 +1,4 @@
-"""What an array's name says that it may be, in any case and spelling."""
+"""Guesses an array's role from its name, in any case and spelling."""
 
 import re
 
@@ -30,7 +30,7 @@ _LIKE_ENDING = re.compile(
 
 
 def meaning(name: str) -> str | None:
-    """The key of `_MEANINGS` that the last part of a name surely has."""
+    """Returns the key of `_MEANINGS` that the last part of a name matches, if any."""
     core = _AFFIXES.sub("", _words(name.rpartition("/")[2])).replace("_", "").removesuffix("s")
     return next((key for key, pattern in _MEANINGS.items() if re.fullmatch(pattern, core)), None)
 

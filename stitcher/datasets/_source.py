@@ -76,17 +76,17 @@ class Source:
         return ValueError(f"{self.path} {message} It holds: {listed or 'no arrays'}.")
 
     def names(self, key: str, *usual: str) -> Sequence[str]:
-        """Those of the option, or else the first usual name that is there."""
+        """Returns the names given for an option, or else the first usual name that exists."""
         if key in self.options:
             return self.options[key]
         return [name for name in usual or _USUAL_NAMES.get(key, ()) if name in self][:1]
 
     def spare(self) -> list[Column]:
-        """The columns that have no part yet. One that is only kept in `extras` has none."""
+        """Returns the columns with no role yet. Being kept in `extras` does not count as a role."""
         keys = {*_USUAL_NAMES, *self.options} - {"extras"}
         taken = [name for key in keys for name in self.names(key)]
         groups = tuple(f"{x}{name}/" for name in taken for x in ("", "next_"))
-        # A reward or a flag is still one if it is observed too.
+        # A reward or a flag keeps that role even if it is also an observation.
         named = [name for key in _PARTS for name in self.options.get(key, ())]
         return [
             x
@@ -96,7 +96,7 @@ class Source:
         ]
 
     def reward_names(self) -> Sequence[str]:
-        """The reward under any usual spelling. There is none only if nothing may be one."""
+        """Finds the reward under any usual name. Raises, not guesses, if the names are doubtful."""
         if "reward" in self.options:
             return self.options["reward"]
         actions = self._under(next(iter(self.names("action")), ""))

@@ -1,4 +1,4 @@
-"""Names the formats that are known but not read, so that none is misread or called damaged."""
+"""Recognizes unsupported formats, so that they are not misread or reported as damaged."""
 
 import re
 from pathlib import Path
@@ -35,7 +35,7 @@ _ARRAYS = {
 
 
 def refuse_file(path: Path, start: bytes) -> ValueError:
-    """The error for a file that begins so, and is no `.npz`, HDF5 or zip file."""
+    """Returns the error for a file with these first bytes, which is not `.npz`, HDF5 or zip."""
     if not start:
         return ValueError(f"{path} is empty. Save or download the data set again.")
     if start.startswith(b"version https://git-lfs"):
@@ -76,7 +76,7 @@ def check_folder(path: Path) -> None:
 
 
 def check_arrays(source: Source) -> None:
-    """One group of many can still be read, by naming its arrays."""
+    """Raises for a known unsupported layout, unless the user names the arrays of one group."""
     for names, what in _ARRAYS.items():
         if all(name in source for name in names):
             raise source.error(f"holds {what}. {_WAY_OUT}")

@@ -56,7 +56,7 @@ def open_vault(request: Source) -> Source:
 
 
 def _blocks(array: Any, steps: int) -> Iterator[HostArray]:
-    """Lanes share chunks. To decode each chunk once, they are sorted in a temporary file."""
+    """Yields rows lane by lane. Lanes share chunks, which a temporary file lets us decode once."""
     (lanes, _, *shape), dtype = array.shape, np.dtype(array.dtype.numpy_dtype)
     width, depth, *chunk = array.chunk_layout.read_chunk.shape
     size = chunked_rows((steps, width, *shape), (depth, width, *chunk), dtype)

@@ -80,7 +80,7 @@ def _arrays(node: Node, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
 def _column(
     path: Path, store: Store, prefix: str, keys: tuple[str, ...], metadata: Any, ours: bool
 ) -> tuple[tuple[Key, ...], Column]:
-    """An array of our own export is known by the path of its leaf, and gets its dtype back."""
+    """Returns an array's keys and column. Our own exports get their leaf paths and dtypes back."""
     name = name_of(keys)
     unread = Column(path, name, tuple(metadata["shape"]), np.dtype(object), lambda: iter(()))
     if metadata.get("dtype") == "|O":
@@ -106,7 +106,7 @@ def _column(
 
 
 def _register_image_codecs(metadata: Any) -> str | None:
-    """Zarr knows the codecs of UMI and Diffusion Policy only then. Gives one that is missing."""
+    """Registers the image codecs of UMI and Diffusion Policy. Returns a missing one, if any."""
     for codec in re.findall(r"imagecodecs_\w+", str(metadata | {"attributes": None})):
         try:
             codecs = importlib.import_module("imagecodecs.numcodecs")
