@@ -17,13 +17,12 @@ def to_zarr(
 ) -> Path:
     """Writes episodes as plain, unpacked Zarr arrays, for `xarray.open_zarr`.
 
-    Their rows lie end to end along the dimension `step`. What an episode has once, such as its
-    length and its final observation, lies along `episode`. The folder appears only when it is
-    complete.
+    All rows are concatenated along the dimension `step`. Per-episode values, such as the length and
+    the final observation, lie along `episode`. The folder appears only when it is complete.
 
     Args:
-        episodes: Any sequence of episodes with the same trees, shapes and dtypes. With a whole
-            store's, from `stitcher.open` or `buffer.episodes`, go its running ones, as truncated.
+        episodes: Any sequence of episodes with the same trees, shapes and dtypes. A whole store,
+            from `stitcher.open` or `buffer.episodes`, includes its running episodes, as truncated.
         path: A new local folder.
         progress: Whether to show a progress bar.
 
@@ -61,8 +60,8 @@ def to_minari(
     episode gets zeros, and a truncated one ends a row earlier: as in a `Batch`.
 
     Args:
-        episodes: Any sequence of episodes with the same trees, shapes and dtypes. With a whole
-            store's, from `stitcher.open` or `buffer.episodes`, go its running ones, as truncated.
+        episodes: Any sequence of episodes with the same trees, shapes and dtypes. A whole store,
+            from `stitcher.open` or `buffer.episodes`, includes its running episodes, as truncated.
         dataset_id: `name-v0` or `namespace/name-v0`.
         root: The folder of datasets. By default, the one that `minari.load_dataset` reads.
         observation_space: A Gymnasium space. By default, boxes as wide as each dtype.

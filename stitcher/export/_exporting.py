@@ -42,12 +42,12 @@ class _WithRunning(Sequence[Episode]):
 
 
 def with_running(episodes: Sequence[Episode]) -> Sequence[Episode]:
-    """All that a whole store holds, or a selection as it is."""
+    """Adds the running episodes to a whole store's. A selection is returned unchanged."""
     return _WithRunning(episodes) if isinstance(episodes, EpisodeSequence) else episodes
 
 
 def transitions_in(episode: Episode) -> int:
-    """Its rows, but for a last one that neither is terminal nor has a next observation."""
+    """Counts an episode's rows, except a last one that is truncated with no final observation."""
     return state_count(episode) - 1 if episode.truncated else episode.length
 
 
@@ -87,12 +87,12 @@ def leaves_of(episode: Episode) -> dict[str, LazyArray]:
 
 
 def final_obs_of(episode: Episode) -> PyTree:
-    """`final_obs`, read through a copy: else a list of episodes would cache a frame for each."""
+    """Reads `final_obs` through a copy, so that a list does not cache a frame for each episode."""
     return copy.copy(episode).final_obs
 
 
 def plain_dtype(dtype: DType) -> DType:
-    """The dtype itself, or for bfloat16 and its kin, one of NumPy's that holds every value."""
+    """Returns `dtype` or, for types such as bfloat16, a NumPy dtype that holds every value."""
     if issubclass(dtype.type, np.number | np.bool_):
         return dtype
     return np.dtype(np.int8 if jnp.issubdtype(dtype, jnp.integer) else np.float32)
@@ -110,10 +110,10 @@ def progress_bar(steps: int, shown: bool) -> Iterator[Advance]:
 
 @contextmanager
 def staged(target: Path, prefix: str = ".exporting-", *, if_empty: bool = False) -> Iterator[Path]:
-    """A hidden folder that becomes `target` if the block ends well. If not, nothing is left.
+    """Yields a hidden folder, which is renamed to `target` on success and removed on an error.
 
     Args:
-        if_empty: Whether it may take the place of an empty folder. Renaming fails on any other.
+        if_empty: Whether `target` may be an existing empty folder. Renaming onto any other fails.
     """
     if not if_empty:
         _refuse_existing(target)

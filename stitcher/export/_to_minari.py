@@ -38,7 +38,7 @@ def default_root() -> Path:
 
 
 def namespaces_of(dataset_id: str) -> list[Path]:
-    """The namespace of a valid id, and those around it."""
+    """Validates a dataset id, and returns its namespace and that namespace's parents."""
     match = DATASET_ID_RE.fullmatch(dataset_id)
     if not match or not match["version"] or "//" in dataset_id:
         raise ValueError(
