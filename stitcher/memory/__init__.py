@@ -2,5 +2,5 @@
 
 import lazy_loader
 
-# A process that measures a peer imports this package, and must not pay for JAX.
+# A process that measures a peer imports this package, and must not import JAX.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,4 +1,4 @@
-"""Who is measured, and how each is set up."""
+"""The buffers to measure, and how each is set up."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -21,7 +21,7 @@ NAMES = (*PACKINGS, *PEERS)
 def contenders(
     names: list[str], store: Snapshot | None, goals: int | None, advise: Callable[[], Advice]
 ) -> Iterator[tuple[Row, Setup | str | None]]:
-    """A row to fill in for each, and what to run for it, if it can be run."""
+    """Yields each buffer's empty row, and its setup or peer name, or `None` if it cannot run."""
     plain = Setup(None, None, goals, _goal_key(store.schema) if store else None)
     for name in names:
         if peer := PEERS.get(name):
@@ -47,7 +47,7 @@ def contenders(
 
 
 def _own(store: Snapshot, plain: Setup) -> tuple[Setup, str]:
-    """For an `"auto"` leaf, that is the plan which the store has."""
+    """Returns the store's own setup, and its description. An `"auto"` leaf keeps its plan."""
     obs = store.schema.obs
     pairs = zip(trees.paths(obs.build(obs.leaves)), obs.leaves, strict=True)
     packings = {keys: leaf.packing for (keys, _), leaf in pairs if leaf.packing}
@@ -59,7 +59,7 @@ def _own(store: Snapshot, plain: Setup) -> tuple[Setup, str]:
 
 
 def _goal_key(schema: Schema) -> Key | None:
-    """The key of `obs` that the store's goal is like. A buffer packs the two alike."""
+    """Returns the key of `obs` that matches the store's goal. A buffer packs the two alike."""
 
     def kind(field: Field) -> object:
         return [(leaf.shape, leaf.dtype, leaf.auto or leaf.packing) for leaf in field.leaves]

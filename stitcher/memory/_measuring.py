@@ -1,4 +1,4 @@
-"""`measure`: takes a sample of steps, and gives it to each contender in a process of its own."""
+"""`measure`: takes a sample of steps, and measures each buffer on it in its own process."""
 
 import math
 import os
@@ -38,7 +38,7 @@ from stitcher.memory._steps import REMAPS, Steps
 _FILL_SECONDS = 4.0
 _FRAME_GOALS = 4
 _FEW_STEPS = 4096
-_SMALL_CHUNK_STEPS = 512  # The most in a chunk, unless `chunk_steps` is longer.
+_SMALL_CHUNK_STEPS = 512  # The most steps in a chunk, unless `chunk_steps` is longer.
 
 
 def measure(
@@ -52,26 +52,28 @@ def measure(
     key: str | None = None,
     progress: bool = True,
 ) -> Report:
-    """Stored and resident bytes a step, for each packing and for the peers that are installed.
+    """Measures stored and resident bytes per step, for each packing and each installed peer.
+
+    A peer is another replay buffer library.
 
     Args:
         source: A store's path, a buffer or some episodes. Or frames: an array, a tree of arrays,
             or the path of a `.npy` or `.npz` file.
-        steps: The most to use, from 64 up. They are kept raw in a temporary folder. The default
-            is 131,072, or as many as fill 1 GiB.
-        only: The rows to measure, of `"none"`, `"own"`, `"auto"`, `"advised"`, `"flashbax"`,
+        steps: The most steps to use, at least 64. They are kept uncompressed in a temporary folder.
+            The default is 131,072, or fewer if those would exceed 1 GiB.
+        only: The report's rows to measure: `"none"`, `"own"`, `"auto"`, `"advised"`, `"flashbax"`,
             `"cpprb"`, `"SB3"`, `"SB3 HER"`, `"TorchRL"` and `"TorchRL compressed"`.
         resident: `False` measures only what is stored, which is much quicker.
-        goals: How many future goals to store for each step. By default, episodes keep those of
+        goals: How many future goals to store for each step. By default, episodes keep the goals in
             their store, and frames get 4.
-        lane_axis: Whether frames are `[T, B, ...]`, and not `[T, ...]`. By default, their shape
-            decides, and the report says how.
+        lane_axis: Whether frames are `[T, B, ...]`, and not `[T, ...]`. By default it is inferred
+            from their shape, and the report says which was chosen.
         key: The array of a `.npz` file. By default, the largest.
         progress: Whether to show bars.
 
     Raises:
         ValueError: There are fewer than 64 steps.
-        OSError: The temporary folder has no room for them.
+        OSError: The temporary folder has no room for the steps.
     """
     steps = steps if steps is None else check_int("steps", steps, SAMPLE_STEPS)
     goals = goals if goals is None else check_int("goals", goals, 0, MAX_K)
@@ -110,7 +112,7 @@ def measure(
 def _open(
     source: Any, steps: int | None, lane_axis: bool | None, key: str | None
 ) -> tuple[Source, str, int, Callable[[], Advice]]:
-    """The sample; what it is of, in words; at least as many steps as it has; and its advice."""
+    """Returns the sample, its description, an upper bound on its steps, and an adviser."""
     name = None
     if isinstance(source, str | os.PathLike):
         name, file = str(source), Path(source).expanduser()
@@ -146,7 +148,7 @@ def _open(
 def _frames_in(
     file: Path, steps: int | None, lane_axis: bool | None, key: str | None
 ) -> tuple[Any, bool, str | None]:
-    """All of a `.npy` file, mapped, or enough of the start of an array in a `.npz` file."""
+    """Memory-maps a whole `.npy` file, or reads enough of the start of a `.npz` file's array."""
     read = partial(read_frames, file, key=key, lane_axis=lane_axis, nbytes=0)
     first = read(steps=1)
     if first.key is None:

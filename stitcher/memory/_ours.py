@@ -1,4 +1,4 @@
-"""An `EpisodeBuffer` in RAM, as a contender."""
+"""Sets up and fills an `EpisodeBuffer` in RAM, to be measured."""
 
 import tempfile
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from stitcher._src.relabel.relabeler import Remaps
 from stitcher.memory._steps import FINAL_ROW, REMAPS, TERMINATED, Steps
 from stitcher_storage import locate
 
-_DEFAULT_CHUNK_STEPS = 128  # The most, for large rows.
+_DEFAULT_CHUNK_STEPS = 128  # The longest default chunk, for large rows.
 
 
 def _never_called(*arguments: Any) -> Any:
@@ -33,7 +33,7 @@ def _never_called(*arguments: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class _Goals(Hindsight):
-    """Stores the goals that the steps came with, or else `k` future ones. It runs no user's code.
+    """Stores the sample's own goals, or else `k` future ones. It runs no user code.
 
     Attributes:
         known: `[length, lanes, k]`.
@@ -62,8 +62,8 @@ class Setup:
     """The arguments of a buffer.
 
     Attributes:
-        goals: How many to store for each step. `None` stores those of the steps, if any.
-        goal_key: The key of `obs` whose packing a goal gets, if it is like that part.
+        goals: How many to store for each step. `None` stores the sample's own, if it has any.
+        goal_key: The key of `obs` whose packing the goal shares, if the goal matches that part.
     """
 
     pack: PyTree
@@ -74,7 +74,7 @@ class Setup:
 
 
 class Ours:
-    """Makes one buffer after another, of the same steps."""
+    """Builds and fills buffers, one after another, from the same steps."""
 
     def __init__(self, steps: Steps, setup: Setup) -> None:
         self._steps, self._setup = steps, setup
@@ -105,7 +105,7 @@ class Ours:
     def add(self, start: int, stop: int) -> None:
         assert self._buffer is not None
         segment = self._packed.get((start, stop)) or self._segment(start, stop)
-        # Packing is slow on a CPU, so it is done once. "auto" plans from a first that is raw.
+        # Packing is slow on a CPU, so cache it. "auto" needs a raw first segment to plan from.
         if self._setup.pack and start and (start, stop) not in self._packed:
             segment = self._packed[start, stop] = jax.device_get(self._buffer.pack(segment))
         self._buffer.add(segment, copy=False, timeout=None)
@@ -117,7 +117,7 @@ class Ours:
         self._buffer.truncate()  # Running episodes have no goals yet.
 
     def release(self) -> object:
-        """Gives the buffer away, closed, so that its writer's working memory is free."""
+        """Closes the buffer, which frees its writer's working memory, and returns it."""
         buffer, self._buffer = self._buffer, None
         assert buffer is not None
         buffer.close()
@@ -125,7 +125,7 @@ class Ours:
         return buffer
 
     def stored_bytes(self, scratch: Path) -> int:
-        """As files, where no row waits uncompressed for its chunk to fill."""
+        """Returns the size of the saved store, in which even part-filled chunks are compressed."""
         assert self._buffer is not None
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             self._buffer.save(folder)

@@ -1,6 +1,6 @@
-"""Other replay buffers behind the same calls. The benchmarks in the repository time them too.
+"""Other replay buffers behind one interface. The repository's benchmarks time them too.
 
-A class imports its library when it is made, so that a process holds one library alone.
+Each class imports its library when it is constructed, so that a process loads only one.
 """
 
 # mypy: disable-error-code="import-not-found, import-untyped"
@@ -18,7 +18,7 @@ Rows: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 class Library:
-    """Holds `steps` of each lane. `sample` gives 256 rows, ready.
+    """A peer that holds `steps` steps per lane. `sample` blocks until its 256 rows are ready.
 
     Attributes:
         names: The arrays that make up a step, with no next or final observation.
@@ -35,13 +35,13 @@ class Library:
         raise NotImplementedError
 
     def settle(self) -> None:
-        """Returns when all that was added is stored."""
+        """Blocks until everything that was added is stored."""
 
     def sample(self) -> Any:
         raise NotImplementedError
 
     def stored_bytes(self) -> int:
-        """Those of its arrays or chunks, when it is full."""
+        """Returns the bytes of its arrays or chunks, when it is full."""
         raise NotImplementedError
 
 

@@ -14,13 +14,13 @@ _WIDTH, _POINTS, _BAR = 3.3, 7, 0.4
 
 
 def draw(rows: list[Row], steps: int) -> Figure:
-    """The rows all have a stored size, which was measured on so many steps."""
+    """Plots rows that all have a stored size, measured on `steps` steps."""
     figure = new_figure(_WIDTH, 0.75 + 0.25 * len(rows))
     figure.set_dpi(200)
     axes = figure.subplots()
     axes.set_xscale("log")
     places, ends = [0.0], []
-    for before, row in pairwise(rows):  # A gap sets ours apart.
+    for before, row in pairwise(rows):  # A gap separates our rows from the others.
         ours = [x.label != x.name for x in (before, row)]
         places.append(places[-1] + 1 + 0.4 * (ours[0] != ours[1]))
     kinds = {"stored": _STORED}
@@ -32,7 +32,7 @@ def draw(rows: list[Row], steps: int) -> Figure:
         for i, (size, noise, colour) in enumerate(bars):
             y = place + _BAR * (i - (len(bars) - 1) / 2)
             axes.barh(y, size, _BAR, color=colour)
-            if noise > size / 50:  # A shorter line would be a blot.
+            if noise > size / 50:  # A shorter error bar would look like a dot.
                 axes.plot([size - noise, size + noise], [y, y], color="black", linewidth=0.6)
             axes.annotate(
                 number(size),

@@ -30,15 +30,15 @@ METHOD = {
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """Bytes a step, for each way to keep some steps. `print` gives a table.
+    """Bytes per step, for each way of storing the same steps. `print` shows a table.
 
     Attributes:
         source: Where the steps came from.
-        steps: How many different ones were used.
+        steps: The number of distinct steps used.
         lanes: How many lanes they were laid out in.
         rows: Each `Row`, by its name.
         notes: What was assumed or left out, as sentences.
-        versions: Of Python and of the packages.
+        versions: The versions of Python and of the packages.
     """
 
     source: str
@@ -54,7 +54,7 @@ class Report:
         return asdict(self) | {"rows": rows, "unit": "bytes a step", "method": METHOD}
 
     def plot(self) -> "Figure":
-        """A Matplotlib figure, one column of a paper wide. It leaves out rows with no size."""
+        """Returns a Matplotlib figure, one column of a paper wide, of the rows that have a size."""
         from stitcher.memory._plot import draw
 
         return draw([row for row in self.rows.values() if row.stored], self.steps)

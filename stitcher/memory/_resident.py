@@ -8,13 +8,13 @@ from stitcher._src.device import allocator
 
 
 def held() -> int:
-    """Resident bytes, once the allocator has given back what is free."""
+    """Returns resident bytes, after the allocator has returned free memory to the system."""
     gc.collect()
     allocator.trim()
     return resident()
 
 
 def resident() -> int:
-    """Without the steps that are replayed, which are mapped from files."""
+    """Returns resident bytes, without shared pages such as the memory-mapped input steps."""
     memory = psutil.Process().memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))

@@ -1,4 +1,4 @@
-"""What was measured of one contender."""
+"""The measurements of one buffer."""
 
 from dataclasses import dataclass
 
@@ -7,16 +7,16 @@ OURS = "episode-stitcher"
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """One way to keep the steps. Sizes are bytes a step, or `None` if they were not measured.
+    """One way to store the steps. Sizes are bytes per step, or `None` if not measured.
 
     Attributes:
         name: `"raw"`; a packing of ours: `"none"`, `"own"`, `"auto"` or `"advised"`; or a peer.
         library: The package, or `None` for raw.
         settings: How it was set up.
-        stored: What its chunks or arrays take.
+        stored: The size of its chunks or arrays.
         resident: What each further step adds to a process's memory.
-        noise: How far `resident` may be off.
-        resident_steps: The sizes of the two buffers that `resident` is the slope between.
+        noise: The estimated error of `resident`.
+        resident_steps: The steps in the two buffers whose difference gives `resident`.
         missing: Why a size was not measured.
     """
 

@@ -1,4 +1,4 @@
-"""Takes a sample of steps from episodes or from frames, and says what it cannot show."""
+"""Takes a sample of steps from episodes or frames, and notes what it assumes or leaves out."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -51,7 +51,7 @@ class Source:
     has_finals: bool = True
 
     def blocks(self, steps: int) -> Iterator[Block]:
-        """Some rows of each column of `Steps`, until there are no more."""
+        """Yields blocks of rows for each column of `Steps`, until the source is exhausted."""
         raise NotImplementedError
 
 
@@ -60,7 +60,7 @@ def default_steps(step_bytes: int) -> int:
 
 
 def take(source: Source, steps: int, folder: Path, *, progress: bool) -> Steps:
-    """Writes at most so many steps to files in `folder`."""
+    """Writes at most `steps` steps to files in `folder`."""
     if (needed := steps * source.step_bytes) > (free := shutil.disk_usage(folder).free):
         raise OSError(
             f"{steps:,} raw steps take {format_bytes(needed)}, and {folder.parent} has "
@@ -90,7 +90,7 @@ def take(source: Source, steps: int, folder: Path, *, progress: bool) -> Steps:
 
 
 class OfEpisodes(Source):
-    """Their stored leaves, final observations and goals."""
+    """A sample of episodes: their stored leaves, final observations and goals."""
 
     def __init__(self, episodes: Sequence[Episode]) -> None:
         self._episodes, self.snapshot = episodes, episodes[0]._snapshot  # noqa: SLF001
@@ -112,7 +112,7 @@ class OfEpisodes(Source):
 
     def blocks(self, steps: int) -> Iterator[Block]:
         count, rng, finals = len(self._episodes), np.random.default_rng(0), 0
-        longest = max(steps // 8, -(-steps // count), _LANE_STEPS)  # One must not fill the sample.
+        longest = max(steps // 8, -(-steps // count), _LANE_STEPS)  # No episode fills the sample.
         for position in rng.choice(count, min(count, steps), replace=False).tolist():
             try:
                 episode = self._episodes[position]

@@ -40,8 +40,9 @@ class Steps:
     Attributes:
         trees: For each field of a segment, its tree as `trees.describe` gives it.
         leaves: For each field, the names of its columns.
-        columns: Those; `DONE`; `TERMINATED`; the stored goals as `REMAPS`; and, if there are final
-            observations, each step's `FINAL_ROW` among them, or -1 if its own stands in.
+        columns: The leaves' columns; `DONE`; `TERMINATED`; the stored goals as `REMAPS`; and, if
+            there are final observations, `FINAL_ROW`: the index of each step's final observation,
+            or -1 to use the step's own observation.
     """
 
     trees: dict[str, Any]
@@ -56,7 +57,7 @@ class Steps:
 
     @property
     def step_bytes(self) -> int:
-        """Of one step as plain arrays."""
+        """The bytes of one step as plain arrays."""
         return self._bytes(name for names in self.leaves.values() for name in names)
 
     @property
@@ -71,7 +72,7 @@ class Steps:
         return self.count * self.step_bytes + finals * self._bytes(self.leaves["obs"])
 
     def whole(self, name: str) -> HostArray:
-        """`[length, lanes, ...]`: a column, unread."""
+        """Returns a column as a memory-mapped `[length, lanes, ...]`."""
         rows = self.columns[name].map()[: self.count]
         return rows.reshape(self.lanes, self.length, *rows.shape[1:]).swapaxes(0, 1)
 
@@ -91,7 +92,7 @@ class Steps:
         return final
 
     def as_bytes(self, start: int, stop: int) -> Rows:
-        """The steps for a peer. As bytes, any tree and dtype fits it, and none is widened."""
+        """Returns the steps as bytes, so that a peer takes any tree and dtype without widening."""
         done = self.done(start, stop)
 
         def joined(names: list[str]) -> HostArray:

@@ -1,4 +1,4 @@
-"""Measures one contender. `main` runs it in a process that holds no other."""
+"""Measures one buffer. `main` does so in a process of its own."""
 
 import contextlib
 import os
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 GROWTH_BYTES = 2**26  # What the larger buffer should hold, to stand out from the allocator's noise.
 _LEAST_SEGMENTS, _TRIAL_SEGMENTS = 8, 64
-_ROUNDS = 3  # Now and then, one finds some 10 MB that the allocator had kept. The median does not.
-_NOISE_BYTES = 2**19  # Two readings may agree by chance, so no less is claimed.
+_ROUNDS = 3  # A round sometimes reuses some 10 MB that the allocator kept. The median ignores it.
+_NOISE_BYTES = 2**19  # The least noise reported, since two readings may agree by chance.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class _Theirs:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """A buffer warns of what would harm training, such as no final_obs. Nothing trains here."""
+    """Hides warnings about what would harm training, such as no final_obs. Nothing trains here."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         yield
 
@@ -98,9 +98,9 @@ def run(job: Job) -> dict[str, Any]:
 
 
 def _resident(contender: "Ours | _Theirs", job: Job, stored: float) -> dict[str, Any]:
-    """What a large buffer adds to the process beyond a small one, so that no fixed cost counts.
+    """Measures the memory of a large buffer minus a small one, so that fixed costs cancel.
 
-    None is freed meanwhile: the next would reuse its pages, and seem smaller than it is.
+    No buffer is freed meanwhile: the next would reuse its pages, and seem smaller than it is.
     """
     steps, segment = job.steps, job.steps.segment_length
     wanted = GROWTH_BYTES / (stored * segment * steps.lanes)
@@ -110,7 +110,7 @@ def _resident(contender: "Ours | _Theirs", job: Job, stored: float) -> dict[str,
     segments = max(int(min(wanted, job.seconds / seconds)), _LEAST_SEGMENTS)
     small, large = segments // 4 * segment, segments * segment
     kept, sizes = [], []
-    for length in (small, *(small, large) * _ROUNDS):  # The first takes up what is free by now.
+    for length in (small, *(small, large) * _ROUNDS):  # The first uses up already freed pages.
         _fill(contender, steps, length)
         kept.append(contender.release())
         sizes.append(held())
@@ -128,7 +128,7 @@ def _resident(contender: "Ours | _Theirs", job: Job, stored: float) -> dict[str,
 
 
 def _fill(contender: "Ours | _Theirs", steps: Steps, length: int) -> float:
-    """A new buffer with `length` steps a lane, lap after lap. Gives the seconds after one `add`."""
+    """Fills a new buffer by repeating the steps. Returns the seconds after the first `add`."""
     contender.start(length)
     segments = _segments(steps, length)
     contender.add(*next(segments))
@@ -151,4 +151,4 @@ def main() -> None:
     """Replaces the job in a file with its result."""
     file = Path(sys.argv[1])  # In a private folder, from the process that started this one.
     file.write_bytes(pickle.dumps(run(pickle.loads(file.read_bytes()))))
-    os._exit(0)  # Some libraries take long to take their buffers apart.
+    os._exit(0)  # Some libraries are slow to free their buffers.
