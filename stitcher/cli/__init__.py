@@ -1,4 +1,4 @@
-"""The `stitcher` command. It imports the module of one subcommand, so that `info` needs no JAX."""
+"""The `stitcher` command. Only the chosen subcommand is imported, so that `info` needs no JAX."""
 
 import os
 import pkgutil
@@ -12,7 +12,7 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a subcommand, and gives its exit code."""
+    """Runs a subcommand, and returns its exit code."""
     args = parser().parse_args(argv)
     try:
         code: int = pkgutil.resolve_name(args.run)(args) or 0

@@ -1,4 +1,4 @@
-"""The commands that say what a store holds, and whether it is sound. They need no JAX to start."""
+"""The `info` and `verify` commands. They start without importing JAX."""
 
 import argparse
 import sys

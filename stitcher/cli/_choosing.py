@@ -1,4 +1,4 @@
-"""Chooses a store's episodes by the options."""
+"""Selects a store's episodes by the command-line options."""
 
 import argparse
 import contextlib
@@ -25,14 +25,14 @@ _ROW = np.dtype(list(zip(("store", *_FACTS, "return"), "Oqqqq??d", strict=True))
 
 
 class Chosen:
-    """The episodes that the options choose, running ones too, and those that were lost on the way.
+    """The episodes that the options select, running ones too, and a record of any unreadable ones.
 
     Args:
-        skips: Whether to go on after an episode that is damaged or evicted.
+        skips: Whether to skip an episode that is damaged or evicted, instead of raising.
 
     Attributes:
-        steps: Those of the chosen episodes.
-        evicted: How many a running writer evicted before they were read.
+        steps: The total length of the selected episodes.
+        evicted: How many episodes a running writer evicted before they were read.
     """
 
     def __init__(self, args: argparse.Namespace, derive: Derive, *, skips: bool) -> None:
@@ -43,7 +43,7 @@ class Chosen:
         self.evicted = 0
         check_ids(whole, args)
         tables = [self._table(name, store) for name, store in self._stores.items()]
-        # They have no id, ending or return yet, so an option that names or counts some drops them.
+        # Running episodes have no id, ending or return yet, so these options leave them out.
         running = [] if args.finished or args.ids or args.ending or args.limit else whole.running
         self._running = {(x.store, x.id): x for x in running}
         table = np.concatenate([*tables, *(_row(x, x.store, np.nan) for x in running)])
@@ -74,12 +74,12 @@ class Chosen:
                 self.evicted += 1
 
     def stores(self) -> list[Episodes]:
-        """Those that some episode is chosen from."""
+        """Returns the stores that have a selected episode."""
         used = set(self._rows["store"])
         return [store for name, store in self._stores.items() if name in used]
 
     def damaged(self) -> list[int | str]:
-        """As `verify` names them. A running episode has the id that `truncate()` would give it."""
+        """Returns the damaged ids, as `verify` does. A running episode has its `truncate()` id."""
         order = {name: i for i, name in enumerate(self._stores)}
         pairs = sorted(self._damaged, key=lambda pair: (order[pair[0]], pair[1]))
         return [id if name is None else f"{name}/{id}" for name, id in pairs]
@@ -93,7 +93,7 @@ class Chosen:
         )
 
     def _table(self, name: str | None, store: Episodes) -> HostArray:
-        """Where damage stops the table, it is made episode by episode, of those that are sound."""
+        """Returns a store's table. After damage, it is built from readable episodes one by one."""
         with contextlib.suppress(*(DamagedStore, Evicted) * self._skips):
             table = newest_table(store, self._args)
             columns = [table[x] for x in (*_FACTS, "return")]
@@ -103,7 +103,7 @@ class Chosen:
         for id in tqdm(ids, "Looking for sound episodes", disable=args.quiet):
             with self.skipping(name, id):
                 episode = store.by_id(id)
-                # The filters come first, so that one which is not wanted is not missed either.
+                # Filter first, so that an unwanted episode is not reported as damaged.
                 if _matching(_row(episode, name, np.inf), args)[0]:
                     rows.append(_row(episode, name, total_reward(episode)))
         return np.concatenate(rows)
@@ -116,7 +116,7 @@ def _row(episode: Episode, store: str | None, total: float) -> HostArray:
 def newest_table(episodes: Episodes | Collection, args: argparse.Namespace) -> Table:
     try:
         return episodes.table(progress=not args.quiet)
-    except Evicted:  # A running writer overtook us. It evicts in blocks, so not often.
+    except Evicted:  # A running writer evicted these rows. That is rare, as it evicts in blocks.
         return episodes.refresh().table(progress=not args.quiet)
 
 

@@ -1,4 +1,4 @@
-"""The settings of a copy, from those of the stores that it is made of."""
+"""Derives the settings of a copy from those of its source stores."""
 
 import argparse
 from typing import Any

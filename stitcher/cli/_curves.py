@@ -1,4 +1,4 @@
-"""The commands that follow a run over its steps."""
+"""The `plot` and `scores` commands, which show a run's progress over its steps."""
 
 import argparse
 import os
@@ -27,5 +27,5 @@ def plot(args: argparse.Namespace) -> None:
 def scores(args: argparse.Namespace) -> None:
     options = {"achieved": args.achieved, "progress": not args.quiet}
     table = stitcher.craftax.scores(stitcher.open(args.path), args.bins, **options)
-    if not print_data(table, args):  # Turned, since there are many achievements.
+    if not print_data(table, args):  # Transposed, since there are many achievements.
         print_table([(name, *cells(column)) for name, column in table.items()], 1)

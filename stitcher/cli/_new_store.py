@@ -30,7 +30,7 @@ class NewStore:
 
     Args:
         settings: Arguments of `EpisodeBuffer`.
-        steps: About how many there will be, if that is known. It sets the size of the files.
+        steps: The expected number of steps, if known. It sets the size of the files.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class NewStore:
         rows = self.steps + steps + self.episodes + 1  # Each final observation may take one.
         if rows > MAX_TIME:
             raise ValueError(f"One store takes {MAX_TIME:,} steps of episodes. Choose fewer.")
-        if rows > self._capacity:  # From the start, it would cost each array an index of 64 kB.
+        if rows > self._capacity:  # Grow only now: `MAX_TIME` costs each array a 64 kB index.
             self.close()
             self._capacity = MAX_TIME
             self._buffer = EpisodeBuffer(MAX_TIME, path=self._folder, resume=True, **self._settings)
@@ -58,7 +58,7 @@ class NewStore:
         self._buffer.close(timeout=None)
 
     def arguments(self) -> str:
-        """As Python, those with which an `EpisodeBuffer` takes all of the store."""
+        """Returns, as Python source, the `EpisodeBuffer` arguments that load the whole store."""
         autoreset, pack, derive = (self._settings.get(x) for x in ("autoreset", "pack", "derive"))
         text = f"capacity={self._buffer.stats().steps}, autoreset={autoreset!r}"
         text += f", pack={pack_source(pack)}" * bool(pack)
@@ -88,7 +88,7 @@ def check_target(name: str, source: str) -> Path:
 def new_store(
     target: Path, settings: dict[str, Any], title: str, steps: int | None, *, progress: bool
 ) -> Iterator[NewStore]:
-    """The store is at `target` if the block ends well, and nowhere if not."""
+    """Yields a new store, which appears at `target` only if the block raises no exception."""
     with (
         staged(target, ".writing-", if_empty=True) as folder,
         warnings.catch_warnings(record=True) as caught,

@@ -1,4 +1,4 @@
-"""What the commands print, and the files that they draw."""
+"""Printing tables and JSON, and checking the names of output files."""
 
 import argparse
 import csv
@@ -29,7 +29,7 @@ def print_table(rows: Iterable[Sequence[str]], text_columns: int) -> None:
 
 
 def print_data(table: Mapping[str, Any], args: argparse.Namespace) -> bool:
-    """Prints arrays as the columns of JSON or CSV, if either is asked for, and says whether."""
+    """Prints the table as JSON or CSV if either was requested. Returns whether it printed."""
     if args.json and args.csv:
         raise ValueError("Give either --json or --csv.")
     if not args.json and not args.csv:
@@ -59,14 +59,14 @@ def print_lines(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Keeps a store's text from steering the terminal."""
+    """Escapes control characters, so that text from a store cannot control the terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def new_file(name: str, suffixes: Sequence[str], *, force: bool) -> Path:
-    """Checks now what would otherwise fail once the work is done."""
+    """Validates an output file's name before any work is done."""
     file = local_path(name)
     if file.suffix.lower() not in suffixes:
         raise ValueError(f"{file} must end in {' or '.join(suffixes)}.")

@@ -1,4 +1,4 @@
-"""The commands that list, draw or export episodes."""
+"""The commands that list, render or export episodes."""
 
 import argparse
 
@@ -27,7 +27,7 @@ def episodes(args: argparse.Namespace) -> None:
     table = {name: column[order] for name, column in table.items()}
     if args.steps is not None:
         table = listed[list(order)].table(steps=args.steps or True, progress=not args.quiet)
-        del table["episode"]  # A position in a list that only we have.
+        del table["episode"]  # A position in a temporary list, which means nothing to the user.
     if print_data(table, args):
         return
     if args.steps is None:

@@ -1,4 +1,4 @@
-"""The commands that say what steps would cost."""
+"""The `advise` and `memory` commands, which estimate or measure the bytes per step."""
 
 import argparse
 from pathlib import Path
@@ -30,7 +30,7 @@ def advise(args: argparse.Namespace) -> None:
 
 def memory(args: argparse.Namespace) -> None:
     if plot := args.plot and new_file(args.plot, (".pdf", ".svg", ".png"), force=args.force):
-        from stitcher import plots  # noqa: F401  # It says what to install, before minutes pass.
+        from stitcher import plots  # noqa: F401  # Fail now, not minutes later, if it is missing.
     options = {x: getattr(args, x) for x in ("steps", "only", "resident", "goals", "key")}
     report = measure(args.path, lane_axis=args.lane_axis, progress=not args.quiet, **options)
     if args.json:
