@@ -1,8 +1,8 @@
-"""Proposes packings for a leaf, from a few of its rows. `planning` judges them.
+"""Proposes packings for a leaf, from a few of its rows. `planning` chooses among them.
 
 Early rows show little: a column that is all zeros may be a flag, or a count that has yet to rise.
-So columns are taken for binary only in bulk, and those that stand apart are kept raw, which costs
-next to nothing while they stay zeros.
+So columns count as binary only in large groups. Isolated ones are kept raw, which costs almost
+nothing while they stay zero.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from stitcher._src.packing.parts import Bits, Concat, OneHot, Packing, Raw, Repe
 from stitcher._src.packing.reorder import Reorder
 from stitcher._src.packing.sparse import Sparse
 
-_FEW_COLUMNS = 64  # So few are kept raw, and need not be understood.
+_FEW_COLUMNS = 64  # Up to this many columns are simply kept raw.
 _MIN_BINARY_RUN = 16
 _MAX_PARTS, _MAX_MOVED_RUNS = 32, 256  # They bound the description, and the time to compile.
 _RARE = 1 / 64  # A flag that so few tiles have takes less room in a list than as a bit of each.
@@ -27,12 +27,12 @@ _MIN_WITNESSES = 16  # The independent rows or tiles that must agree on a one-ho
 
 @dataclass(frozen=True)
 class Sample:
-    """Some runs of consecutive rows, one after the other.
+    """A sample of a leaf: several runs of consecutive rows, concatenated.
 
     Attributes:
         words: `[N, width]`.
-        runs: How many there are. Rows within one are much alike, so they prove little.
-        repeats: If the rows are tiles, those in one row of the leaf.
+        runs: The number of runs. Rows within a run are correlated, so they are weak evidence.
+        repeats: If the rows are tiles, the number of tiles in one row of the leaf.
     """
 
     words: HostArray
@@ -60,7 +60,7 @@ class Sample:
 
     @cached_property
     def numeric(self) -> Mask:
-        """`[width]`: the columns that often have such values. A rare one is an outlier."""
+        """`[width]`: the columns that are often neither 0 nor 1. Rare such values are outliers."""
         return np.asarray(8 * np.count_nonzero(self.others, axis=0) >= len(self.words))
 
     def columns(self, which: range | Mask) -> "Sample":
@@ -74,7 +74,7 @@ class Sample:
 
 
 def whole_row(sample: Sample) -> Iterator[Packing]:
-    """Those that treat all columns alike, and state no width."""
+    """Yields the packings that treat all columns alike, and have no `width`."""
     yield from patterns.find_levels(sample.words, sample.dtype)
     if sample.dtype.itemsize == 1:
         yield Raw()  # Its only gain is that of longer chunks.
@@ -83,7 +83,7 @@ def whole_row(sample: Sample) -> Iterator[Packing]:
 
 
 def candidates(sample: Sample, row_shape: tuple[int, ...]) -> Iterator[Packing]:
-    """From those that assume the least about later rows to those that assume the most."""
+    """Yields packings, ordered from the fewest assumptions about later rows to the most."""
     period = row_shape[-1] if len(row_shape) > 1 else 0
     if not 2 <= period <= min(patterns.MAX_PERIOD, sample.width // patterns.MIN_TILES):
         period = (
@@ -106,7 +106,7 @@ def candidates(sample: Sample, row_shape: tuple[int, ...]) -> Iterator[Packing]:
 
 
 def _mostly_binary(sample: Sample) -> bool:
-    """Zeros alone prove nothing, unless the dtype does."""
+    """Whether it is bool, or has some ones and few other nonzeros. All zeros does not count."""
     if sample.dtype == bool:
         return True
     return bool(sample.ones.any() and 16 * np.count_nonzero(sample.others) <= sample.words.size)
@@ -126,7 +126,7 @@ def _tiled_columns(sample: Sample, period: int) -> range | None:
 
 
 def _tiled(sample: Sample, period: int) -> Iterator[Packing]:
-    """Planes of the tiles' bytes, with and without one-hot groups."""
+    """Yields packings for a row of tiles, with and without one-hot groups."""
     tiles, count = sample.tiles(period), sample.width // period
     if not _mostly_binary(binary := tiles.columns(~tiles.numeric)):
         return
@@ -162,13 +162,13 @@ def _rare_flags_listed(tiles: Sample) -> Iterator[Packing]:
 
 
 def _by_column(sample: Sample, *, is_flat: bool) -> Iterator[Packing]:
-    """For rows with no tiles: long stretches of binary columns, or a few scattered others."""
+    """Yields packings for untiled rows: long binary stretches, or a few scattered numbers."""
     numeric, seen = sample.numeric.copy(), sample.seen
     stretches = patterns.runs(~numeric)
     if not (seen & ~numeric).any() or len(stretches) > _MAX_MOVED_RUNS:
         return
     if len(stretches) > 2:
-        # What moves across a picture also marks scattered columns, but other ones in each row.
+        # A moving sprite also gives scattered numeric columns, but different ones in each row.
         steady = np.count_nonzero(sample.others.mean(axis=0) >= 0.5)
         ever = np.count_nonzero(sample.others.any(axis=0))
         if not is_flat or sample.runs < 4 or steady < 0.9 * ever:
@@ -189,7 +189,7 @@ def _by_column(sample: Sample, *, is_flat: bool) -> Iterator[Packing]:
 
 
 def _grouped(sample: Sample, numeric: Mask) -> Iterator[Packing]:
-    """The binary columns as bits and then, if there are any, with one-hot groups."""
+    """Yields a packing with the binary columns as bits, then one with any one-hot groups too."""
     yield _arranged(sample, numeric, [])
     if groups := _groups(sample, numeric):
         yield _arranged(sample, numeric, groups)
@@ -210,7 +210,7 @@ def _groups(sample: Sample, numeric: Mask) -> list[range]:
 
 
 def _arranged(sample: Sample, numeric: Mask, groups: list[range]) -> Packing:
-    """Parts in the columns' own order, unless moving like columns together saves enough."""
+    """Lays parts out in column order, unless grouping similar columns saves enough bytes."""
     binary = ~numeric
     for group in groups:
         binary[group.start : group.stop] = False
@@ -233,7 +233,7 @@ def _arranged(sample: Sample, numeric: Mask, groups: list[range]) -> Packing:
 
 
 def _briefly(spans: list[range]) -> list[int | range]:
-    """The same columns. Single ones at equal distances make one range."""
+    """Returns the same columns compactly: evenly spaced single columns become one range."""
     steps = np.unique(np.diff([span.start for span in spans]))
     if len(steps) == 1 and all(len(span) == 1 for span in spans):
         return [range(spans[0].start, spans[-1].stop, int(steps[0]))]
@@ -241,7 +241,7 @@ def _briefly(spans: list[range]) -> list[int | range]:
 
 
 def _sparse(sample: Sample) -> Iterator[Packing]:
-    """With room for more ones, unless that makes a long row twice as long as bits would."""
+    """Yields a `Sparse` with spare room, unless a long row would take twice the bytes of `Bits`."""
     most = int(np.count_nonzero(sample.ones, axis=1).max())
     part = Sparse(sample.width, ones=most + max(most // 2, 32))
     if part.nbytes(sample.width, sample.dtype) <= max(sample.width // 4, 256):

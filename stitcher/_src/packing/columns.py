@@ -1,4 +1,4 @@
-"""Takes fixed columns of a row. A regular pattern is taken as slices, six times as fast in XLA."""
+"""Selects fixed columns of a row. Regular patterns use slices, six times as fast in XLA."""
 
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ def take_columns(x: Array, columns: Ints) -> Array:
 
 
 def _patterns(columns: Ints) -> list[_Pattern] | None:
-    """Those that give these columns, one after the other. `None` if it takes too many."""
+    """Splits `columns` into consecutive patterns. Returns `None` if that takes too many."""
     firsts = np.flatnonzero(np.diff(columns, prepend=columns[0]) != 1)
     starts, lengths = columns[firsts], np.diff(firsts, append=len(columns))
     patterns: list[_Pattern] = []
@@ -47,7 +47,7 @@ def _patterns(columns: Ints) -> list[_Pattern] | None:
 
 
 def _leading(starts: Ints, lengths: Ints, n: int) -> _Pattern | None:
-    """The first `n` runs as a tile, with as many more as follow it at equal distances."""
+    """Returns the pattern whose tile is the first `n` runs, repeated as often as it recurs."""
     offsets = starts[:n] - starts[0]
     if len(starts) < n or offsets.min() < 0:
         return None

@@ -49,7 +49,7 @@ def packing(env_name: str) -> Packing:
 
 
 def kept_from(stored: object, ours: Packing) -> Packing:
-    """`ours`, or its wide form if that is what a store describes. Both give the same values."""
+    """Returns `ours`, or its wide form if the store uses that. Both decode to the same values."""
     wide = _widened(ours)
     return wide if wide.to_json() == stored else ours
 

@@ -19,7 +19,7 @@ from stitcher._src.packing.packed import Deferred, Value, row_by_row, unpack_tre
 Function: TypeAlias = Callable[[PyTree], Array]
 Derive: TypeAlias = Mapping[Key, Function | None]
 
-# Of a row's largest value: four steps of the 10 bits to which a GPU rounds the factors of a matmul.
+# Relative to a row's largest value: four steps of TF32, to which a GPU rounds a matmul's factors.
 TF32_ROUNDING = 2**-8
 
 _TRACED_ROWS = 7  # Unlikely to be the size of any other axis.
@@ -35,8 +35,8 @@ class Recipe:
         shape, dtype: Of one row of the result.
         has_matmul: Whether it has a matmul or a convolution of floats that a device may round
             coarsely, as a GPU does by default.
-        sets_precision: Whether it asks for such rounding itself, which `exact` cannot undo.
-        exact: Whether the others are computed in full precision, and so alike on every device.
+        sets_precision: Whether it asks for coarse rounding itself, which `exact` cannot override.
+        exact: Whether its other matmuls run in full precision, so that all devices agree.
     """
 
     function: Function = field(hash=False)
@@ -51,7 +51,7 @@ class Recipe:
 
     @classmethod
     def trace(cls, key: Key, function: Function, stored: PyTree, leading: int) -> Self:
-        """That for `derive[key]`, given a tree of anything with shapes and dtypes."""
+        """Traces `derive[key]`. The leaves of `stored` need only have shapes and dtypes."""
         values, structure = trees.flatten(stored)
         inputs: Any = tuple(
             (keys, x.shape[leading:], jax.dtypes.canonicalize_dtype(x.dtype, True))
@@ -98,7 +98,7 @@ class Recipe:
 
 
 def _precisions(jaxpr: Any) -> Iterator[object]:
-    """What each matmul and convolution of floats asks for, in inner programs too."""
+    """Yields the precision of each float matmul and convolution, in nested jaxprs too."""
     for step in jaxpr.eqns:
         if "precision" in step.params and jnp.issubdtype(step.outvars[0].aval.dtype, jnp.inexact):
             yield step.params["precision"]
@@ -145,7 +145,7 @@ def _compute_here(leaf: Derived) -> Array:
 
 
 def check_derive(derive: object, *, may_leave_out: bool) -> dict[Key, Function | None]:
-    """A copy of the argument `derive`."""
+    """Validates the argument `derive`, and returns a copy."""
     if derive is None:
         return {}
     if not isinstance(derive, Mapping) or not all(
@@ -160,7 +160,7 @@ def check_derive(derive: object, *, may_leave_out: bool) -> dict[Key, Function |
 
 
 def name_of(function: object) -> str:
-    """`module:name`, by which a store tells people what it lacks. Nothing imports it."""
+    """Returns `module:name`, which a store records for messages only, and never imports."""
     if isinstance(function, partial):
         return name_of(function.func)
     named = function if hasattr(function, "__qualname__") else type(function)

@@ -1,8 +1,8 @@
-"""A few numbers for each row of a derived leaf, by which a store notices a changed function.
+"""A digest of each row of a derived leaf, with which a store detects a changed function.
 
-Floats are summed with random signs, so that another device's rounding is no change. Their first
-word is the row's largest size. It is negated if the function has matmuls, all in full precision.
-Without that mark, as in stores of earlier releases, they may have been rounded to TF32.
+Floats are summed with random signs, and compared with a tolerance for another device's rounding.
+Their first word is the row's largest magnitude. It is negated if the function has matmuls, all in
+full precision. Without that mark, as in older stores, matmuls may have been rounded to TF32.
 """
 
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from stitcher._src.packing.derived import TF32_ROUNDING, Recipe
 
 WORDS = 4
 
-_ROUNDING = 1e-4  # Of a row's length as a vector. Summing 40,000 float32 can be off by 1e-5 of it.
+_ROUNDING = 1e-4  # Relative to a row's L2 norm. A sum of 40,000 float32 can be off by 1e-5 of it.
 
 
 def digest(rows: Array, recipe: Recipe) -> Array:
@@ -36,7 +36,7 @@ def digest(rows: Array, recipe: Recipe) -> Array:
 
 
 def differ(rows: HostArray, theirs: HostArray, recipe: Recipe) -> Mask:
-    """`[N]`: whether rows that the recipe gave differ from some digests by more than rounding."""
+    """`[N]`: whether the recipe's `rows` differ from the digests `theirs` beyond rounding."""
     ours = np.asarray(digest(rows, recipe))
     if not jnp.issubdtype(rows.dtype, jnp.floating):
         return np.asarray((ours != theirs).any(axis=-1))

@@ -1,4 +1,4 @@
-"""Selects and zeroes the rows of trees, bit for bit. Packed and derived leaves stay so."""
+"""Selects and zeroes the rows of trees, bit for bit, without unpacking or deriving leaves."""
 
 from dataclasses import replace
 

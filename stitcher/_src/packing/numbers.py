@@ -68,11 +68,11 @@ class _Levels(_Simple):
 
     @abstractmethod
     def _levels(self, values: Array) -> Array:
-        """As integers, of which only the lowest `bits` count."""
+        """Returns the level of each value, as an integer of which only the lowest `bits` count."""
 
     @abstractmethod
     def _values(self, levels: HostArray, dtype: DType) -> HostArray:
-        """What these levels stand for."""
+        """Returns the value that each level stands for."""
 
 
 @register
@@ -82,8 +82,8 @@ class Integers(_Levels):
 
     Args:
         width: The number of columns. `None` is the whole row.
-        bits: Those of one column: 2, 4, 8 or 16.
-        low: The least number.
+        bits: The bits per column: 2, 4, 8 or 16.
+        low: The smallest number.
     """
 
     def _levels(self, values: Array) -> Array:
@@ -102,11 +102,11 @@ class Grid(_Levels):
 
     Args:
         width: The number of columns. `None` is the whole row.
-        bits: Those of one column: 2, 4, 8 or 16.
-        low: The least `k`.
+        bits: The bits per column: 2, 4, 8 or 16.
+        low: The smallest `k`.
         divisor: Such as 255 for pixels, or 10 for tenths.
         multiply: Whether the floats were computed as `k * (1 / divisor)` in their own dtype, which
-            rounds differently. XLA makes that of a division by a constant.
+            rounds differently. XLA compiles a division by a constant to that form.
     """
 
     _: KW_ONLY
@@ -138,6 +138,6 @@ class Grid(_Levels):
         return (levels.astype(dtype).astype(np.float64) * self._step(dtype)).astype(dtype)
 
     def _step(self, dtype: DType) -> float:
-        """`1 / divisor` in this dtype. In bfloat16, 255 such steps are a whole step too far."""
+        """Returns `1 / divisor` rounded to `dtype`. In bfloat16, 255 steps overshoot by one."""
         with np.errstate(all="ignore"):
             return float(np.array(1 / self.divisor).astype(dtype))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Deferred(ArrayNode, ABC):
-    """Stands in a tree for an array that `unpack` makes: a packed one, or a derived one."""
+    """A pytree node in place of an array, packed or derived. `unpack` gives the array."""
 
     dtype: DType
 
@@ -93,7 +93,7 @@ def unpack_tree(tree: PyTree) -> PyTree:
 def pack(x: Array, packing: Packing, leading: int) -> Packed:
     """Packs the rows that follow `leading` axes, on the host or the device that holds `x`.
 
-    A value that does not fit cannot raise under `jit`, so it is noted in the result.
+    Nothing can raise under `jit`, so an outlier is recorded in `misfit_column` and `misfit_value`.
     """
     xp, dtype, row_shape = namespace(x), x.dtype, x.shape[leading:]
     width = math.prod(row_shape)
@@ -107,10 +107,10 @@ pack_on_device = jax.jit(pack, static_argnums=(1, 2))
 
 
 def row_by_row(function: Callable[[PyTree], PyTree], tree: PyTree, leading: int) -> PyTree:
-    """Calls a function that treats each row of some arrays alone.
+    """Calls `function`, which must treat each row of `tree` independently.
 
-    JAX cannot tell that of a gather or a reshape. So where a mesh's explicit axes split the
-    leading axes, each device calls it on its own rows.
+    JAX cannot infer that independence for a gather or a reshape. So if the leading axes are sharded
+    over a mesh's explicit axes, each device calls the function on its own rows.
     """
     traced = [jax.typeof(x) for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]
     if not (split := [x.sharding for x in traced if any(x.sharding.spec[:leading])]):

@@ -19,7 +19,7 @@ _KINDS: dict[str, "type[Packing]"] = {}
 
 
 def register(part: P) -> P:
-    """Lets stores name this part, by its class's name."""
+    """Registers a part under its class name, so that a store's description can refer to it."""
     _KINDS[part.__name__] = part
     return part
 
@@ -41,7 +41,7 @@ class _Lookup(NamedTuple):
 
 
 class Packing(ABC):
-    """The type of all parts. It is not for subclassing: a store describes its packing as data.
+    """The base class of all parts. Do not subclass it: a store saves its packing as data.
 
     The methods work on NumPy and JAX arrays alike. They see each value of `dtype` as a *word*,
     the unsigned integer with the same bits, so no NaN or signed zero is ever altered.
@@ -66,7 +66,7 @@ class Packing(ABC):
         """Packs the `words` `[..., width]` of values of `dtype` into bytes `[..., nbytes]`."""
 
     def pack(self, words: Array, dtype: DType) -> tuple[Array, Array]:
-        """`encode`, and for each row 1 + the first column that does not fit, or 0."""
+        """Returns `encode`'s bytes and, per row, 1 + the first column that does not fit, or 0."""
         xp, data = namespace(words), self.encode(words, dtype)
         misfits = self.misfits(words, self.decode(data, words.shape[-1], dtype), dtype)
         first = misfits.argmax(axis=-1, keepdims=True)
@@ -89,11 +89,11 @@ class Packing(ABC):
         return cells.astype(word_dtype(dtype))
 
     def misfits(self, words: Array, restored: Array, dtype: DType) -> Array:
-        """Which `words` `[..., width]` of `dtype` to refuse, given what `decode` has `restored`."""
+        """Returns a mask of the `words` `[..., width]` that do not fit, given `decode`'s result."""
         return words != restored
 
     def to_json(self) -> dict[str, Any]:
-        """This packing as a store describes it."""
+        """Returns the JSON description of this packing that a store saves."""
         return {"kind": type(self).__name__, **vars(self)}
 
     @property
@@ -111,7 +111,7 @@ class Packing(ABC):
 
 
 class _Nested(Packing):
-    """A part that is made of others. A subclass that only chooses those is described as it is."""
+    """A part made of other parts. A subclass that only picks those is saved as its base class."""
 
     def to_json(self) -> dict[str, Any]:
         kind: Any = next(x for x in type(self).__mro__ if x in _KINDS.values())
@@ -353,7 +353,7 @@ class Repeat(_Nested):
 
 
 def from_json(description: dict[str, Any]) -> Packing:
-    """The packing that a store describes.
+    """Rebuilds a packing from a store's JSON description.
 
     Args:
         description: What `Packing.to_json` gave.
@@ -378,7 +378,7 @@ def check_built_in(packing: Packing) -> None:
 
 
 def check_packing(packing: Packing, label: str, row_shape: tuple[int, ...], dtype: object) -> None:
-    """Raises a `ValueError` unless rows like these are what `packing` is for."""
+    """Raises a `ValueError` unless `packing` can pack rows of this shape and dtype."""
     width = math.prod(row_shape)
     if packing.width not in (None, width):
         raise ValueError(

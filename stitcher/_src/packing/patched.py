@@ -17,14 +17,14 @@ LINK_BYTES = 12  # They begin a row, and are zeros outside a store. See `index/p
 @register
 @dataclass(frozen=True)
 class Patched(_Nested):
-    """A packing that refuses nothing. What does not fit is kept exactly, as an *outlier*.
+    """A packing that accepts every value. One that does not fit is kept exactly, as an *outlier*.
 
-    An outlier is a column and its value. A row has room for some, and the store keeps any
-    further ones in a list of their own, which is slower. It must be the outermost part.
+    An outlier is stored as its column and value, in one of the row's slots. The store keeps any
+    further outliers in a separate list, which is slower. `Patched` must be the outermost part.
 
     Args:
-        packing: For the values that fit.
-        slots: The outliers that a row has room for. Empty slots compress to almost nothing.
+        packing: The packing for the values that fit.
+        slots: How many outliers a row has room for. Empty slots compress to almost nothing.
     """
 
     packing: Packing
@@ -43,7 +43,7 @@ class Patched(_Nested):
         return self.pack(words, dtype)[0]
 
     def pack(self, words: Array, dtype: DType) -> tuple[Array, Array]:
-        """As for any packing. The value that does not fit is the first that finds no slot."""
+        """Like `Packing.pack`, but the column reported is the first outlier left without a slot."""
         return _with_slots(words, *self._try(words, dtype), self.slots)
 
     def decode(self, data: Array, width: int, dtype: DType) -> Array:
@@ -54,7 +54,7 @@ class Patched(_Nested):
         values = from_bytes(slots[..., -dtype.itemsize :], word_dtype(dtype))
         if dtype != np.float32:
             return positions.put(words, at[..., 0], values[..., 0])
-        # Put among words, they would make XLA copy each row into floats: 1.5 times the time.
+        # Scatter as floats. As words, XLA would copy each row into floats: 1.5 times the time.
         floats = from_words(words, dtype), at[..., 0], from_words(values[..., 0], dtype)
         return to_words(positions.put(*floats))
 
@@ -80,7 +80,7 @@ def encode_whole(packing: Patched, words: HostArray, dtype: DType) -> HostArray:
 
 
 def count_outliers(packing: Patched, data: HostArray, width: int, dtype: DType) -> Ints:
-    """`[...]`: those in each row of `data` `[..., nbytes]`."""
+    """Returns `[...]`: the number of outliers in each row of `data` `[..., nbytes]`."""
     first, size = packing._first_slot(width, dtype), slot_bytes(width, dtype)
     used = data[..., first::size] != 0
     for byte in range(1, size - dtype.itemsize):
@@ -90,12 +90,12 @@ def count_outliers(packing: Patched, data: HostArray, width: int, dtype: DType) 
 
 
 def slot_bytes(width: int, dtype: DType) -> int:
-    """Those of a position and a value."""
+    """Returns the size of one slot: a position and a value."""
     return np.min_scalar_type(width).itemsize + dtype.itemsize
 
 
 def _with_slots(words: Array, data: Array, misfits: Array, count: int) -> tuple[Array, Array]:
-    """Whole rows, and the position of each one's first outlier that found no slot."""
+    """Returns complete rows, and the position of each row's first outlier left without a slot."""
     xp, width = namespace(words), words.shape[-1]
     found = positions.find(misfits, min(count, width) + 1)
     at = found[..., :-1]

@@ -23,7 +23,7 @@ def runs(mask: Mask) -> list[range]:
 
 
 def find_period(profile: Floats) -> int | None:
-    """The columns after which a row's `profile` `[width]` repeats itself, if it does.
+    """Returns the period, in columns, of a row's `profile` `[width]`, or `None` if it has none.
 
     Folded at the right period, like columns add up. By chance alone, the variance that a fold
     explains is chi-squared, so periods are compared by their standard deviations above that.
@@ -44,8 +44,8 @@ def find_period(profile: Floats) -> int | None:
 def one_hot_groups(ones: Mask) -> Iterator[range]:
     """The stretches of columns in which no row of `[N, width]` has two ones, and most have one.
 
-    A group begins and ends with columns that were seen to be 1. Whether those around it belong to
-    it cannot be known, and a wrong guess would make an outlier of every such one.
+    A group begins and ends with columns that were seen to be 1. Its neighbouring columns may not
+    belong to it, and including them wrongly would turn each of their ones into an outlier.
     """
     counts = np.count_nonzero(ones, axis=0)
     columns = np.flatnonzero(counts)
@@ -63,7 +63,7 @@ def one_hot_groups(ones: Mask) -> Iterator[range]:
 
 
 def _if_full(group: list[int], taken: int, rows: int) -> Iterator[range]:
-    """Rare ones miss each other by chance, and eight columns take one byte anyway."""
+    """Yields the group unless it is rarely set (so disjoint by chance) or fits a byte as bits."""
     if len(group) > 1 and group[-1] - group[0] >= 8 and taken.bit_count() >= 0.75 * rows:
         yield range(group[0], group[-1] + 1)
 
@@ -91,7 +91,7 @@ def find_levels(words: HostArray, dtype: DType) -> list[Integers | Grid]:
 
 
 def _ranges(levels: HostArray, dtype: DType) -> list[tuple[int, int]]:
-    """The bits and the least level to try. Fewer than eight bits must leave room to grow."""
+    """Returns the `(bits, low)` pairs to try. Fewer than eight bits must leave room to grow."""
     if not len(levels):
         return []
     least, most = np.quantile(levels, [_STRAYS / 4, 1 - _STRAYS / 4], method="nearest")

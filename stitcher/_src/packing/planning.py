@@ -21,12 +21,12 @@ MIN_ROW_BYTES = 64  # Smaller rows share their chunks with other lanes, which se
 _MAX_CELLS, _MAX_ROWS = 2**21, 2**12  # Of the sample.
 _MAX_WIDTH, _STRIPS = 2**19, 64  # A wider row is judged by some strips of it.
 _CHUNK_OVERHEAD = encoding.FRAME_BYTES["zstd"] + ENTRY_BYTES
-_WIDTH_COST = 1 / 128  # A byte of a row, as stored bytes: every draw decodes and sends it.
-_FIRST_GAIN, _FURTHER_GAIN = 0.9, 0.97  # To beat no packing, and a packing that assumes less.
+_WIDTH_COST = 1 / 128  # The cost of a byte of row width, in stored bytes: draws decode and send it.
+_FIRST_GAIN, _FURTHER_GAIN = 0.9, 0.97  # To beat no packing; to beat an earlier candidate.
 
 
 class _Cost(NamedTuple):
-    """Of one row."""
+    """The bytes of one row: `stored` after compression, and `width` before."""
 
     stored: float
     width: int
@@ -37,7 +37,7 @@ class _Cost(NamedTuple):
 
 
 def plan(rows: HostArray, chunk_steps: int | None = None) -> Patched | None:
-    """The packing for a leaf whose first rows are these `[T, B, ...]`, or `None` if none pays."""
+    """Chooses a leaf's packing from its first rows `[T, B, ...]`. `None` if none saves enough."""
     dtype, width = rows.dtype, math.prod(rows.shape[2:])
     if dtype.kind == "c" or not rows.size or width * dtype.itemsize < MIN_ROW_BYTES:
         return None
@@ -49,13 +49,13 @@ def plan(rows: HostArray, chunk_steps: int | None = None) -> Patched | None:
 
 
 def most_outliers(packing: Packing, words: HostArray, dtype: DType) -> int:
-    """The most values that the packing does not restore, in any of the rows `[N, width]`."""
+    """Returns the largest number of outliers in any of the rows `[N, width]`."""
     restored = packing.decode(packing.encode(words, dtype), words.shape[1], dtype)
     return int(np.count_nonzero(restored != words, axis=1).max())
 
 
 def with_slots(packing: Packing, outliers: int, width: int, dtype: DType) -> Patched:
-    """With room for twice the most `outliers` seen in a row, and for some that were not."""
+    """Wraps `packing` with slots for twice the most `outliers` seen in a row, plus some spare."""
     if isinstance(packing, Raw) or (isinstance(packing, Bits) and dtype == np.bool_):
         return Patched(packing, 1)  # Every value fits.
     spare = packing.nbytes(width, dtype) // (8 * slot_bytes(width, dtype))
@@ -63,7 +63,7 @@ def with_slots(packing: Packing, outliers: int, width: int, dtype: DType) -> Pat
 
 
 def _sample(rows: HostArray) -> Sample:
-    """Runs of steps, from all over the lanes and the time."""
+    """Samples runs of consecutive steps, from random lanes and times."""
     (steps, lanes), width = rows.shape[:2], math.prod(rows.shape[2:])
     count = min(max(_MAX_CELLS // min(width, _MAX_WIDTH), 1), _MAX_ROWS)
     length = min(steps, count, max(count // 16, 8))
@@ -100,7 +100,7 @@ def _choose(
 
 
 def _cost(rows: HostArray, scale: float, chunk_steps: int | None, *, padded: bool) -> _Cost:
-    """Runs follow each other in a chunk, as a lane's episodes do.
+    """Estimates a row's cost. Runs follow each other in a chunk, as a lane's episodes do.
 
     Args:
         scale: How many times as wide the real rows are.

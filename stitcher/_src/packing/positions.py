@@ -27,7 +27,7 @@ def find(mask: Array, count: int) -> Array:
 def put(words: Array, positions: Array, values: Array) -> Array:
     """`words` `[..., width]` with the `values` at these `positions` `[..., count]`.
 
-    A position past the width is passed over. NumPy's `words` may be overwritten.
+    A position past the width is ignored. A NumPy `words` may be modified in place.
     """
     if isinstance(words, np.ndarray):
         return _put_on_host(words, np.asarray(positions), np.asarray(values))

@@ -1,4 +1,4 @@
-"""A packing as the Python that builds it."""
+"""Formats a packing as the Python expression that builds it."""
 
 from dataclasses import MISSING, fields, is_dataclass
 

@@ -1,4 +1,4 @@
-"""`Sparse`: a row of zeros with a few ones, as the gaps between those."""
+"""`Sparse`: stores a row of zeros with a few ones as the gaps between the ones."""
 
 from dataclasses import KW_ONLY, dataclass
 
