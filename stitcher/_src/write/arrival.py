@@ -1,4 +1,4 @@
-"""Waits for a segment on the writer's thread, and gives its arrays their stored form."""
+"""Waits for a segment on the writer's thread, and converts its arrays to their stored form."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -32,9 +32,9 @@ class HostSegment(NamedTuple):
         state: `[1, B, ...]`: the recurrent state.
         finals: The rows of `final_obs` that end an episode, by time and then by lane.
         endings: `[T, B]`: `RUNNING`, `TERMINATED` or `TRUNCATED`.
-        outliers: Those of each `Patched` leaf, by the name of its array of steps or of finals.
+        outliers: The outliers of each `Patched` leaf, by the name of its array of steps or finals.
         probes: `[N, 6]` for each derived leaf: the step, lane and digest of a few rows.
-        lanes: `[B]`: the ids of its columns, if the caller gave any.
+        lanes: `[B]`: the lane id of each column, if the caller gave any.
     """
 
     schema: Schema
@@ -83,7 +83,7 @@ def receive(segment: PendingSegment, number: int) -> HostSegment:
 
 
 class _Arrival:
-    """Gives the arrays of one segment their stored form, and collects their `outliers`."""
+    """Converts one segment's arrays to their stored form, and collects their `outliers`."""
 
     def __init__(self, segment: PendingSegment, number: int, endings: NDArray[np.int8]) -> None:
         self._segment, self._number, self._ended = segment, number, endings != RUNNING
@@ -92,10 +92,10 @@ class _Arrival:
     def stored(
         self, leaf: Leaf, x: Value, spare: Value | None = None, *, final: bool = False
     ) -> HostArray:
-        """Of the rows `[T, B, ...]` or, if `final`, of those `[N, ...]` that end an episode."""
+        """Converts the rows `[T, B, ...]` or, if `final`, the ending rows `[N, ...]`."""
         if leaf.packing and not is_packed(x):
             x = spare = np.asarray(x, leaf.host_dtype)
-            # The number of final rows varies, and each new number would compile again.
+            # The number of final rows varies, and each new number would cause a recompilation.
             if fits_device(leaf.host_dtype) and not (final or self._segment.from_callback):
                 device = self._segment.device
                 with jax.default_device(device) if device else on_cpu():

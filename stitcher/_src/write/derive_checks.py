@@ -1,6 +1,6 @@
 """Takes the derived leaves out of a segment, and compares every row with what its function gives.
 
-The comparison runs on the device, a block of rows at a time. Only its verdicts go to the host.
+The comparison runs on the device, a block of rows at a time. Only its results go to the host.
 """
 
 import math
@@ -30,7 +30,7 @@ from stitcher._src.packing.patched import Patched
 Carried: TypeAlias = dict[tuple[str, Key], PyTree]  # By the name of the field, and the key in it.
 _Lead: TypeAlias = tuple[int, ...]
 
-_ROUNDING = 2e-6  # Of a row's largest value. Two programs may round one formula differently.
+_ROUNDING = 2e-6  # Relative to a row's largest value. Programs may round one formula differently.
 _BLOCK_BYTES = 2**24
 _EPISODE_BLOCK_ROWS = 64
 _ROWS_PER_ENDING = 16  # Only sizes the blocks of final observations.
@@ -41,7 +41,7 @@ _USUAL_ROWS = 15
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Checked(trees.ArrayNode):
-    """Stands in a segment for a derived leaf `[..., *row_shape]`.
+    """Replaces a derived leaf `[..., *row_shape]` in a segment, and holds its check's result.
 
     Attributes:
         misfit_column: `[...]`: 1 + the first column in which the function disagrees with the
@@ -60,25 +60,25 @@ class Checked(trees.ArrayNode):
 
 
 class Deriver(NamedTuple):
-    """A recipe, with the lossy packing of each source. Rows pass through it, as a reader's do."""
+    """A recipe, with each source's lossy packing, so that it sees the values a reader would."""
 
     recipe: Recipe
     lossy: tuple[Packing | None, ...]
 
     @classmethod
     def of(cls, recipe: Recipe, packings: Sequence[object]) -> "Deriver":
-        """Given what each stored leaf of the field is packed with."""
+        """Builds one from the packing of each stored leaf of the field."""
         return cls(recipe, tuple(_if_lossy(packings[i]) for i in recipe.used))
 
     def __call__(self, sources: list[Value], rows: int, *, exact: bool = True) -> jax.Array:
-        """`[rows, columns]`."""
+        """Computes the derived leaf as `[rows, columns]`."""
         pairs = zip(sources, self.lossy, strict=True)
         sources = [pack(x, lossy, 1) if lossy and not is_packed(x) else x for x, lossy in pairs]
         return replace(self.recipe, exact=exact)(sources, (rows,)).reshape(rows, -1)
 
 
 def without_derived(segment: Segment, keys: Collection[Key]) -> tuple[Segment, Carried]:
-    """The segment as it is stored, and what `obs`, `final_obs` and `goal` had at those keys."""
+    """Returns the segment without derived `keys`, and what its fields held at those keys."""
     if not keys:
         return segment, {}
     stored = {x: trees.without(getattr(segment, x), keys) for x in ("obs", "final_obs", "goal")}
@@ -108,7 +108,7 @@ def in_places(carried: Mapping[tuple[str, Key], PyTree], schema: Schema, lead: _
 
 
 def valid_leaf(name: str, key: Key, x: PyTree, recipe: Recipe, lead: _Lead) -> PyTree:
-    """A segment's own leaf. It raises a `ValueError` unless the function's shape and dtype fit."""
+    """Returns a segment's own derived leaf, after checking its shape and dtype against `recipe`."""
     label, shape = f"{name}[{key!r}]", (*lead, *recipe.shape)
     if x is None:
         return None
@@ -131,14 +131,14 @@ def check(
     flags: Sequence[Array] = (),
     any_length: bool = False,
 ) -> Checked:
-    """Compares the rows of a carried leaf with the function's. It is pure.
+    """Compares a derived leaf that a segment carried with the function's result. It is pure.
 
-    NumPy arrays go to the device a block at a time, and it waits for each.
+    NumPy arrays go to the device a block at a time, and the call blocks on each.
 
     Args:
-        stored: Each stored leaf of the field.
+        stored: The values of each stored leaf of the field.
         in_obs: What `obs` carried at this key. It shows how large the leaf's values usually are.
-        flags: For final observations. Only the rows that have one of them count.
+        flags: The ending flags, for final observations. Only rows with a flag set are compared.
         any_length: Whether the arrays are on the host, and one program must serve all lengths.
     """
     if isinstance(carried, Checked):
@@ -229,7 +229,7 @@ def _compare(deriver: Deriver, sources: list[Value], carried: Array, usual: Arra
             return wrong
         step = float(jnp.finfo(recipe.dtype).eps)
         share = max(TF32_ROUNDING if recipe.has_matmul else _ROUNDING, step)
-        # A small difference of large numbers has their rounding, so a row's own size may not do.
+        # A small difference of large numbers inherits their rounding error, hence `usual`.
         allowed = share * jnp.maximum(_largest(ours), usual)[:, None]
         return wrong & ~(abs(ours.astype(np.float32) - theirs.astype(np.float32)) <= allowed)
 
@@ -253,19 +253,19 @@ def _largest(rows: Array) -> jax.Array:
 
 
 def _block_rows(recipe: Recipe, count: int) -> int:
-    """The rows in each of the fewest equal blocks that hold so many."""
+    """Returns the block size that splits `count` rows evenly into the fewest blocks that fit."""
     kinds = [(recipe.shape, recipe.dtype), *(recipe.inputs[i][1:] for i in recipe.used)]
     most = max(_BLOCK_BYTES // sum(math.prod(shape) * x.itemsize for shape, x in kinds), 1)
     return math.ceil(count / math.ceil(count / most))
 
 
 def _spread(lead: _Lead, count: int) -> Ints:
-    """Flat rows, in order. Steps of the golden ratio keep them from all lying in one lane."""
+    """Returns `count` sorted flat row indices. Golden-ratio steps spread them over the lanes."""
     return np.sort(np.arange(1, count + 1) * 0.618034 % 1 * math.prod(lead)).astype(np.int32)
 
 
 def _take(tree: PyTree, rows: Array, lead: _Lead) -> PyTree:
-    """Some flat rows of each array, taken where that array is."""
+    """Takes some flat rows of each array, on the host or the device that holds it."""
 
     def take(x: Array) -> PyTree:
         x, axes = (x, lead) if lead else (x[None], (1,))

@@ -1,7 +1,7 @@
-"""Notices a stream whose final observations are really the resets that follow them.
+"""Detects a stream whose final observations are really the next episodes' first observations.
 
-One episode that ends elsewhere than the next begins shows that a stream is right. So a right
-stream is read once or twice, and a small world's chance matches never add up to a refusal.
+One episode that ends elsewhere than the next begins proves a stream correct. So a correct stream is
+read only once or twice, and chance matches in a small world never add up to an error.
 """
 
 from collections.abc import Mapping
@@ -15,8 +15,8 @@ from stitcher._src.index.locations import Locations, in_steps, locate, read_leav
 from stitcher._src.index.snapshot import Snapshot
 from stitcher_storage import Array
 
-_MATCHES = 16  # So many with no mismatch are no chance.
-_MOST_ENDINGS = 256  # If so many say nothing, as with constant observations, none will.
+_MATCHES = 16  # This many matches with no mismatch are not chance.
+_MOST_ENDINGS = 256  # Give up after this many inconclusive endings, as with constant observations.
 _AT_ONCE = 64  # The endings that are read together, and the rows that are read before a match.
 
 
@@ -30,19 +30,19 @@ class _Evidence:
 
 
 class FinalCheck:
-    """A right termination does not vouch for truncations, which some wrappers get wrong alone."""
+    """Checks terminations and truncations apart, since some wrappers get only truncations wrong."""
 
     def __init__(self) -> None:
         self._next_id, self._truncated, self._terminated = 0, _Evidence(), _Evidence()
-        self._waiting = np.zeros(0, np.int64)  # The ids of uneven lanes' episodes before a reset.
+        self._waiting = np.zeros(0, np.int64)  # Episodes of uneven lanes that await their reset.
 
     def skip(self, snapshot: Snapshot) -> None:
-        """Passes over the endings so far, since the rows that follow them are not their resets."""
+        """Skips the endings so far, since the rows that follow them are not their resets."""
         self._next_id = snapshot.finished.first_id + snapshot.finished.count
         self._waiting = self._waiting[:0]
 
     def check(self, snapshot: Snapshot, arrays: Mapping[str, Array], *, next_step: bool) -> None:
-        """Looks at the new endings whose reset has come. It raises a `ValueError` on proof."""
+        """Checks new endings whose reset has come. Raises `ValueError` if `final_obs` is wrong."""
         schema = snapshot.schema
         if self._truncated.is_right or not (schema.has_final_obs or schema.whole_episodes):
             return
@@ -103,6 +103,6 @@ def _weigh(
 
 
 def _hashes(snapshot: Snapshot, at: Locations) -> list[int]:
-    """One for each observation. Rows with outliers are read with zeros after them."""
+    """Hashes each observation, ignoring the zeros that pad rows with outliers."""
     leaves = read_leaves(snapshot, [(leaf, at) for leaf in snapshot.schema.obs.leaves])
     return [hash(tuple(x[i].tobytes().rstrip(b"\0") for x in leaves)) for i in range(len(at.time))]

@@ -15,16 +15,16 @@ _writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
 
 
 def close_if_forgotten(writer: Writer, owner: object) -> None:
-    """Sees that the writer is closed when `owner` is dropped, or when Python exits."""
+    """Arranges to close the writer when `owner` is garbage collected, or when Python exits."""
     _writers.add(writer)
-    weakref.finalize(owner, _close, writer).atexit = False  # `_close_all` has a safer moment.
+    weakref.finalize(owner, _close, writer).atexit = False  # At exit, `_close_all` does it.
 
 
 def _close(writer: Writer) -> None:
     if writer not in _writers or not writer.needs_closing:
         return
     if threading.current_thread().name.startswith("stitcher-"):
-        writer.queue.close()  # The garbage collector chose a thread that the writer may wait for.
+        writer.queue.close()  # Don't block: GC ran on a thread that the writer may wait for.
     else:
         writer.close(TIMEOUT)
 

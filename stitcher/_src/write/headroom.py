@@ -4,19 +4,19 @@ from stitcher._src.base.units import format_bytes
 from stitcher._src.device import memory
 from stitcher._src.write.stitching import Stitcher
 
-_FIRST_LOOK = 2**24  # Asking for the memory takes as long as adding a few hundred kB.
+_FIRST_LOOK = 2**24  # Bytes added between checks. One takes as long as adding a few hundred kB.
 _RESERVE = 2**28  # What `save` needs, and the rest of the program.
-_RESERVE_SHARE = 0.05  # Of a large buffer, since the system needs some of the memory too.
+_RESERVE_SHARE = 0.05  # A share of a large buffer, since the system needs some memory too.
 
 
 class Headroom:
-    """It refuses nothing before memory is short, since a run may end long before it is full."""
+    """Refuses segments only once memory is short, since a run may end before the buffer fills."""
 
     def __init__(self, stitcher: Stitcher) -> None:
         self._stitcher, self._until_next_look = stitcher, _FIRST_LOOK
 
     def check(self, nbytes: int, queued: int) -> None:
-        """Raises a `ValueError` if a segment of so many raw bytes must not be added."""
+        """Raises a `ValueError` if memory is too short to add a segment of `nbytes` raw bytes."""
         self._until_next_look -= nbytes
         stitcher, snapshot = self._stitcher, self._stitcher.snapshot
         if self._until_next_look > 0 or stitcher.store.folder or not snapshot:

@@ -14,7 +14,7 @@ _RANGE = f"Number the environments with integers from 0, up to {MAX_LANES - 1:,}
 
 
 def lane_ids(lanes: Any) -> Ints:
-    """A copy of them on the host, or a `ValueError` unless they are distinct integers in range."""
+    """Returns the ids in NumPy, copied. Raises `ValueError` unless distinct and in range."""
     # A tensor of PyTorch or JAX may lie on a device, and both give a list from there.
     ids = _array(lanes.tolist() if hasattr(lanes, "tolist") else lanes)
     if ids.ndim != 1:
@@ -37,7 +37,7 @@ def lane_ids(lanes: Any) -> Ints:
 
 
 def lane_ids_in_jit(lanes: Any) -> Array:
-    """`lane_ids` for a traced function. Traced ones have only their shape and dtype checked."""
+    """`lane_ids` inside a traced function. Of traced ids, only shape and dtype are checked."""
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(lanes)):
         return lane_ids(lanes).astype(np.int32)
     ids = jnp.asarray(lanes)

@@ -22,15 +22,15 @@ from stitcher_storage.layout import Codec
 
 _MIN_SHARD_STEPS = 16  # Shorter chunks compress badly, so a tiny buffer overshoots instead.
 _STEPS_PER_EPISODE = 64  # Only sizes shards: a wrong guess means more files, or a larger last one.
-_STEPS_PER_SEGMENT = 8  # The same.
-_LIKELY_LANES = 8  # The first of uneven segments may have a single one.
-_STRIP_STEPS, _STRIP_BYTES = 64, 2**16  # A strip has at least one of these, if there is room.
+_STEPS_PER_SEGMENT = 8  # This too only sizes shards.
+_LIKELY_LANES = 8  # With uneven lanes, the first segment may have only one lane.
+_STRIP_STEPS, _STRIP_BYTES = 64, 2**16  # A strip reaches one of these sizes, if there is room.
 
 
 def choose_layouts(
     schema: Schema, settings: Settings, first: Sequence[HostArray]
 ) -> dict[str, Layout]:
-    """Keeps every shard to an eighth of the buffer, since eviction frees whole shards.
+    """Returns each array's layout. A shard, the unit of eviction, is at most 1/8 of the buffer.
 
     Args:
         first: The stored rows of each leaf in the first segment.
@@ -56,10 +56,10 @@ def choose_layouts(
         settings.chunking,
         max_rows=steps,
         held_rows=settings.capacity // lanes,
-        other_bytes=remap_shape[0] if remap_shape else 0,  # A goal takes about one.
+        other_bytes=remap_shape[0] if remap_shape else 0,  # About one byte for each goal.
     )
     layouts = dict(zip([x.steps_array for x in schema.leaves], chosen, strict=True))
-    # Lists that batches read have LZ4 too. Those that are only loaded have zstd.
+    # Lists that sampling reads use LZ4 too. Lists that are only loaded on opening use zstd.
     drawn: Codec = "zstd" if settings.codec == "zstd" else "lz4"
     for leaf in schema.final_leaves:
         shape, dtype = leaf.stored_shape, leaf.stored_dtype

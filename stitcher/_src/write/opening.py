@@ -1,4 +1,4 @@
-"""Starts a `Stitcher`: new in RAM, new on disk, or from a store that exists. And saves one."""
+"""Creates a `Stitcher` for a new store, in RAM or on disk, or an existing one. Also saves one."""
 
 import warnings
 from collections.abc import Callable, Container, Mapping
@@ -32,7 +32,7 @@ def start(
     resume: Resume,
     seed: int | None,
 ) -> Stitcher:
-    """Gives a stitcher that holds the folder's lock. The store loses nothing until it writes."""
+    """Returns a stitcher that holds the folder's lock. Nothing is deleted until it first writes."""
     if not isinstance(resume, bool | Mapping):
         raise ValueError(
             f"resume must be True, False or a token from checkpoint(), not {resume!r}."
@@ -64,7 +64,7 @@ def start(
         commit = _take_over(folder, partial(_starting_point, folder, settings, resume))
         stitcher = _go_on(folder, commit, settings, resume, seed, Store.opened)
         if _loses_nothing(stitcher, commit, folder.newest_commit() or commit):
-            stitcher.store.start_writing()  # It mends and upgrades the store.
+            stitcher.store.start_writing()  # This repairs and upgrades the store.
         return stitcher
     except BaseException:
         folder.release()
@@ -90,10 +90,10 @@ def _destination(path: Location, settings: Settings) -> Folder:
 
 
 def _take_over(folder: Folder, check: Callable[[Commit | None], T]) -> T:
-    """Makes the folder ours if its commit passes `check`, and gives the result of that.
+    """Takes over the folder as its writer if its commit passes `check`. Returns `check`'s result.
 
-    Where locks do nothing, an earlier writer may still be at work. A mistaken start must not stop
-    it, and it may commit until it is stopped. Hence the two checks.
+    Where file locks do not work, an earlier writer may still be running. The first check keeps a
+    mistaken start from stopping it. The second covers what it committed before it was stopped.
     """
     check(folder.claim())
     folder.take_over()
@@ -103,7 +103,7 @@ def _take_over(folder: Folder, check: Callable[[Commit | None], T]) -> T:
 def _starting_point(
     folder: Folder, settings: Settings, resume: Resume, commit: Commit | None
 ) -> Commit:
-    """The commit to go on from. It raises if a buffer with these settings cannot."""
+    """Returns the commit to resume from, or raises if a buffer with these settings cannot."""
     settings.keep_stored_checkpoints(len(commit.checkpoints) if commit else 0)
     newest = commit
     if isinstance(resume, Mapping):
@@ -164,7 +164,7 @@ def _go_on(
     store = make_store(folder, commit)
     snapshot = replace(snapshot, arrays=store.arrays, writer=store.writer)
     stitcher = Stitcher(store, settings, random, snapshot, token)
-    # The limit that it was written under may count a few more bytes here. Those can wait.
+    # The same `max_bytes` may count a few more bytes after reopening. Evict those only later.
     stitcher.evict(None if (settings.max_bytes or 0) >= record.max_bytes() else settings.max_bytes)
     assert stitcher.snapshot
     kept_from, limit = stitcher.snapshot.oldest_step, f"max_bytes={settings.max_bytes}"
@@ -175,14 +175,14 @@ def _go_on(
 
 
 def _loses_nothing(stitcher: Stitcher, commit: Commit, newest: Commit) -> bool:
-    """Whether a store that goes on from `commit` keeps all the steps and tokens of `newest`."""
+    """Whether resuming from `commit` keeps all the steps and checkpoints of `newest`."""
     arrays = stitcher.store.arrays
     evicts = any(x.start > commit.arrays[name].start for name, x in arrays.items())
     return not (stitcher.token or evicts or commit.checkpoints != newest.checkpoints)
 
 
 def _takes_any_goals(schema: Schema, arrays: Container[str]) -> bool:
-    """So it is with a data set that was imported: its goals are drawn when sampling."""
+    """Whether any relabeler may resume it, as for an imported data set, which stores no remaps."""
     return schema.whole_episodes and REMAPS not in arrays
 
 
@@ -226,7 +226,7 @@ def _check_token_is_whole(
 def _check_tails_are_kept(
     token: Mapping[str, Any], commit: Commit, schema: Schema, folder: Folder
 ) -> None:
-    """Each commit replaces the tails of uneven lanes, unless a checkpoint keeps them."""
+    """Raises if the token's tails are gone: a commit replaces those that no checkpoint keeps."""
     if "strip_steps" not in token["state"]:
         return
     running, leaf = token["state"]["running"], schema.leaves[0]
@@ -243,7 +243,7 @@ def _check_tails_are_kept(
 
 
 def _has_steps(commit: Commit | None) -> bool:
-    """A store that never got a step holds nothing to lose, and counts as an empty folder."""
+    """Whether the store ever got a step. If not, it counts as an empty folder."""
     return commit is not None and any(extent.stop for extent in commit.arrays.values())
 
 

@@ -26,8 +26,8 @@ def pack_segment(
     """Packs a segment with any number of leading axes. It is pure, and can be traced.
 
     Args:
-        schema: The buffer's, if it has one yet. Without its plans, `"auto"` leaves stay raw.
-        slots: What `Patched` leaves need by now, by their names. `None` leaves them all raw.
+        schema: The buffer's schema, if it has one yet. `"auto"` leaves stay raw until planned.
+        slots: The slots that each `Patched` leaf needs so far, by name. `None` leaves them all raw.
     """
     check_segment(segment)
     lead = np.shape(segment.terminated)
@@ -95,7 +95,7 @@ def leaf_packings(
 
 
 def _choice(keys: tuple[Key, ...], x: Array, settings: Settings) -> Choice | None:
-    """`"auto"` holds for all the leaves under its key that can be packed."""
+    """Returns a leaf's entry in `pack`. `"auto"` covers every packable leaf under its key."""
     if any(settings.packings.get(keys[:depth]) == AUTO for depth in range(len(keys) + 1)):
         return AUTO if isinstance(x.dtype, np.dtype) and x.dtype.kind != "c" else None
     return settings.packings.get(keys)
@@ -107,7 +107,7 @@ def _pack(x: Array, packing: Packing, leading: int) -> Packed:
 
 
 def _pack_with_room(x: Array, packing: Patched, slots: int, leading: int) -> Packed:
-    """Where the values are known, it takes as many slots as they need."""
+    """Packs with at least `slots` slots. Outside a trace, it adds more until all outliers fit."""
     slots = max(slots, packing.slots)
     while True:
         packed = _pack(x, replace(packing, slots=slots), leading)
@@ -125,7 +125,7 @@ def _check_derived(
     settings: Settings,
     schema: Schema | None,
 ) -> dict[str, dict[Key, derive_checks.Checked]]:
-    """For each field, what stands for the derived leaves that it carried."""
+    """Checks the derived leaves that each field carried, and returns a `Checked` for each."""
     known = {x.key: x.recipe for x in schema.obs.derived} if schema else {}
     checked: dict[str, dict[Key, derive_checks.Checked]] = {}
     flags = [x for x in (segment.terminated, segment.truncated) if x is not None]

@@ -10,7 +10,7 @@ from stitcher._src.packing.packed import Value
 
 
 def planned(schema: Schema, steps: Sequence[Value], chunk_steps: int | None) -> Schema:
-    """The schema with a plan for each `"auto"` leaf, from a segment. It waits for that."""
+    """Returns the schema with `"auto"` packings planned from a segment. Blocks on its arrays."""
     pairs = zip(schema.leaves, steps, strict=True)
     return schema.with_plans(
         {x.name: planning.plan(np.asarray(rows), chunk_steps) for x, rows in pairs if x.auto}

@@ -1,4 +1,4 @@
-"""Chooses the rows whose digests a store keeps of each derived leaf."""
+"""Chooses *probes*: the rows of each derived leaf whose digests a store keeps."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ _PROBES = 32  # The most that are kept of a leaf.
 def with_probes(snapshot: Snapshot, segments: Sequence[HostSegment], capacity: int) -> Snapshot:
     """Takes probes from the segments that follow a snapshot, spread over the steps that are held.
 
-    With `max_bytes` those may be few, so the last probe is always from the newest segment.
+    With `max_bytes`, few steps may be held, so the last probe is always from the newest segment.
     """
     probes, start = dict(snapshot.probes), snapshot.time
     now = np.zeros_like(snapshot.lanes.start) + snapshot.now(np.arange(snapshot.lane_count))

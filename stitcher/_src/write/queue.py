@@ -8,7 +8,7 @@ from typing import Any
 
 from stitcher._src.write.transfer import PendingSegment
 
-# An idle writer lets segments gather for so long, unless someone waits for it. Without that,
+# An idle writer waits this long for more segments, unless a caller is waiting for it. Without that,
 # `in_jit.add` of single steps takes 1.8 times as long.
 _GATHER_SECONDS = 0.01
 
@@ -23,12 +23,12 @@ class Call:
 
 
 class WorkQueue:
-    """Any thread may put, and one takes. Every change wakes those who are in `wait_for`.
+    """A queue with many producers and one consumer. Every change wakes threads in `wait_for`.
 
     Attributes:
         nbytes: The size of the segments that are queued, or taken and not yet done.
         closed: Whether it refuses more work.
-        finished: Whether its taker has stopped.
+        finished: Whether the consumer has stopped.
     """
 
     def __init__(self, limit: int) -> None:
@@ -38,11 +38,11 @@ class WorkQueue:
         self._changed = threading.Condition()
 
     def has_room(self, nbytes: int) -> bool:
-        """If nothing is waiting its turn, there is room for a segment of any size."""
+        """Whether `nbytes` more fit. An empty queue has room for a segment of any size."""
         return not self._items or self.nbytes + nbytes <= self._limit
 
     def put(self, item: PendingSegment | Call) -> bool:
-        """Queues an item, room or not. Gives `False` instead if the queue is closed."""
+        """Queues an item, even past the limit. Returns `False` instead if the queue is closed."""
         with self._changed:
             if self.closed:
                 return False
@@ -52,10 +52,10 @@ class WorkQueue:
             return True
 
     def take(self, most: int, timeout: float | None) -> Call | list[PendingSegment]:
-        """The next call, or up to `most` segments. After `timeout`, an empty list.
+        """Returns the next call, or up to `most` segments. After `timeout`, an empty list.
 
-        Stitching many segments takes as many calls as stitching one, so a writer that has fallen
-        behind catches up by taking many. It leaves half the queue to be refilled meanwhile.
+        Stitching many segments takes as many calls as stitching one, so a writer that lags catches
+        up by taking many. It takes at most half the limit, so that callers can add meanwhile.
         """
         segments: list[PendingSegment] = []
         room = self._limit // 2
@@ -77,19 +77,19 @@ class WorkQueue:
         return segments
 
     def done(self, nbytes: int) -> bool:
-        """Frees the room of what was taken. Gives whether there may be more to take."""
+        """Frees the room of what was taken. Returns whether there may be more to take."""
         with self._changed:
             self.nbytes -= nbytes
             self._changed.notify_all()
             return bool(self._items) or not self.closed
 
     def wait_for(self, condition: Callable[[], bool], timeout: float | None) -> bool:
-        """Waits until the condition holds or the taker has stopped. `False` after `timeout`."""
+        """Waits until the condition holds or the consumer has stopped. `False` on timeout."""
         with self._changed:
             return self._changed.wait_for(lambda: self.finished or condition(), timeout)
 
     def notify(self) -> None:
-        """Has all who wait look at their condition again."""
+        """Wakes all waiting threads to check their conditions again."""
         with self._changed:
             self._changed.notify_all()
 
@@ -99,7 +99,7 @@ class WorkQueue:
             self._changed.notify_all()
 
     def finish(self) -> None:
-        """Says that the taker has stopped, and drops what it left."""
+        """Marks the consumer as stopped, and drops the remaining work."""
         with self._changed:
             self.closed = self.finished = True
             self._items.clear()

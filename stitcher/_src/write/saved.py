@@ -27,7 +27,7 @@ class Log:
 
     @property
     def nbytes(self) -> int:
-        """Before compression."""
+        """The size of the records before compression."""
         array = self._store.arrays.get(self._name)
         return (array.stop - array.start) * _ROW_BYTES if array else 0
 

@@ -23,7 +23,7 @@ Choice: TypeAlias = Packing | Literal["auto"]
 
 @dataclass
 class Settings:
-    """`EpisodeBuffer` gives the meaning of each.
+    """A buffer's checked arguments. `EpisodeBuffer` documents each.
 
     Attributes:
         packings: Each packing in `pack`, by the keys that lead to its leaf in `obs`. Those of
@@ -78,7 +78,7 @@ class Settings:
         return 2 if self.keep_checkpoints is None else self.keep_checkpoints
 
     def oldest_in_capacity(self, lanes: int, time: Time) -> Time:
-        """The first step that the capacity keeps at `time`. It moves a block at a time."""
+        """Returns the first step that the capacity keeps at `time`. It advances in blocks."""
         steps = -(-self.capacity // lanes)
         block = floor_pow2(steps // 8)
         return (time - steps) // block * block
@@ -102,13 +102,13 @@ class Settings:
         }
 
     def keep_stored_packings(self, stored: Mapping[str, Any]) -> None:
-        """Takes a store's packing wherever `pack` has the one that `craftax.packing` gives now."""
+        """Adopts the store's wide Craftax packing where `pack` has the equivalent compact one."""
         for keys, description in stored["pack"] or ():
             if isinstance(ours := self.packings.get(tuple(keys)), Packing):
                 self.packings[tuple(keys)] = kept_from(description, ours)
 
     def keep_stored_checkpoints(self, count: int) -> None:
-        """By default, a store that keeps more checkpoints goes on keeping them."""
+        """Unless `keep_checkpoints` was given, keeps at least the store's `count` checkpoints."""
         if self.keep_checkpoints is None:
             self.keep_checkpoints = max(count, self.checkpoints_to_keep)
 

@@ -43,15 +43,15 @@ MAX_TIME = 2**31 - 2  # Batches and remaps index time with `int32`.
 class Stitcher:
     """All that a buffer holds. One thread calls its methods; any thread may read `snapshot`.
 
-    What it holds after some segments does not depend on how they were grouped into calls, with
-    one exception: `max_bytes` is enforced once a call.
+    What it holds after some segments does not depend on how they were grouped into calls, except
+    that `max_bytes` is enforced once a call.
 
     Attributes:
-        random: The stream that batches draw from. Each commit records how far it has come.
+        random: The random stream for sampling. Each commit records its position.
         snapshot: What is held now, or `None` before the first segment.
         dirty: Whether anything was stitched since the last commit.
         token: The checkpoint that it was resumed from, if any.
-        complaints: A warning for each leaf, by its label, whose packing has stopped paying.
+        complaints: A warning for each leaf, by its label, that has too many outliers.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Stitcher:
         Args:
             has_final: `False` for one whole episode that has no final observation.
             is_copy: Whether it is an episode of another store, which is taken as it is.
-            evicted: The rows that such an episode had lost from its head.
+            evicted: How many of that episode's first rows the other store had evicted.
 
         Raises:
             ValueError: Final observations have proved to be resets. Earlier calls are committed.
@@ -122,7 +122,7 @@ class Stitcher:
         return self._stitch(snapshot, rows, ended, has_final=has_final, is_copy=is_copy)
 
     def _append_uneven(self, snapshot: Snapshot, segments: Sequence[HostSegment]) -> None:
-        """Takes their rows one after another, in parts that end where the capacity evicts."""
+        """Appends the segments row by row, in parts that end wherever the capacity evicts."""
         schema, next_step = snapshot.schema, self.settings.autoreset == "next_step"
         lane = np.concatenate([np.tile(x.lane_ids, len(x.endings)) for x in segments])
         endings = np.concatenate([segment.endings.ravel() for segment in segments])
@@ -164,7 +164,7 @@ class Stitcher:
         has_final: bool = True,
         is_copy: bool = False,
     ) -> None:
-        """Writes, checks and publishes the rows that have brought the lanes to the snapshot's."""
+        """Writes, checks and publishes `rows`. The snapshot's lanes already include them."""
         next_step = self.settings.autoreset == "next_step"
         has_final &= next_step or snapshot.schema.has_final_obs
         before = self.store.arrays
@@ -182,7 +182,7 @@ class Stitcher:
         self._publish(snapshot, self.settings.max_bytes)
 
     def truncate(self, ids: Ints | None = None, *, evict: bool = True) -> None:
-        """Finishes the running episodes of these lanes, or of all. Their goals take bytes too."""
+        """Finishes the running episodes of these lanes, or all. Their remaps may cause eviction."""
         if snapshot := self.snapshot:
             lanes, ended = end_all(snapshot.lanes, ids)
             snapshot = self._write(replace(snapshot, lanes=lanes), {}, ended, has_final=False)
@@ -190,18 +190,18 @@ class Stitcher:
             self._publish(snapshot, self.settings.max_bytes if evict else None)
 
     def evict(self, max_bytes: int | None) -> None:
-        """Drops what the capacity and these bytes have no room for."""
+        """Evicts what exceeds the capacity or `max_bytes`."""
         if self.snapshot:
             self._publish(self.snapshot, max_bytes)
 
     def commit(self) -> None:
-        """Publishes all that is held, unless the store was only opened. See `Store.commit`."""
+        """Commits all that is held, unless writing has not started. See `Store.commit`."""
         if self.store.is_writing:
             self._commit(None)
         self.dirty = False
 
     def checkpoint(self, readers: Mapping[str, Any]) -> dict[str, Any]:
-        """Commits, and gives the token that comes back to this point. `readers` goes into it."""
+        """Commits, and returns the token that resumes from here. It includes `readers`."""
         mark, snapshot = self._commit(self.settings.checkpoints_to_keep), self.snapshot
         oldest = snapshot.oldest_step if snapshot else 0
         return make_token(mark, oldest, self._progress(snapshot), readers)
@@ -240,7 +240,7 @@ class Stitcher:
     def _with_outliers(
         self, snapshot: Snapshot, segments: Sequence[HostSegment], rows: dict[str, list[HostArray]]
     ) -> Snapshot:
-        """Notes those of the segments that follow a snapshot, and adds their pages to `rows`."""
+        """Tallies the new segments' outliers, and adds their overflow pages to `rows`."""
         time, timed = snapshot.time - 1, []
         for segment in segments:
             time += segment.endings.size if snapshot.strips else len(segment.endings)
@@ -297,7 +297,7 @@ class Stitcher:
         return EpisodeRanges(ended.lane, ended.start, ended.stop, *flags, final_stop, remap_stop)
 
     def _publish(self, snapshot: Snapshot, max_bytes: int | None) -> None:
-        """Evicts what there is no room for, and shows the rest to readers."""
+        """Evicts what there is no room for, and publishes the new snapshot to readers."""
         snapshot = self._evict(snapshot, int(self.settings.oldest_kept(snapshot, snapshot.time)))
         while max_bytes and self._nbytes(snapshot) > max_bytes and (oldest := _next_cut(snapshot)):
             snapshot = self._evict(snapshot, oldest)
@@ -309,16 +309,16 @@ class Stitcher:
         )
         self.dirty = True
         if self.store.evicted.to_delete:
-            self.commit()  # That deletes them.
+            self.commit()  # A commit deletes the evicted files.
 
     def _nbytes(self, snapshot: Snapshot) -> int:
         sizes = {name: x.nbytes for name, x in self.store.arrays.items() if not is_saved(name)}
-        if (strips := snapshot.strips) and strips.tails:  # However long ago they were committed.
+        if (strips := snapshot.strips) and strips.tails:  # Count the current tails, not the saved.
             sizes |= {x.tails_array: strips.tails[x.name].nbytes for x in snapshot.schema.leaves}
         return sum(sizes.values()) + (0 if self.store.folder else snapshot.finished.memory.nbytes)
 
     def _evict(self, snapshot: Snapshot, oldest: int) -> Snapshot:
-        """Drops the steps before `oldest` from the store, and gives the snapshot without them."""
+        """Evicts the steps before `oldest`, and returns the snapshot without them."""
         schema, index, strips = snapshot.schema, snapshot.finished, snapshot.strips
         oldest, times = max(oldest, index.oldest_step), index.oldest_times
         if strips and oldest > index.oldest_step:
@@ -357,7 +357,7 @@ def _rows_of(segments: Sequence[HostSegment]) -> dict[str, list[HostArray]]:
 
 
 def _next_cut(snapshot: Snapshot) -> int | None:
-    """The oldest step after a sixteenth more is evicted, or `None` at two steps for each lane."""
+    """Returns the oldest step after evicting 1/16 more, or `None` if two steps a lane are left."""
     if snapshot.steps <= 2 * snapshot.used_lanes:
         return None
     oldest = snapshot.oldest_step

@@ -1,4 +1,4 @@
-"""Takes a segment from its caller, and starts its copy to the host. `arrival` ends that."""
+"""Takes a segment from its caller, and starts its copy to the host. `arrival` completes it."""
 
 import functools
 from collections.abc import Sequence
@@ -24,21 +24,21 @@ from stitcher._src.write.validate import SegmentArrays, ValidSegment
 
 _OBJECT_BYTES = 4096  # Roughly what Python adds, so that tiny segments fill the queue too.
 _SMALL_BYTES = 2**20
-_GIL_BYTES = 2**20  # Copying less than this takes far less time than winning the GIL back can.
+_GIL_BYTES = 2**20  # A smaller copy takes far less time than reacquiring the GIL can.
 
 
 class PendingSegment(NamedTuple):
     """A segment that the caller can no longer change, on its way to the host.
 
     Attributes:
-        structure: Of its `SegmentArrays`.
+        structure: The tree structure of its `SegmentArrays`.
         direct, bundled: Those arrays, by their flat position. The bundled ones were packed or
             copied on the device.
         finals_selected: Whether the final observations are already just those that end an episode.
-        device: The caller's `jax.default_device`, which holds for one thread alone.
-        spares: The `Patched` ones of the bundled arrays, raw. They are fetched if slots run out.
+        device: The caller's `jax.default_device`, which is thread-local.
+        spares: The bundled `Patched` arrays in raw form. They are fetched only if slots run out.
         from_callback: Whether it comes from `in_jit`, so that the writer must not use JAX on it.
-        lanes: The ids of its columns, if the caller gave any.
+        lanes: The lane id of each column, if the caller gave any.
     """
 
     schema: Schema
@@ -98,8 +98,8 @@ def send(
 ) -> PendingSegment:
     """Takes the segment from its caller and starts the copy to the host. Waits for no device.
 
-    Starting one array's copy takes a GPU's host 0.15 ms, so small ones are left to an idle writer.
-    A busy one would fetch them at half its speed, behind the large ones of later segments.
+    On a GPU, starting one array's copy takes 0.15 ms, so an idle writer fetches small ones itself.
+    A busy one would run at half its speed, waiting behind the large arrays of later segments.
 
     Args:
         nbytes: Its `queued_bytes`.
@@ -153,7 +153,7 @@ def pack_arrays(segment: ValidSegment) -> SegmentArrays:
 
 
 def _waiting_bytes(leaf: Leaf, x: Value) -> int:
-    if isinstance(x, np.ndarray):  # NumPy waits unpacked.
+    if isinstance(x, np.ndarray):  # NumPy arrays are queued unpacked.
         return leaf.raw_bytes
     if is_packed(x):
         return x.data.shape[-1]
@@ -161,7 +161,7 @@ def _waiting_bytes(leaf: Leaf, x: Value) -> int:
 
 
 def _packings(segment: ValidSegment) -> tuple[Packing | None, ...]:
-    """That of each of a segment's arrays, by its flat position."""
+    """Returns the packing of each of a segment's arrays, by its flat position."""
     schema, _, arrays, _ = segment
     leaves = (*schema.leaves, *schema.state.leaves, *schema.final_leaves)
     others = len(arrays.flags) + len(arrays.probes) + sum(x is not None for x in arrays.derived)
@@ -185,7 +185,7 @@ def _pack_and_copy(
 
 
 def _copy(x: HostArray) -> HostArray:
-    """A copy that, unlike NumPy's, keeps the GIL.
+    """Copies an array. For a small one it does not release the GIL, as NumPy's copy would.
 
     Beside a thread of pure Python, adding packed Craftax segments `[8, 32]` from NumPy takes 1.5
     times as long with `np.array`. Alone, it makes no difference.

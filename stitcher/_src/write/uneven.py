@@ -18,7 +18,7 @@ from stitcher_storage import Store
 
 
 def begin(snapshot: Snapshot, store: Store, settings: Settings) -> Snapshot:
-    """An even snapshot as one whose lanes go on unevenly. The store gains the arrays for that."""
+    """Converts a snapshot to uneven lanes, and adds the arrays that those need to the store."""
     schema, now = snapshot.schema, np.full(snapshot.schema.lanes, snapshot.time)
     even = [store.arrays[leaf.steps_array].layout for leaf in schema.leaves]
     steps, layouts = uneven_layouts(schema, settings, even)
@@ -36,7 +36,7 @@ def begin(snapshot: Snapshot, store: Store, settings: Settings) -> Snapshot:
 
 
 def with_lanes(snapshot: Snapshot, count: int) -> Snapshot:
-    """The snapshot with at least so many lanes. The new ones have had no step."""
+    """Returns the snapshot with at least `count` lanes. The new ones have no steps."""
     if (more := count - snapshot.lane_count) <= 0:
         return snapshot
     lanes, strips = snapshot.lanes, _strips(snapshot)
@@ -84,7 +84,7 @@ def place(
 
 
 def evict(snapshot: Snapshot, tick: int, times: LaneTimes) -> tuple[Strips, dict[str, int]]:
-    """The strips without the rows before a tick and its `times`, and where arrays then start."""
+    """Evicts rows before `tick` and `times`. Returns the strips, and each array's new start."""
     strips = _strips(snapshot)
     lane, stop = strips.table
     strips = strips.from_strip(strips.first + int(np.argmax(np.append(stop > times[lane], True))))

@@ -1,4 +1,4 @@
-"""What the writer thread does by the clock: it commits, and gives free memory back."""
+"""The writer thread's periodic tasks: committing, and returning free memory to the system."""
 
 import time
 
@@ -16,7 +16,7 @@ class Upkeep:
         self._trim_due: float | None = None
 
     def do_what_is_due(self) -> float | None:
-        """Gives the seconds until more is due, if any is."""
+        """Runs the tasks that are due. Returns the seconds until the next, or `None`."""
         waits = self._commit_if_due(), self._trim_if_due()
         return min((left for left in waits if left is not None), default=None)
 

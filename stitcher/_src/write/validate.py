@@ -50,7 +50,7 @@ class SegmentArrays(NamedTuple):
         flags: `[T, B]`: `terminated`, then `truncated` if there is one.
         derived: `[T, B, ...]`: for each of `derive_checks.places`, the segment's own leaf, or
             `None`. They become `Checked` before they are sent.
-        probes: Then also, for each derived leaf, the digests of a few rows.
+        probes: For each derived leaf, the digests of a few rows. `with_checks` fills it in.
     """
 
     steps: list[Value]
@@ -65,7 +65,7 @@ class ValidSegment(NamedTuple):
     """A segment of `length` time steps that fits `schema`. Its arrays are still the caller's.
 
     Attributes:
-        lanes: The ids of its columns, if the caller gave any.
+        lanes: The lane id of each column, if the caller gave any.
     """
 
     schema: Schema
@@ -75,7 +75,7 @@ class ValidSegment(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Its columns. With uneven lanes, they need not be the schema's."""
+        """The number of columns. With uneven lanes, it may differ from the schema's lanes."""
         return self.arrays.flags[0].shape[1]
 
 
@@ -92,7 +92,7 @@ def validate(
 
     Args:
         plans: Another schema, from which the `"auto"` leaves of a new one take their packings.
-        ids: The lanes of its columns.
+        ids: The lane id of each column.
         is_uneven: Whether earlier segments had such ids, so that it may have any number of lanes.
 
     Raises:
@@ -157,7 +157,7 @@ def _check_ids(ids: Ints, steps: int, lanes: int, segment: Segment) -> None:
 
 
 def _infer(segment: Segment, lanes: int, settings: Settings, with_derived: set[str]) -> Schema:
-    """The schema of a segment as it is stored. Some fields came `with_derived` keys."""
+    """Infers the schema from a segment. `with_derived` names the fields that had derived keys."""
     if not 1 <= lanes <= MAX_LANES:
         raise ValueError(f"A segment needs 1 to {MAX_LANES:,} lanes on axis 1, not {lanes:,}.")
     if settings.autoreset == "next_step" and segment.final_obs is not None:
@@ -208,7 +208,7 @@ def _match(
         label = "final_" + leaf.label if name == "final_obs" else leaf.label
         _check_array(label, x)
         expected = (*lead, *leaf.shape)
-        if x.shape != expected and schema.whole_episodes:  # Their lane axis is our own.
+        if x.shape != expected and schema.whole_episodes:  # The user gave no lane axis.
             found = x.shape[len(lead) :]
             raise ValueError(f"{label} has rows of shape {found}; expected {leaf.shape}.")
         if x.shape != expected:
@@ -229,7 +229,7 @@ def _match(
 
 
 def _base(packing: Packing | None) -> object:
-    """A packing, whatever its slots."""
+    """Returns a value by which to compare packings, ignoring their number of slots."""
     return [packing.packing] if isinstance(packing, Patched) else packing
 
 

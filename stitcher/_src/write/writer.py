@@ -22,7 +22,7 @@ _SEGMENTS_AT_ONCE = 1024
 
 
 class Writer:
-    """Two things can go wrong on its thread:
+    """The writer thread and its queue. Two things can go wrong on that thread:
 
     - A value does not fit its packing. Segments are then dropped until `truncate`.
     - Anything else is a failure. The thread ends, and every later call raises that error.
@@ -92,7 +92,7 @@ class Writer:
             self.check_open()
 
     def call(self, function: Callable[[], T], timeout: float | None) -> T:
-        """Runs `function` in its turn. It still runs after a timeout, and may fail the writer."""
+        """Runs `function` after earlier work, even past a timeout. Its error fails the writer."""
         call = Call(function)
         self.put(call)
         self.wait_for(lambda: call.done, timeout, "the writer")
@@ -109,10 +109,10 @@ class Writer:
         self.wait_for(lambda: call.done, timeout, "the writer")
 
     def truncate(self, timeout: float | None, lanes: Ints | None = None) -> None:
-        """Ends the running episodes and takes segments again. Raises an error that nobody saw.
+        """Ends running episodes and accepts segments again. Raises an unreported `PackingError`.
 
         Args:
-            lanes: Whose episodes. If segments were dropped, any lane may have a gap, so all end.
+            lanes: The lanes to end. If segments were dropped, any lane may have a gap, so all end.
         """
 
         def truncate() -> PackingError | None:
@@ -149,7 +149,7 @@ class Writer:
             allocator.give_back()
 
     def _work(self) -> bool:
-        """Does the next piece of work. Gives `False` once there will be no more."""
+        """Does the next piece of work. Returns `False` once there will be no more."""
         most = 1 if self.stitcher.settings.max_bytes else _SEGMENTS_AT_ONCE
         work, nbytes = self.queue.take(most, self._upkeep.do_what_is_due()), 0
         if isinstance(work, Call):
@@ -163,7 +163,7 @@ class Writer:
         return self.queue.done(nbytes)
 
     def _stitch(self, pending: list[PendingSegment]) -> None:
-        """Stitches the segments before the first that is at fault, if one is."""
+        """Stitches the segments in order, up to the first that fails."""
         segments: list[HostSegment] = []
         failure = None
         try:
