@@ -1,1 +1,1 @@
-"""What a store holds and where. Importing this wing does not import JAX."""
+"""What a store holds and where. Importing this subpackage does not import JAX."""

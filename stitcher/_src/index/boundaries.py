@@ -20,7 +20,7 @@ class LaneProgress(NamedTuple):
         start: `[B]`: the time of its first row, which may be yet to come.
         ending: `[B]`: `RUNNING` or, with next-step resets, how it ended in the newest row. It then
             only waits for its final observation.
-        times: `[B]`: with uneven lanes, the steps that each has had.
+        times: `[B]`: with uneven lanes, the number of steps added to each.
     """
 
     time: int
@@ -29,7 +29,7 @@ class LaneProgress(NamedTuple):
     times: Ints | None = None
 
     def now(self, lane: Ints) -> Ints | int:
-        """The steps that each of these lanes has had."""
+        """Returns the number of steps added to each of these lanes."""
         return self.time if self.times is None else self.times[lane]
 
     @classmethod
@@ -52,7 +52,7 @@ class EndedEpisodes(NamedTuple):
 def advance(
     lanes: LaneProgress, endings: NDArray[np.int8], *, next_step: bool
 ) -> tuple[LaneProgress, EndedEpisodes]:
-    """Advances the lanes by `endings[T, B]`, and gives the episodes that this finishes."""
+    """Advances the lanes by `endings[T, B]`, and returns the episodes that this finishes."""
     row, lane = np.divmod(np.flatnonzero(endings != RUNNING), endings.shape[1])
     after = lanes._replace(time=lanes.time + len(endings))
     after, ended = _finish(lanes, after, lane, lanes.time + row, endings[row, lane], next_step)
@@ -78,7 +78,7 @@ def end_all(lanes: LaneProgress, ids: Ints | None = None) -> tuple[LaneProgress,
     """Finishes running episodes where they stand, with no final observation.
 
     Args:
-        ids: Their lanes, of which some may never have had a step. By default, all.
+        ids: The lanes to end, of which some may never have had a step. By default, all.
     """
     lane = np.arange(len(lanes.start))
     if ids is not None:
@@ -98,7 +98,7 @@ def _finish(
     ending: NDArray[np.int8],
     next_step: bool,
 ) -> tuple[LaneProgress, EndedEpisodes]:
-    """`after` with its running episodes, and by lane those that the new rows with flags finish."""
+    """Returns `after` with updated running episodes, and the finished episodes sorted by lane."""
     waiting = before.ending
     if next_step and len(earlier := np.flatnonzero(waiting)):
         time = np.append(np.zeros_like(earlier) + before.now(earlier) - 1, time)
@@ -107,8 +107,8 @@ def _finish(
     lane, time, ending = lane[order], time[order], ending[order]
 
     if next_step:
-        # The row after an ending is the reset, whose own flags mean nothing. So in a run of
-        # flags, every second one counts. One in a lane's last row must wait for its next segment.
+        # The row after an ending is the reset, whose flags mean nothing. So in a run of flags,
+        # every second one counts. An ending in a lane's last row waits for the next segment.
         order = np.arange(len(time))
         follows = (np.diff(time, prepend=-2) == 1) & (np.diff(lane, prepend=-1) == 0)
         counts = (order - np.maximum.accumulate(np.where(follows, 0, order))) % 2 == 0

@@ -1,4 +1,4 @@
-"""A checkpoint's token: it names a commit, and holds what a buffer needs to go on from there."""
+"""A checkpoint's token, which names a commit and holds what a buffer needs to resume from it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ def make_token(
 
 
 def roll_back(commit: Commit | None, token: Mapping[str, Any], folder: Folder) -> Commit:
-    """The commit that a token names, less what has been deleted since."""
+    """Returns the commit that a token names, without the rows that have been deleted since."""
     fields = {name: value for name, value in token.items() if name != "crc32"}
     try:
         intact = token.get("crc32") == checksum(fields)

@@ -16,17 +16,17 @@ CodecChoice: TypeAlias = Literal["auto", "lz4", "zstd"]
 
 # LZ4 may add this share to the bytes that a step takes in zstd's usual chunks.
 _MOST_EXTRA = 0.15
-# A run's first few steps are stiller than later ones. Judged by them, Craftax would be denied LZ4
-# that keeps within that share, so some bytes are then allowed in any case. Tiny steps, such as
-# MinAtar's, get none: there the first rows flatter LZ4.
+# A run's first few steps change less than later ones. A trial on them would deny Craftax LZ4,
+# although it keeps within that share, so a short trial always allows a few extra bytes. Tiny steps,
+# such as MinAtar's, get no allowance: their first rows make LZ4 look better than it is.
 _FEW_STEPS, _ALLOWED_AFTER_FEW, _TINY_STEP = 32, 3, 8
 # A chunk twice as long is slower to draw from, so it must save this share and these bytes a step.
 _WORTH_DOUBLING = {"lz4": (0.1, 6), "zstd": (0.05, 0)}
 _LONGEST_STEPS, _LONGEST_BYTES = 256, 160 * 2**10
-_SMALL_ROW_STEPS = 128  # With `codec="zstd"`, which also searches harder in rows that are short.
+_SMALL_ROW_STEPS = 128  # With `codec="zstd"`, which also uses a higher level for short rows.
 _HARD_LEVEL, _HARD_ROW_BYTES = 7, 2**12
 _TRIAL_ROWS, _TRIAL_BYTES = 512, 2**22
-_SLOW_SCENE = {"lz4": 16, "zstd": 24}  # How many further rows take as much as a chunk's first.
+_SLOW_SCENE = {"lz4": 16, "zstd": 24}  # A chunk's first row costs as much as so many later ones.
 
 
 class Chunking(NamedTuple):
@@ -85,7 +85,7 @@ def choose_chunks(
 
 
 def _layouts(leaf: FirstRows, codec: Codec, chunking: Chunking, max_rows: int) -> list[Layout]:
-    """Those that a leaf may have: its usual chunks, and then ever longer ones."""
+    """Returns a leaf's candidate layouts: the default chunk length, and then longer ones."""
     (_, lanes, *shape), padded = leaf.rows.shape, leaf.padded
     kind = leaf.rows.dtype.name, tuple(shape), lanes
 
@@ -102,7 +102,7 @@ def _layouts(leaf: FirstRows, codec: Codec, chunking: Chunking, max_rows: int) -
 
 
 def _estimate(rows: HostArray, layouts: list[Layout], held_rows: int) -> list[_Option]:
-    """The bytes to expect of each, but for chunks so long that filling them takes much room."""
+    """Estimates each layout's bytes a step. Omits long chunks whose raw tail would be too big."""
     first, further = _trial(rows, layouts[-1])
     overhead, options = encoding.FRAME_BYTES[layouts[0].codec] + ENTRY_BYTES, list[_Option]()
     for x in layouts:
@@ -114,7 +114,7 @@ def _estimate(rows: HostArray, layouts: list[Layout], held_rows: int) -> list[_O
 
 
 def _trial(rows: HostArray, layout: Layout) -> tuple[float, float]:
-    """The bytes of a lane's first row in a chunk, and of each further one.
+    """Measures the compressed bytes of a lane's first row in a chunk, and of each further row.
 
     A short run of steps would hide what zstd gains from knowing which bytes are common. So the
     runs of several lanes share a chunk, as a lane's episodes do.
@@ -134,12 +134,12 @@ def _trial(rows: HostArray, layout: Layout) -> tuple[float, float]:
     first = size(runs[:, :1], together if layout.planes else 1)
     if steps > 1:
         return first, max(size(runs, together) - size(runs[:, :1], together), 0) / (steps - 1)
-    # One step shows nothing of the next. A row that compresses well is taken for a slow scene.
+    # One step says nothing about change. A row that compresses well is assumed to change slowly.
     return first, first / _SLOW_SCENE[layout.codec] if 2 * first < layout.row_bytes else first
 
 
 def _worth_it(lengths: list[_Option]) -> list[_Option]:
-    """Those from the first on whose doubling does not pay."""
+    """Drops the shortest options for as long as doubling the chunk length saves enough."""
     share, least = _WORTH_DOUBLING[lengths[0].layout.codec]
     for i, ((_, short), (_, long)) in enumerate(pairwise(lengths)):
         if short - long < max(share * short, least):

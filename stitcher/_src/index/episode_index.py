@@ -20,9 +20,9 @@ class EpisodeRanges(NamedTuple):
         terminated: 1 if it reached a terminal state, and 0 if it was cut off.
         has_final: 1 if the state after its last row is known.
         final_stop: The length of the array of final observations after this episode ended. Its
-            own, if it has one there, is in the row `final_stop - 1`.
-        remap_stop: The length of the array of remaps after this episode ended. Those of its row
-            `t` are in the row `remap_stop - (stop - t)`.
+            final observation, if it is stored there, is in the row `final_stop - 1`.
+        remap_stop: The length of the array of remaps after this episode ended. The remaps of its
+            row `t` are in the row `remap_stop - (stop - t)`.
     """
 
     lane: Ints
@@ -67,12 +67,12 @@ class EpisodeIndex:
         has_own_goals: Whether a row can be drawn without a new goal. If so, a terminated last row
             is drawn even when its next state is not known, which relabeling would need.
         first_id: The number of the first episode, counted from the start of the store.
-        count: The episodes in it.
+        count: The number of episodes in the index.
         memory: `[COLUMNS + 2, room]`: the columns of `EpisodeRanges`, then the running totals of
             `rows` and of `states`. Later indexes share it, and write only beyond `count`.
-        memo: Later indexes share it until the next eviction, so positions in it stay valid.
+        memo: A cache shared with later indexes until an eviction, so its positions stay valid.
         oldest_times: With uneven lanes, the first time step that is held in each. An episode may
-            then have lost all its rows, and yet stay in the list behind one that has not.
+            then lose all its rows, yet stay listed while an earlier episode still has some.
     """
 
     oldest_step: int = 0
@@ -99,7 +99,7 @@ class EpisodeIndex:
 
     @property
     def longest(self) -> int:
-        """The rows of the longest episode that is held whole, or 0."""
+        """The length of the longest episode that is held whole, or 0."""
         counted, longest = self.memo.get("longest", (0, 0))
         if counted > self.count:
             counted = longest = 0
@@ -129,7 +129,7 @@ class EpisodeIndex:
             return self
         memory = self.memory
         if count > memory.shape[1]:
-            # A size that depends on `count` alone, so that the bytes held do too.
+            # The allocation depends on `count` alone, so that the memory use is reproducible.
             grain = 1 << max(count.bit_length() - 3, 3)
             memory = np.empty((COLUMNS + 2, -(-count // grain) * grain), np.int64)
             memory[:, : self.count] = self.memory[:, : self.count]
@@ -149,7 +149,7 @@ class EpisodeIndex:
         return int(np.argmax(np.append(episodes.stop > time[episodes.lane], True)))
 
     def evict(self, oldest_step: int, times: LaneTimes | None = None) -> "EpisodeIndex":
-        """This index without the steps before `oldest_step`, which uneven lanes had at `times`."""
+        """Returns the index without steps before `oldest_step`, or before uneven lanes' `times`."""
         gone = self.ended_by(times or oldest_step)
         first_id = self.first_id + gone
         empty = EpisodeIndex(oldest_step, self.has_own_goals, first_id, oldest_times=times)
@@ -179,7 +179,7 @@ class EpisodeIndex:
         else:
             places = self.first_id + np.searchsorted(episodes.stop, time.ravel(), side="right")
         found: Ints = order.next_ids(places, lane.ravel()) - self.first_id
-        found[(found < 0) | (found >= self.count)] = -1  # The order may be that of a later index.
+        found[(found < 0) | (found >= self.count)] = -1  # The cached order may hold later ones.
         return found.reshape(time.shape)
 
     def drawable_stop(self, episodes: EpisodeRanges) -> Ints:

@@ -12,7 +12,7 @@ from stitcher._src.base.arrays import Ints
 
 _ID_BITS = 42  # A key is a lane, of at most 20 bits, and then an id or a time.
 _END = np.iinfo(np.int64).max
-_SMALL = 4096  # To sort so few episodes again costs about as much as to search one more part.
+_SMALL = 4096  # Re-sorting this many episodes costs about as much as searching one more part.
 
 
 class _Part(NamedTuple):
@@ -31,18 +31,18 @@ class _Part(NamedTuple):
 class LaneOrder(NamedTuple):
     """Episodes sorted by lane, in consecutive parts, each at most half as long as the one before.
 
-    So N episodes have O(log N) parts, and each is sorted O(log N) times. It takes 8 bytes each.
+    So N episodes make O(log N) parts, and an episode is sorted O(log N) times. Each takes 8 bytes.
     """
 
     parts: tuple[_Part, ...] = ()
 
     @property
     def stop(self) -> int:
-        """The id after the last that it covers."""
+        """The id after that of the last episode covered."""
         return self.parts[-1].stop if self.parts else 0
 
     def extended(self, first_id: int, lanes: Ints, stops: Ints | None = None) -> "LaneOrder":
-        """This order with the episodes that it lacks, given the lanes of all from `first_id` on.
+        """Returns the order with new episodes added. `lanes` covers all from `first_id` on.
 
         Args:
             stops: The time after the last row of each, for an order that is searched by time.
@@ -74,6 +74,6 @@ class LaneOrder(NamedTuple):
 
 
 def by_lane(lanes: Ints) -> Ints:
-    """The order that sorts by lane, and keeps the order within each."""
+    """Returns the indices that stably sort by lane."""
     # NumPy sorts narrow integers in linear time: three times as fast as it sorts the keys.
     return np.argsort(lanes.astype(np.min_scalar_type(lanes.max(initial=0))), kind="stable")

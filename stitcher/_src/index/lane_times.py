@@ -8,7 +8,7 @@ from stitcher._src.base.arrays import Ints
 
 
 class LaneTimes:
-    """It can be compared and hashed. A lane that it does not know has the time 0."""
+    """An immutable, hashable array of each lane's time. Unknown lanes have the time 0."""
 
     def __init__(self, times: Ints) -> None:
         self._times = np.append(times, 0)

@@ -25,7 +25,7 @@ class Leaf:
     Attributes:
         label: How an error names it, as in `obs['map']`.
         name: Its name in the store, such as `obs.map`, with unsafe characters replaced.
-        shape: Of one row.
+        shape: The shape of one row.
         dtype: A dtype's name, or `key<impl>` for PRNG keys.
         auto: Whether its packing, or its lack of one, is planned from the store's first segment.
     """
@@ -75,17 +75,17 @@ class Leaf:
 
     @cached_property
     def patched(self) -> Patched | None:
-        """Its packing, if that keeps outliers."""
+        """Its packing if that is `Patched`, and else `None`."""
         return self.packing if isinstance(self.packing, Patched) else None
 
     @property
     def slots(self) -> int:
-        """The outliers that a row has room for."""
+        """How many outliers a row has room for."""
         return min(self.patched.slots, math.prod(self.shape)) if self.patched else 0
 
     @property
     def slot_bytes(self) -> int:
-        """Those of one outlier."""
+        """The size of the slot for one outlier."""
         return slot_bytes(math.prod(self.shape), self.host_dtype)
 
     @cached_property
@@ -124,18 +124,18 @@ class Leaf:
 
     @cached_property
     def stored_dtype(self) -> DType:
-        """Zarr has no bfloat16 or float8, so those are stored as words."""
+        """The dtype in Zarr, which has no bfloat16 or float8: those are stored as unsigned ints."""
         dtype = np.dtype(np.uint8) if self.packing else self.host_dtype
         return dtype if issubclass(dtype.type, np.number | np.bool_) else word_dtype(dtype)
 
     @cached_property
     def raw_bytes(self) -> int:
-        """Of one row as the user gave it."""
+        """The size of one row as the user gave it."""
         return math.prod(self.host_shape) * self.host_dtype.itemsize
 
     @cached_property
     def stored_bytes(self) -> int:
-        """Of one row once it is packed, before compression."""
+        """The size of one row after packing, and before compression."""
         return math.prod(self.stored_shape) * self.stored_dtype.itemsize
 
     @cached_property
@@ -148,7 +148,7 @@ class Leaf:
         return np.zeros((*leading, *self.stored_shape), self.stored_dtype)
 
     def to_numpy(self, rows: HostArray) -> HostArray:
-        """Stored rows as the user gave them. PRNG keys come as their key data."""
+        """Unpacks stored rows to the user's dtype and shape. PRNG keys come as their key data."""
         if not self.packing:
             return rows.view(self.host_dtype)
         words = self.packing.decode(rows, math.prod(self.shape), self.host_dtype)
@@ -160,8 +160,8 @@ class DerivedLeaf(Leaf):
     """An array at a top-level `key` of the `field` `obs` or `goal`, which is never stored.
 
     Attributes:
-        function: The name of the one that computes it, for people.
-        recipe: That function, once the user has given it.
+        function: The name of the function that computes it, for messages only.
+        recipe: The traced function, once the user has given it.
     """
 
     field: str
@@ -182,7 +182,7 @@ class DerivedLeaf(Leaf):
         return entry | {"shape": list(self.shape), "dtype": self.dtype}
 
     def checked_recipe(self) -> "Recipe":
-        """Raises a `ValueError` that says which function is lacking."""
+        """Returns the recipe, or raises a `ValueError` that names the missing function."""
         if self.recipe is None:
             raise ValueError(
                 f"{self.label} is not stored: it is derived by {self.function}, and a store runs "

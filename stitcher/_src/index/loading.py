@@ -14,7 +14,7 @@ from stitcher_storage import DamagedStore, Evicted, Folder, open_arrays
 
 
 def open_snapshot(folder: Folder) -> Snapshot | None:
-    """That of a store's last commit, with no episode loaded. `None` if it has no arrays yet."""
+    """Returns the last commit's snapshot, with no episode loaded, or `None` if it has no arrays."""
     return open_commit(folder)[1]
 
 
@@ -22,24 +22,24 @@ def open_commit(folder: Folder) -> tuple[Record, Snapshot | None]:
     """`open_snapshot`, with the record that it is from."""
     while (record := Record.current(folder)).commit.arrays:
         snapshot = record.snapshot(record.schema(), open_arrays(folder, record.commit))
-        with contextlib.suppress(Evicted):  # Its writer was faster, so there is a newer commit.
+        with contextlib.suppress(Evicted):  # The writer evicted meanwhile: try its newer commit.
             return record, _with_strips_if_sound(snapshot)
     return record, None
 
 
 def with_strips(snapshot: Snapshot, earlier: Strips | None = None) -> Snapshot:
-    """The snapshot with all that it takes to read the rows of uneven lanes.
+    """Returns the snapshot with the strip table and tails that reading uneven lanes needs.
 
     The tails are copied into memory, since the writer's next commit replaces them.
 
     Args:
-        earlier: Those of an earlier commit, whose table need not be read again.
+        earlier: The strips of an earlier commit, whose table need not be read again.
     """
     return _with_table(_with_tails(snapshot), earlier)
 
 
 def _with_strips_if_sound(snapshot: Snapshot) -> Snapshot:
-    """`with_strips`, without what is damaged. Reading a row that needs that raises."""
+    """Like `with_strips`, but skips damaged parts. Reading a row that needs one then raises."""
     for load in (_with_tails, _with_table):
         with contextlib.suppress(DamagedStore):
             snapshot = load(snapshot)

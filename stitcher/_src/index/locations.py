@@ -13,7 +13,7 @@ from stitcher._src.index.schema import Leaf
 from stitcher._src.index.snapshot import Snapshot
 from stitcher_storage import Cells, DamagedStore, read_all
 
-# Rows of a result that lie apart from the rest: which result, their places in it, and the rows.
+# Rows stored apart from the rest of a result: the result's index, their places in it, and the rows.
 _Other: TypeAlias = tuple[int, Ints, Cells | HostArray]
 
 
@@ -87,7 +87,7 @@ def read_leaves(snapshot: Snapshot, wanted: Sequence[tuple[Leaf, Locations]]) ->
 def _in_strips(
     snapshot: Snapshot, wanted: Sequence[tuple[Leaf, Locations]], others: list[_Other]
 ) -> list[Cells]:
-    """What to read of each leaf's strips. Its even steps and its tails are added to `others`."""
+    """Returns each leaf's cells in its strips. Rows in even steps or tails go into `others`."""
     arrays, strips, cells = snapshot.arrays, snapshot.strips, list[Cells]()
     assert strips
     if strips.first + strips.count != arrays[STRIPS].stop:
@@ -115,7 +115,7 @@ def _in_strips(
 
 
 def read_recurrent_state(snapshot: Snapshot, time: Ints, lane: Ints) -> list[HostArray]:
-    """The states that were stored before these rows, each of which begins a segment."""
+    """Reads the recurrent states stored before these rows, each of which begins a segment."""
     first = snapshot.arrays[SEGMENTS].stop - len(snapshot.segment_starts)
     segment = first + np.searchsorted(snapshot.segment_starts, time)
     arrays = (snapshot.arrays[leaf.recurrent_array] for leaf in snapshot.schema.state.leaves)

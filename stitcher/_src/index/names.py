@@ -35,7 +35,7 @@ def leaf_arrays(schema: Schema) -> dict[str, LeafArray]:
 
 
 def new_leaf_name(field: str, keys: Sequence[Key], taken: set[str]) -> str:
-    """A file name for a leaf that is safe on any system. It is not in `taken`, and is added."""
+    """Returns a portable file name for a leaf that is not yet in `taken`, and adds it there."""
     words = [re.sub(r"[^A-Za-z0-9_-]", "_", str(key)) or "_" for key in keys]
     name = ".".join([field, *words])[:100].rstrip(".")
     if name.lower() in taken or name.endswith(".__lock"):

@@ -21,17 +21,17 @@ from stitcher_storage import Array, DamagedStore
 _PAGE_SLOTS = 16
 _TIME = np.dtype("<u4")  # The last step of the segment that a page came with.
 _LINK = np.dtype([("first", "<u8"), ("pages", "<u4")])
-_BLOCK_BYTES = 2**20  # It bounds NumPy's scratch memory, and the rows that one odd row widens.
+_BLOCK_BYTES = 2**20  # Bounds NumPy's scratch memory, and the rows that one overflow widens.
 _POOR_SHARE = 0.25  # Of a segment's rows.
 
 
 class Tally(NamedTuple):
-    """What a store has seen of one leaf's outliers.
+    """Counts of the outliers that a store has seen in one leaf.
 
     Attributes:
-        total: How many it has taken, held or evicted.
-        last_needed: For some numbers of slots, the last time step at which a row may have needed
-            so many. There is one for each power of two at most.
+        total: How many outliers were added, including evicted ones.
+        last_needed: Maps a number of slots to the last time step at which a row may have needed
+            that many. It has at most one entry for each power of two.
     """
 
     total: int = 0
@@ -46,7 +46,7 @@ class Tally(NamedTuple):
         return {"total": self.total, "last_needed": sorted(map(list, self.last_needed.items()))}
 
     def after(self, leaf: Leaf, counts: Ints, time: int) -> "Tally":
-        """With some more rows, which have `counts` outliers and are no newer than `time`."""
+        """Returns the tally after more rows, with `counts` outliers and no newer than `time`."""
         most, needed = int(counts.max(initial=0)), self.last_needed
         if most > leaf.slots:
             alike = [n for n in needed if (n - 1).bit_length() == (most - 1).bit_length()]
@@ -54,16 +54,16 @@ class Tally(NamedTuple):
         return Tally(self.total + int(counts.sum()), needed)
 
     def slots(self, oldest_step: int, least: int) -> int:
-        """Enough for every row from that step on.
+        """Returns a number of slots that is enough for every row from `oldest_step` on.
 
-        Past `least` it is a power of two, since each width compiles anew.
+        Above `least` it is a power of two, since each new width causes a recompilation.
         """
         most = max((n for n, time in self.last_needed.items() if time >= oldest_step), default=0)
         return least if most <= least else 1 << (most - 1).bit_length()
 
 
 class Outliers(NamedTuple):
-    """Those in some new rows of a leaf.
+    """The outliers in some new rows of a leaf.
 
     Attributes:
         counts: `[N]`: how many each row has.
@@ -75,7 +75,7 @@ class Outliers(NamedTuple):
     overflow: HostArray
 
     def complaint(self) -> str | None:
-        """A warning if many rows overflow, or have outliers of half the bytes of a raw row."""
+        """Returns a warning if many rows overflow, or their outliers take half a raw row's size."""
         leaf, counts = self.leaf, self.counts
         poor = counts > min(leaf.slots, max(leaf.raw_bytes // 2 // leaf.slot_bytes, 1))
         if np.count_nonzero(poor) <= _POOR_SHARE * len(counts):
@@ -93,7 +93,7 @@ def page_bytes(leaf: Leaf) -> int:
 
 
 def pack_rows(leaf: Leaf, raw: HostArray) -> tuple[HostArray, Outliers]:
-    """`split` for raw rows `[N, ...]`, which it packs on the host."""
+    """Packs raw rows `[N, ...]` on the host, and then calls `split`."""
     assert leaf.patched
     words = np.asarray(to_words(raw)).reshape(len(raw), math.prod(leaf.shape))
     size = max(_BLOCK_BYTES // leaf.raw_bytes, 1)
@@ -102,7 +102,7 @@ def pack_rows(leaf: Leaf, raw: HostArray) -> tuple[HostArray, Outliers]:
 
 
 def split(leaf: Leaf, blocks: Sequence[HostArray]) -> tuple[HostArray, Outliers]:
-    """Rows `[N, bytes]` of any widths as the store keeps them, and their outliers."""
+    """Splits blocks `[N, bytes]` of any widths into rows of the stored width, and `Outliers`."""
     assert leaf.patched
     (nbytes,), width = leaf.stored_shape, math.prod(leaf.shape)
     blocks = blocks or [leaf.stored_zeros(0)]
@@ -120,7 +120,7 @@ def split(leaf: Leaf, blocks: Sequence[HostArray]) -> tuple[HostArray, Outliers]
 def mended(
     rows: HostArray, found: Outliers, at: Ints, raw: HostArray
 ) -> tuple[HostArray, Outliers]:
-    """What `split` gave, with the rows `at`, whose slots ran out, packed again from `raw`."""
+    """Returns `split`'s result with the rows `at`, whose slots ran out, repacked from `raw`."""
     again, outliers = pack_rows(found.leaf, raw)
     rows, counts = rows.copy(), found.counts.copy()
     rows[at], counts[at] = again, outliers.counts
@@ -133,12 +133,12 @@ def take_in(
     rows: dict[str, list[HostArray]],
     arrays: Mapping[str, Array],
 ) -> dict[str, Tally]:
-    """The tallies with the outliers of some new segments.
+    """Returns the tallies updated with the outliers of some new segments.
 
     Args:
         segments: The last time step of each, and its outliers by the name of their array.
-        rows: What is about to be appended to the `arrays`, with a piece for each segment. It gains
-            the pages of outliers that overflow, and its rows their links.
+        rows: What is about to be appended to the `arrays`, one piece per segment. It is modified:
+            pages of overflowing outliers are added, and rows get their links to them.
     """
     tallies = dict(tallies)
     for i, (time, outliers) in enumerate(segments):
@@ -173,7 +173,7 @@ def _to_pages(
 
 
 def with_overflow(leaf: Leaf, rows: HostArray, pages: Array) -> HostArray:
-    """Stored rows `[N, bytes]` with all of their outliers, and as wide as those need."""
+    """Returns stored rows `[N, bytes]`, widened to include the outliers from their pages."""
     if pages.start == pages.stop and not rows[:, :LINK_BYTES].any():
         return rows
     links = np.ascontiguousarray(rows[:, :LINK_BYTES]).view(_LINK)[:, 0]
@@ -197,7 +197,7 @@ def first_page_from(pages: Array, oldest_step: int) -> int:
     def is_needed(page: int) -> bool:
         try:
             return bool(pages.read(np.array([page]))[0, :4].view(_TIME)[0] >= oldest_step)
-        except DamagedStore:  # It must not stop the writer. A later search gets past it.
+        except DamagedStore:  # Damage must not stop the writer. A later search gets past it.
             return True
 
     return pages.start + bisect.bisect_left(range(pages.start, pages.stop), True, key=is_needed)

@@ -79,7 +79,7 @@ def progress(
 
 
 def _running(snapshot: Snapshot) -> dict[str, list[int]]:
-    """Of uneven lanes it lists those that have had a step, since their ids may be far apart."""
+    """Returns the running episodes as JSON. Uneven lane ids may be sparse, so it omits unused."""
     lanes, strips = snapshot.lanes, snapshot.strips
     columns: dict[str, HostArray] = {"start": lanes.start, "ending": lanes.ending}
     if not strips:
@@ -92,14 +92,14 @@ def _running(snapshot: Snapshot) -> dict[str, list[int]]:
 
 
 class Record:
-    """Reads the attributes of a commit. Whatever makes no sense raises `DamagedStore`."""
+    """Parses the attributes of a commit. Malformed attributes raise `DamagedStore`."""
 
     def __init__(self, commit: Commit, folder: Folder) -> None:
         self.commit, self._folder = commit, folder
 
     @classmethod
     def current(cls, folder: Folder) -> "Record":
-        """That of a store's last commit, or `FileNotFoundError` if the folder holds no store."""
+        """Returns the last commit's record. Raises `FileNotFoundError` if there is no store."""
         if (commit := folder.commit()) is None:
             raise FileNotFoundError(
                 f"{folder.path} is not an episode store: {folder.path / 'zarr.json'} is missing "
@@ -118,7 +118,7 @@ class Record:
             return int(attributes["state"]["draws"]) if attributes else 0
 
     def max_bytes(self) -> float:
-        """The limit that its steps were held under, or infinity if it names none."""
+        """Returns the `max_bytes` that the store was written with, or infinity if it had none."""
         with self.parsing() as attributes:
             return float(attributes["state"].get("max_bytes", math.inf))
 
@@ -126,7 +126,7 @@ class Record:
         """The schema of a commit that has arrays.
 
         Args:
-            check: Whether to check it against them, as any reader of rows must. That imports JAX.
+            check: Whether to check it against the arrays, as readers of rows must. It imports JAX.
         """
         with self.parsing() as attributes:
             schema = Schema.from_json(attributes["schema"])
@@ -137,7 +137,7 @@ class Record:
     def snapshot(
         self, schema: Schema, arrays: Mapping[str, storage.Array], *, has_own_goals: bool = True
     ) -> Snapshot:
-        """What the commit holds, with no finished episode loaded yet."""
+        """Returns the commit's snapshot, with no finished episode loaded yet."""
         with self.parsing() as attributes:
             steps = arrays[schema.leaves[0].steps_array]
             state, lanes = attributes["state"], LaneProgress.fresh(schema.lanes)
@@ -175,7 +175,7 @@ class Record:
         attributes = self.commit.attributes
         if "remap_columns" in attributes:
             dtype = remap_dtype(attributes["remap_columns"])
-        else:  # Stores without it have one of these two.
+        else:  # A store without `remap_columns` has one of these two dtypes.
             is_set = str(attributes["settings"]["strategy"]).startswith("goal set")
             dtype = ID_REMAP if is_set else STATE_REMAP
         if self.commit.arrays[REMAPS].layout.row_shape[1:] != (dtype.itemsize,):

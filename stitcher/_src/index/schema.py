@@ -1,4 +1,4 @@
-"""What a segment looks like: taken from the first one, and demanded of all the others.
+"""The structure of a segment: taken from the first one, and required of all later ones.
 
 JAX is imported only when a tree is built, which `stitcher info` never does.
 """
@@ -26,9 +26,9 @@ class Field:
 
     Attributes:
         description: Its tree as JSON, from `trees.describe`.
-        leaves: In JAX's order.
+        leaves: The stored leaves, in JAX's order.
         known_structure: Its tree with the user's own classes, once a segment has shown them.
-        derived: The leaves that are computed from those, and have no place in that tree.
+        derived: The leaves that are computed from the stored ones. They are not in the tree.
     """
 
     description: Any
@@ -91,7 +91,7 @@ class Field:
 
 
 class _DerivedPart(Field):
-    """One derived leaf alone. Its `leaves` are the sources of that."""
+    """A field of one derived leaf. Its `leaves` are that leaf's sources."""
 
     def build_all(
         self, values: Sequence[Any], derive: Callable[[DerivedLeaf, list[Any]], object]
@@ -108,13 +108,13 @@ class Schema:
     """The lanes and the fields of a buffer's segments. A *lane* is one environment.
 
     Attributes:
-        fields: Those of `FIELDS`, which have a row for each step.
+        fields: The fields named in `FIELDS`, which have a row for each step.
         state: The recurrent state, which has a row for each segment.
         has_final_obs: Whether segments carry `final_obs`.
-        awaits_plans: Whether its `"auto"` leaves have yet to see any values. No store's does.
+        awaits_plans: Whether its `"auto"` leaves still lack their packings. Never so in a store.
         whole_episodes: Whether it is fed by `add_episode`, which lays episodes end to end in one
             lane.
-        stale_rewards: Whether a reader has other goals than those that the rewards were given for.
+        stale_rewards: Whether a reader's goals differ from those that the stored rewards are for.
     """
 
     lanes: int
@@ -160,7 +160,7 @@ class Schema:
 
     @cached_property
     def leaves(self) -> tuple[Leaf, ...]:
-        """All that have a row for each step, those of `obs` first."""
+        """All stored leaves that have a row for each step, those of `obs` first."""
         return tuple(leaf for field in self.fields.values() for leaf in field.leaves)
 
     @cached_property
@@ -200,5 +200,5 @@ class Schema:
         return replace(self, fields=fields, awaits_plans=False)
 
     def without_plans(self) -> Self:
-        """What the schemas of stores have in common whose `"auto"` leaves saw other values."""
+        """Returns the schema without the packings that `"auto"` chose, to compare stores."""
         return self.with_plans({leaf.name: None for leaf in self.leaves if leaf.auto})

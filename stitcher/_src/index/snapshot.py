@@ -1,4 +1,4 @@
-"""Everything that a store holds at one moment, as a value that never changes."""
+"""An immutable snapshot of everything that a store holds at one moment."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,7 @@ _ARRIVALS_AT_ONCE = 2**22
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The writer publishes a new one after each change. Readers take one, and need no lock.
+    """A store at one moment. The writer publishes one after each change, so readers need no lock.
 
     Attributes:
         arrays: The Zarr arrays, by the names in `names`.
@@ -38,14 +38,14 @@ class Snapshot:
             states are the last rows of their arrays.
         remap_dtype: What each stored goal consists of, or `None` if none are stored.
         goal_counts: `[G]`: how many episodes have reached each goal, if the relabeler counts that.
-        writer: The name of the store's last writer. Under one name, no episode id is reused.
+        writer: The name of the store's last writer. One writer never reuses an episode id.
         tallies: The outliers of each `Patched` leaf that has had any, by its name.
         probes: For each derived leaf, by its name, a few rows: each one's time, its lane, and the
             digest of what the function gave for it.
         lost_heads: For episodes that were copied here, by id: the rows already evicted by then.
-        chunking: What its chunks were chosen with. Stores from before format 3 do not say.
+        chunking: The arguments that its chunks were chosen with. `None` before format 3.
         strategy: The name of the relabeler that it was written with.
-        memo: Later snapshots share it while the store only grows and evicts.
+        memo: A cache that later snapshots share, as long as the store only grows and evicts.
         strips: Where the rows lie, if the lanes are uneven. `time` and `oldest_step` then count
             ticks, and `now` and `oldest` give each lane's own time.
     """
@@ -72,7 +72,7 @@ class Snapshot:
 
     @property
     def time(self) -> int:
-        """The steps that each lane has had, held or evicted."""
+        """The number of steps added to each lane, including evicted ones."""
         return self.lanes.time
 
     @property
@@ -97,12 +97,12 @@ class Snapshot:
 
     @property
     def used_lanes(self) -> int:
-        """How many lanes there are, without the ids that uneven lanes have left out."""
+        """The number of lanes, not counting unused ids of uneven lanes."""
         return int(np.count_nonzero(self.strips.tail_stop)) if self.strips else self.schema.lanes
 
     @property
     def episode_ids(self) -> range:
-        """Those of the finished episodes that are held, loaded or not."""
+        """The ids of the finished episodes that are held, loaded or not."""
         return range(self.arrays[EPISODES].start, self.arrays[EPISODES].stop)
 
     @cached_property
@@ -129,7 +129,7 @@ class Snapshot:
         return self.evicted_early + int(np.maximum(lost, 0).sum())
 
     def slots(self, leaf: Leaf, least: int = 0) -> int:
-        """The slots, `least` or more, with which a row has room for any held row's outliers."""
+        """Returns a number of slots, at least `least`, that fits the outliers of any held row."""
         return self.tallies.get(leaf.name, Tally()).slots(self.oldest_step, max(leaf.slots, least))
 
     def oldest(self, lane: Ints) -> Ints | int:
@@ -137,7 +137,7 @@ class Snapshot:
         return self.finished.oldest(lane)
 
     def now(self, lane: Ints) -> Ints | int:
-        """The steps that each of these lanes has had, held or evicted."""
+        """Returns the number of steps added to each of these lanes, including evicted ones."""
         return self.lanes.now(lane)
 
     def rows_before(self, time: int) -> int:
@@ -161,7 +161,7 @@ class Snapshot:
         return LaneTimes(times)
 
     def holds(self, time: Ints, lane: Ints) -> Mask:
-        """Whether it has these rows. Any numbers may be asked for."""
+        """Returns a mask of the rows that are held. Times and lanes may be out of range."""
         in_lanes = (lane >= 0) & (lane < self.lane_count)
         lane = np.where(in_lanes, lane, 0)
         return in_lanes & (time >= self.oldest(lane)) & (time < self.now(lane))
@@ -176,7 +176,7 @@ class Snapshot:
         return replace(self, finished=self.finished.evict(time, times))
 
     def first_time(self, stack: int) -> Times:
-        """The first time step at which no frame of such a stack can have been evicted."""
+        """Returns the first time step whose stack of `stack` frames has no evicted frame."""
         if (times := self.finished.oldest_times) is None:
             return self.oldest_step and self.oldest_step + stack - 1
         if stack == 1:
@@ -201,7 +201,7 @@ class Snapshot:
         return EpisodeRanges(*np.concatenate([ended, self.running.episodes], axis=1))
 
     def episode_at(self, time: Ints, lane: Ints) -> EpisodeRanges:
-        """The episode, finished or running, that has each row. If none has, the lane's next."""
+        """Returns each row's episode, finished or running, or the lane's next if it is in none."""
         time, lane = np.broadcast_arrays(time, lane)
         running = EpisodeRanges.unfinished(lane, self.lanes.start[lane], self.now(lane))
         if not self.finished.count:
@@ -225,7 +225,7 @@ class Snapshot:
         return ending == TERMINATED, ending == TRUNCATED
 
     def cached(self, compute: Callable[..., T], *arguments: Hashable) -> T:
-        """`compute(snapshot, *arguments)`, which is worked out once for each snapshot."""
+        """Returns `compute(snapshot, *arguments)`, cached for this snapshot."""
         if (key := (compute, arguments)) not in self._cache:
             self._cache[key] = compute(self, *arguments)
         result: T = self._cache[key]

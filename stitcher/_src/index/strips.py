@@ -1,8 +1,8 @@
 """Where the rows of uneven lanes lie, once a store has had `add(lanes=)`.
 
-Each lane's rows gather in its *tail* until they fill a *strip*: a fixed number of its consecutive
+Each lane's rows collect in its *tail* until they fill a *strip*: a fixed number of consecutive
 steps. Full strips are appended to one array, so that a chunk holds steps of one lane, as it does in
-an even store. The steps from before the first such call stay where they are.
+an even store. The *even steps*, added before the first such call, stay where they are.
 
 A row's *position* counts through those three places: the even steps, the strips, and the tails by
 lane. A *tick* counts arrivals: one for each even step of all lanes, and then one for each row.
@@ -27,13 +27,13 @@ class Strips:
     """The map between a row's time and lane, and its position. It is immutable.
 
     Attributes:
-        steps: The rows of a strip.
+        steps: The number of rows in a strip.
         even_steps, even_lanes: The shape of what was added before the lanes became uneven.
         tail_start, tail_stop: `[B]`: the times of each lane's tail, which ends with its newest row.
         first: The number of the first strip that is held.
         count: The strips in `memory`. A reader may not have loaded them yet.
-        memory: `int32[2, room]`: each strip's lane, and the time after its last row. Later values
-            share it, and write only beyond `count`.
+        memory: `int32[2, room]`: each strip's lane, and the time after its last row. Later versions
+            of this object share it, and write only beyond `count`.
         tails: The tails of each leaf, by its name, end to end. `None` until a reader loads them.
         is_saved: Whether the store's arrays have these tails too.
     """
@@ -69,21 +69,21 @@ class Strips:
         return tick + min(tick, self.even_steps) * (self.even_lanes - 1)
 
     def tick_after(self, rows: Count) -> Count:
-        """The last tick by which no more than so many rows had arrived."""
+        """Returns the last tick by which at most `rows` rows had arrived."""
         uneven = (rows - self.even_rows) * (rows > self.even_rows)
         return (rows - uneven) // self.even_lanes + uneven
 
     def first_position(self, oldest_tick: int) -> int:
-        """No row that arrived from that tick on lies before it."""
+        """Returns a lower bound on the positions of rows that arrived from `oldest_tick` on."""
         if oldest_tick < self.even_steps:
             return oldest_tick * self.even_lanes
         return self.even_rows + self.first * self.steps
 
     def positions(self, time: Ints, lane: Ints) -> Ints:
-        """Those of some rows `[N]`.
+        """Returns the positions of the rows at `time` and `lane`, both `[N]`.
 
         Raises:
-            IndexError: One of them is nowhere.
+            IndexError: One of the rows is not held.
         """
         is_even = (time < self.even_steps) & (lane < self.even_lanes)
         in_tail = time - self.tail_start[lane]
@@ -119,7 +119,7 @@ class Strips:
         return self.memory[:, : self.count]
 
     def append(self, table: HostArray) -> Self:
-        """With more strips, given as in `table`."""
+        """Returns a copy with more strips, given as in `table`."""
         count, memory = self.count + table.shape[1], self.memory
         if count > memory.shape[1]:
             memory = np.empty((2, count * 5 // 4), np.int32)
@@ -128,7 +128,7 @@ class Strips:
         return replace(self, count=count, memory=memory)
 
     def from_strip(self, first: int) -> Self:
-        """Without the strips before that one."""
+        """Returns a copy without the strips before the number `first`."""
         if (gone := first - self.first) == 0:
             return self
         order, count = self.memo.get(LaneOrder, LaneOrder()), max(self.count - gone, 0)
