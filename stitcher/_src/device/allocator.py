@@ -1,4 +1,4 @@
-"""Hints to glibc's allocator, which gives freed memory back both too soon and too late."""
+"""Hints to glibc's allocator, which returns freed memory to the OS both too soon and too late."""
 
 import ctypes
 import functools
@@ -18,7 +18,7 @@ _resident = 0  # After the last `give_back`.
 
 
 def reuse_large_blocks() -> None:
-    """Has a freed batch's pages serve the next. One of several large leaves is then twice as fast.
+    """Makes glibc reuse a freed batch's pages. A batch of several large leaves is twice as fast.
 
     glibc keeps up to twice the largest block that the process has freed, unless the user has set
     its thresholds. So this allocates a large block and frees it untouched.
@@ -27,13 +27,13 @@ def reuse_large_blocks() -> None:
 
 
 def trim() -> None:
-    """Gives free memory back. After filling a small buffer from raw segments, that is 40 MB."""
+    """Returns free memory to the OS: 40 MB, after filling a small buffer from raw segments."""
     if glibc := _glibc():
         glibc.malloc_trim(ctypes.c_size_t(0))
 
 
 def give_back() -> None:
-    """`trim`, and the free memory of this thread and the codec threads, which that does not reach.
+    """Like `trim`, but also frees the heaps of this thread and the codec threads.
 
     A closed buffer of Craftax rows keeps 45 MB less. It takes locks, so no finalizer may call it.
     """
@@ -45,7 +45,7 @@ def give_back() -> None:
 
 
 class TrimWhenFreed:
-    """As an object's last attribute, it trims once the others are freed."""
+    """Trims when it is freed. Make it an object's last attribute, so the others are freed first."""
 
     def __init__(self) -> None:
         weakref.finalize(self, _shrink_and_trim).atexit = False
@@ -57,7 +57,7 @@ def _shrink_and_trim() -> None:
 
 
 def _shrink_arena() -> None:
-    """Gives back the free end of this thread's own heap: allocates it, and discards its pages."""
+    """Releases the free end of this thread's heap, by allocating it and discarding its pages."""
     if glibc := _glibc():
         size, page = _BLOCK_BYTES - 2**17, mmap.PAGESIZE  # A larger block may not come from there.
         for block in filter(None, [glibc.malloc(ctypes.c_size_t(size)) for _ in range(4)]):

@@ -1,4 +1,4 @@
-"""Many small arrays as a few large ones, since each transfer has a fixed cost."""
+"""Joins many small arrays into a few large ones, since each transfer has a fixed cost."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -52,9 +52,9 @@ class Bundle:
         return cls(list(map(_join, groups)), structure, tuple(places))
 
     def to_device(self) -> Self:
-        """Starts the transfer of the large arrays. A program takes small ones as they are.
+        """Starts the transfer of the large arrays. Small ones stay NumPy, as arguments of `jit`.
 
-        A small array takes a CPU 20 µs as an argument, and 65 to put.
+        On a CPU, a small array takes 20 µs as an argument, and 65 µs in `device_put`.
         """
         large = {i: x for i, x in enumerate(self.arrays) if not is_small(x)}
         if not large:

@@ -20,7 +20,7 @@ _PIECE_BYTES = 96 * 1024
 
 
 def call_host(function: Callable[[PyTree], PyTree], tree: PyTree, like: PyTree = None) -> PyTree:
-    """Has the program call a function with a tree, as NumPy arrays that it may keep but not change.
+    """Calls `function(tree)` on the host. It gets NumPy arrays, which it may keep but not change.
 
     The tree travels as one array of bytes, since each argument of a callback takes 0.1 ms. NumPy
     arrays in it are copied now, and never go to the device.
@@ -44,7 +44,7 @@ def call_host(function: Callable[[PyTree], PyTree], tree: PyTree, like: PyTree =
     if len(data) <= _PIECE_BYTES or jax.default_backend() != "cpu":
         return io_callback(finish, like, data, ordered=True)
 
-    # Several threads may run the program at once. So each call files its pieces under a ticket.
+    # Several threads may run the program at once, so each call keys its pieces by a ticket.
     tickets, pieces = itertools.count(), defaultdict[int, list[HostArray]](list)
 
     def receive(ticket: jax.Array, piece: jax.Array) -> None:
@@ -62,14 +62,14 @@ def call_host(function: Callable[[PyTree], PyTree], tree: PyTree, like: PyTree =
 def allow_callbacks() -> None:
     """Lets this thread's programs have ordered callbacks under a transfer guard.
 
-    The first such program of a thread, or after a barrier, has JAX send the token that orders them.
+    A thread's first such program, and the first after a barrier, transfers JAX's ordering token.
     """
     with jax.core.eval_context():
         _empty_callback()
 
 
 def wait_for_callbacks() -> None:
-    """Waits for those of this thread's programs."""
+    """Waits for the callbacks of this thread's programs."""
     jax.effects_barrier()
     allow_callbacks()
 
@@ -80,7 +80,7 @@ def _empty_callback() -> None:
 
 
 def _to_bytes(x: jax.Array) -> jax.Array:
-    """They are padded so that the next array's are aligned."""
+    """Returns an array's bytes, padded so that the next array is aligned."""
     if (bits := jax.dtypes.itemsize_bits(x.dtype)) < 8:  # NumPy gives each a whole byte.
         x = x.view(f"uint{bits}").astype(np.uint8)
     data = x.ravel().view(np.uint8)

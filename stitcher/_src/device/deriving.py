@@ -1,4 +1,4 @@
-"""Gives a schema the functions of its derived leaves, and checks them against a store."""
+"""Attaches the functions of derived leaves to a schema, and checks them against a store."""
 
 import contextlib
 from collections.abc import Mapping
@@ -21,11 +21,11 @@ from stitcher_storage import DamagedStore, Evicted
 
 
 def with_functions(schema: Schema, derive: Derive, *, in_goal: bool = True) -> Schema:
-    """The schema with these derived keys. Those of its own that are not named stay unreadable.
+    """Returns the schema with `derive`'s functions. Its other derived keys stay unreadable.
 
     Args:
-        in_goal: Whether a goal that is stored like an observation is one, and so has these keys
-            too. A schema that has derived keys already says that itself.
+        in_goal: Whether a goal that is stored like an observation gets the derived keys too. It is
+            ignored if the schema already has derived keys.
     """
     if not derive:
         return schema
@@ -71,8 +71,8 @@ def check_unchanged(snapshot: Snapshot, stored: Schema) -> None:
             continue
         time, lane, *words = np.array(probes).T
         theirs, wrong = np.stack(words, axis=-1).astype(np.uint32), np.ones(len(time), bool)
-        with contextlib.suppress(DamagedStore, Evicted):  # Reading those rows will say so.
-            # Stores of earlier releases have digests in their device's default precision.
+        with contextlib.suppress(DamagedStore, Evicted):  # Reading those rows will raise.
+            # Older stores have digests in their device's default matmul precision.
             for recipe in (leaf.recipe, replace(leaf.recipe, exact=False)):
                 if wrong.any():
                     rows = read_any_leaf(

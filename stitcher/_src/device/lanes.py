@@ -14,12 +14,12 @@ Device: TypeAlias = Any  # JAX has no types for its devices.
 
 
 def is_spread(tree: PyTree) -> bool:
-    """Whether any array lies on several devices, or along the axes of a mesh."""
+    """Whether any array is on several devices, or is sharded over the axes of a mesh."""
     return any(map(_is_spread, jax.tree.leaves(tree)))
 
 
 def own_lanes(segment: Segment, *, device_axis: bool) -> Segment:
-    """This process's lanes as `[T, B, ...]`, with every array split alike over its devices.
+    """Returns this process's lanes as `[T, B, ...]`, with all arrays sharded the same way.
 
     The arrays share the segment's memory. Only one that is laid out unlike `obs` is moved.
     """
@@ -31,13 +31,13 @@ def own_lanes(segment: Segment, *, device_axis: bool) -> Segment:
 
 
 class _Lanes:
-    """The part of each array that each device gives: a range of lanes, or of `pmap`'s axis."""
+    """The part of each array to take from each device: a range of lanes, or of `pmap`'s axis."""
 
     def __init__(self, segment: Segment, device_axis: bool) -> None:
         self._device_axis = device_axis
         self._parts: dict[tuple[int, int], Device] = {}
         axis = 0 if device_axis else 1
-        # The array that is split most finely leads, since XLA may replicate the others.
+        # Follow the most finely sharded array, since XLA may replicate the others.
         for x in filter(_is_spread, jax.tree.leaves(replace(segment, state=None))):
             if x.ndim < 2 or (
                 not device_axis and _box(x, x.addressable_shards[0])[0] != (0, len(x))

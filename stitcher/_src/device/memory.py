@@ -12,7 +12,7 @@ _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 def room() -> int:
     """The bytes left under the tightest limit: RAM and swap, a cgroup's, or that of `ulimit`.
 
-    What other processes hold is not counted, so that the answer does not come and go with them.
+    Other processes' memory is not counted, so that the answer does not fluctuate with them.
     """
     process = psutil.Process()
     used = process.memory_info()
@@ -27,7 +27,7 @@ def room() -> int:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Those of this process's group and of all above it, as Slurm and containers set them."""
+    """Yields the limits of this process's cgroup and its ancestors, as Slurm or containers set."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, group = line.split(":", 2)
         name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)

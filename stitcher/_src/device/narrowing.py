@@ -1,4 +1,4 @@
-"""64-bit values on their way into JAX, which with x64 off would wrap integers without a word."""
+"""Narrows 64-bit values for JAX, which with x64 off would silently wrap large integers."""
 
 import jax
 import numpy as np

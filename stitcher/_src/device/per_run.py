@@ -1,4 +1,4 @@
-"""Callbacks under `vmap`: one for each run, or a refusal.
+"""Host callbacks under `vmap`: the function is called once for each run, or `vmap` raises.
 
 JAX cannot batch an ordered callback. Here `vmap` only lengthens a leading axis of runs, and one
 callback gets them all. Under `vmap`, JAX itself refuses a `cond` or `while_loop` that holds one.
@@ -31,8 +31,8 @@ def _map(axis: Any, arguments: list[jax.Array], axes: list[int | None]) -> tuple
     return _mapped.bind(batching.bdim_at_front(arguments[0], axes[0], axis.size)), 0
 
 
-# The identity, but every `vmap` around it maps its result, even across `jit` and `scan`. Only a
-# rule of this kind is called when `vmap` maps no argument.
+# An identity whose result every enclosing `vmap` treats as mapped, even across `jit` and `scan`.
+# Only a "fancy" batching rule is called when `vmap` maps no argument.
 _mapped = Primitive("mapped")
 _mapped.def_impl(jnp.asarray)
 _mapped.def_abstract_eval(lambda x: x)
@@ -41,7 +41,7 @@ batching.fancy_primitive_batchers[_mapped] = _map
 
 
 def check_run(run: Any, count: int) -> int | jax.Array:
-    """Gives the index of one of `count` runs: as an `int`, unless it is traced."""
+    """Validates the index of one of `count` runs. Returns an `int`, unless it is traced."""
     traced = isinstance(run, jax.core.Tracer)
     x = run if isinstance(run, jax.Array) else np.asarray(run)
     if x.ndim or not jnp.issubdtype(x.dtype, jnp.integer):
@@ -69,7 +69,7 @@ def call_host_per_run(
     Args:
         run: From `check_run`.
         count: How many runs there are.
-        shares: Whether a run may come more than once.
+        shares: Whether one run may appear more than once in a `vmap`.
     """
     if isinstance(run, int) and not shares:
         _refuse_vmap(tree)
@@ -97,7 +97,7 @@ def call_host_per_run(
 
     @custom_vmap
     def plain(_: jax.Array, arrays: list[jax.Array]) -> PyTree:
-        """Outside `vmap`, the run need not travel to the host, which takes a tenth of a call."""
+        """Outside `vmap`, the run is not sent to the host, which saves a tenth of a call's time."""
         return call_host(lambda arrays: function(run, rebuild(arrays)), arrays, like)
 
     @plain.def_vmap

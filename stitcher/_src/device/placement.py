@@ -1,4 +1,4 @@
-"""Lays a batch out over devices and hosts. Only flags ever pass between hosts here."""
+"""Shards a batch over devices and hosts. Only flags are ever sent between hosts here."""
 
 import contextlib
 import functools
@@ -46,7 +46,7 @@ class Placement:
 
 
 def named(sharding: Any) -> NamedSharding:
-    """A user's sharding, with a mesh even if it is that of one device."""
+    """Returns a user's sharding as a `NamedSharding`, even if it is that of one device."""
     if isinstance(sharding, NamedSharding):
         return sharding
     if getattr(sharding, "num_devices", 0) == 1:
@@ -64,7 +64,7 @@ def split_axes(sharding: NamedSharding | None) -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def own_programs() -> Iterator[None]:
-    """Lifts the user's transfer guard, and the mesh that would bind our programs to its devices."""
+    """Lifts the user's transfer guard and mesh, which would bind our programs to its devices."""
     unbound: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
     if not jax.sharding.get_abstract_mesh().empty:  # While tracing, `jax.set_mesh` raises.
         no_mesh = AbstractMesh((), ())

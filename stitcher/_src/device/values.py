@@ -15,7 +15,7 @@ from stitcher._src.packing.derived import Derived
 from stitcher._src.packing.packed import Packed, Value
 from stitcher_storage import floor_pow2
 
-# Each number of rows compiles the user's function again, so the host asks for just two.
+# Each new number of rows recompiles the user's function, so only two block sizes are used.
 _FEW_ROWS, _MOST_ROWS, _BLOCK_BYTES = 8, 2**12, 2**24
 
 
@@ -26,10 +26,10 @@ def to_tree(
     present: Array | None,
     known: Array,
 ) -> PyTree:
-    """A field's stored rows as a tree. Packed leaves stay packed, and derived ones wait.
+    """Builds a field's tree from stored rows, without unpacking or computing any leaf.
 
     Args:
-        arrays: `None` stays so.
+        arrays: The stored rows of each leaf. A `None` stays `None`.
         wanted: The names of the derived leaves to give. The others are `None`.
         present: The rows outside this mask are zero bytes, and must unpack to zeros.
         known: The rows of a derived leaf outside this mask are zeros.
@@ -78,6 +78,6 @@ def read_any_leaf(snapshot: Snapshot, leaf: Leaf, at: Locations) -> HostArray:
 
 def _to_source(snapshot: Snapshot, leaf: Leaf, at: Locations) -> Value:
     rows = read_leaf(snapshot, leaf, at)
-    if rows.shape[1:] != leaf.stored_shape:  # Some overflow, and each width would compile.
+    if rows.shape[1:] != leaf.stored_shape:  # Rows with overflow: each width would recompile.
         return leaf.to_numpy(rows)
     return to_value(leaf, rows)
