@@ -1,4 +1,4 @@
-"""Craftax for a `Collector`, its scores, lossless packings, and pixels drawn again from scenes.
+"""Craftax environments for a `Collector`, with scores, lossless packings and scene rendering.
 
 This module, `packing` and `scores` work without Craftax installed.
 """
@@ -29,7 +29,7 @@ _NAMES = [
 
 
 def render(obs: Mapping[str, PyTree]) -> jax.Array:
-    """The pixels of Craftax-Pixels-v1, `float32[N, 130, 110, 3]`, drawn by Craftax's renderer.
+    """Renders the pixels of Craftax-Pixels-v1, `float32[N, 130, 110, 3]`, with Craftax's code.
 
     It is a JAX function, for `derive={"pixels": render}`.
 
@@ -40,7 +40,7 @@ def render(obs: Mapping[str, PyTree]) -> jax.Array:
 
 
 def render_classic(obs: Mapping[str, PyTree]) -> jax.Array:
-    """The pixels of Craftax-Classic-Pixels-v1, `float32[N, 63, 63, 3]`, drawn by its renderer.
+    """Renders the pixels of Craftax-Classic-Pixels-v1, `float32[N, 63, 63, 3]`, with its code.
 
     It is a JAX function, for `derive={"pixels": render_classic}`.
 
@@ -58,26 +58,27 @@ def scores(
     names: Sequence[str] | None = None,
     progress: bool = True,
 ) -> Table:
-    """Success rates and scores over a run: one array for each column, for `pandas.DataFrame`.
+    """Returns a run's success rates and scores, as a dict of columns for `pandas.DataFrame`.
 
-    An episode counts where it ended, with the mask of its last known state, so one whose head is
-    evicted counts exactly. Those that still run, or that `truncate()` cut off, do not count.
+    An episode counts in the bin where it ended, with the achievements of its last known state, even
+    if its first rows are evicted. Running episodes, and those cut off by `truncate()`, do not
+    count.
 
     | Column | Meaning |
     |---|---|
-    | `store` | For a folder of stores, each of which has rows of its own |
-    | `steps`, `episodes` | The store's steps at the row's end, and the episodes that ended in it |
+    | `store` | The store's name, for a folder of stores. Each has its own rows |
+    | `steps`, `episodes` | The store's steps at the bin's end, and the episodes that ended in it |
     | `return` | Their mean return, or NaN if any of them is partly evicted |
     | `score` | Classic: Crafter's score, `exp(mean(log(1 + rate))) - 1` (Hafner, 2021) |
     | `episode_score` | Classic: the mean of Craftax's `info["score"]`, which is per episode |
-    | `return_percent` | The full game: `return` as a percentage of the greatest, 226 |
+    | `return_percent` | The full game: `return` as a percentage of the maximum, 226 |
     | `rate.collect_wood`, ... | The percentage of the episodes that have that achievement |
 
     Args:
         episodes: A buffer, its episodes, `stitcher.open(path)` or a selection.
-        bins: The rows: equal stretches of steps, from the first ending that is held to the last.
+        bins: How many rows: equal ranges of steps, from the first held episode ending to the last.
         achieved: The key of `obs` that holds the mask, or a name such as `"extras.achievements"`.
-        names: The name of each entry. By default Craftax's, for a mask of 22 or 67.
+        names: The name of each entry of the mask. By default Craftax's, for 22 or 67 entries.
         progress: Whether to show a bar, if it takes more than a second.
     """
     bins, run = check_int("bins", bins, 1), read_run(episodes, progress=progress)
@@ -98,8 +99,8 @@ class Env:
     Args:
         env_name: Such as `"Craftax-Classic-Symbolic-v1"`.
         observe: A function of Craftax's state that gives a dict of more leaves for the observation.
-        scene: Adds `"scene"` to an observation of pixels: the few bytes that they are drawn from.
-            A buffer with `derive={"pixels": env.render}` stores those, and no pixels.
+        scene: Adds `"scene"` to a pixel observation: the few bytes that it is rendered from.
+            A buffer with `derive={"pixels": env.render}` stores the scene, and no pixels.
         **params: Changes to Craftax's `EnvParams`, such as `max_timesteps=1000`.
 
     Attributes:
@@ -108,7 +109,7 @@ class Env:
         params: Craftax's `EnvParams`.
     """
 
-    _game: type[Game] | None = None  # Whose scenes the observations hold.
+    _game: type[Game] | None = None  # With `scene=True`, the game that makes the scenes.
 
     def __init__(
         self,
@@ -145,10 +146,10 @@ class Env:
         return render_classic if self._game is Classic else render
 
     def reset(self, key: jax.Array, params: PyTree = None) -> tuple[dict[str, PyTree], PyTree]:
-        """Gives `(obs, state)` in a new world.
+        """Returns `(obs, state)` in a new world.
 
         Args:
-            key: Decides the world.
+            key: The PRNG key that generates the world.
             params: Craftax's `EnvParams`, in place of `self.params`.
         """
         view, state = self._env.reset(key, params or self.params)
@@ -157,7 +158,7 @@ class Env:
     def step(
         self, key: jax.Array, state: PyTree, action: ArrayLike, params: PyTree = None
     ) -> tuple[Any, ...]:
-        """Gives `(obs, state, reward, terminated, truncated, info)` after one step of one lane.
+        """Returns `(obs, state, reward, terminated, truncated, info)` after a step of one lane.
 
         Args:
             key: For the step's randomness.
@@ -167,7 +168,7 @@ class Env:
         """
         params = params or self.params
         view, state, reward, done, info = self._env.step(key, state, action, params)
-        terminated = self._env.is_terminal(state.replace(timestep=0), params)  # But for the clock.
+        terminated = self._env.is_terminal(state.replace(timestep=0), params)  # Ignore timeouts.
         return self._obs(view, state), state, reward, terminated, done & ~terminated, info
 
     def _obs(self, view: jax.Array, state: PyTree) -> dict[str, PyTree]:

@@ -1,4 +1,4 @@
-"""What the scenes of both games share: the view, the mobs in it, the night, and the drawing."""
+"""Scene code that both games share: the view, its mobs, the night, and rendering."""
 
 import abc
 import contextlib
@@ -20,7 +20,7 @@ from stitcher._src.base.arrays import PyTree
 from stitcher.craftax._layout import Layout, from_bytes, nbytes, to_bytes
 
 _KEY_KIND = "threefry2x32"
-# What changes at every step. It comes last, so that the rest of a scene is one long repeat.
+# The fields that change at every step. They come last, so the rest compresses as one long match.
 SKY: Layout = {"light_level": (np.float32, ()), "noise_key": (np.uint32, (2,))}
 
 
@@ -34,8 +34,8 @@ def import_craftax(module: str) -> ModuleType:
 class Game(abc.ABC):
     """Turns a state into a scene, and a scene into pixels.
 
-    A scene holds all that Craftax's renderer reads, and zeros for what it would not show. To draw
-    one, the renderer gets a world that is as large as the view, with the player at its centre.
+    A scene holds all that Craftax's renderer reads, and zeros for what it would not show. To render
+    one, the renderer gets a world as large as the view, with the player at its centre.
 
     Attributes:
         layout: The fields of a scene. Stores hold these bytes, so it must never change.
@@ -60,10 +60,10 @@ class Game(abc.ABC):
     @classmethod
     @functools.cache
     def load(cls) -> Self:
-        """The one instance.
+        """Returns the single, cached instance.
 
-        The first call may come inside a trace, while Craftax keeps the arrays that it makes. It
-        also prints, which must not end up in the output of a command.
+        The first call may come inside a trace, but Craftax caches the arrays that it makes, so they
+        must not be tracers. Craftax also prints, which must not end up in a command's output.
         """
         with jax.ensure_compile_time_eval(), _defaults(), contextlib.redirect_stdout(sys.stderr):
             return cls()
@@ -74,11 +74,11 @@ class Game(abc.ABC):
 
     @abc.abstractmethod
     def world(self, fields: Mapping[str, jax.Array]) -> PyTree:
-        """A state that Craftax draws as it drew the one that these fields are from."""
+        """Returns a state that renders exactly like the one that these fields came from."""
 
     def _observe(self, state: PyTree) -> dict[str, jax.Array]:
-        # The barriers keep XLA from merging the renderer with a step. Merged, it rounds the last
-        # bit otherwise in 14% of Classic's frames on JAX 0.12. The pixels come from the state, not
+        # The barriers keep XLA from fusing the renderer with a step. Fused, it rounds the last bit
+        # differently in 14% of Classic's frames on JAX 0.12. The pixels come from the state, not
         # from the scene, so that a buffer's checks notice a scene that lacks something.
         with _defaults():
             state = jax.lax.optimization_barrier(state)
@@ -126,7 +126,7 @@ class Game(abc.ABC):
         return jnp.where(seen, 1 + place[:, 0] * self.view[1] + place[:, 1], 0)
 
     def mobs(self, cells: jax.Array, **more: jax.Array) -> PyTree:
-        """The mobs on these cells. They keep their slots, which say who is drawn over whom."""
+        """Returns the mobs on these cells. They keep their slots, which set the rendering order."""
         position = jnp.stack(jnp.divmod(jnp.maximum(cells - 1, 0), self.view[1]), axis=-1)
         return partly(self.types.Mobs, position=position, mask=cells > 0, **more)
 
@@ -144,7 +144,7 @@ def sky_fields(light_level: ArrayLike, key: jax.Array) -> dict[str, ArrayLike]:
 
 
 def sky_state(fields: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """The same, as Craftax's state has them."""
+    """Converts the fields of `SKY` back to those of Craftax's state."""
     key = jax.random.wrap_key_data(fields["noise_key"], impl=_KEY_KIND)
     return {"light_level": fields["light_level"], "state_rng": key}
 

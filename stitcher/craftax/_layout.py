@@ -42,7 +42,7 @@ def from_bytes(layout: Layout, row: jax.Array) -> dict[str, jax.Array]:
 
 
 def _fold(number: jax.Array) -> jax.Array:
-    """An `int8` that Craftax draws as it draws `number`.
+    """Returns an `int8` that Craftax renders exactly like `number`.
 
     Beyond two digits, the picture depends on the sign and on the last digit alone.
     """
