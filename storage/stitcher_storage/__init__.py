@@ -1,7 +1,7 @@
 """Append-only, sharded Zarr v3 arrays in RAM or on disk, published by one commit record.
 
-This package knows rows, lanes and bytes. It knows nothing of JAX or of episodes. It serves
-`stitcher`, whose interface is the supported one.
+This package deals in rows, lanes and bytes, and knows nothing of JAX or of episodes. It is internal
+to `stitcher`, whose interface is the supported one.
 """
 
 from stitcher_storage.array import Array, Cells, read_all

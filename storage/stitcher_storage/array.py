@@ -1,4 +1,4 @@
-"""An append-only array as an immutable value: whoever holds one can read it with no lock."""
+"""An immutable array that grows by returning a new one, so that readers need no lock."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from stitcher_storage.stamp import Stamp
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """The rows `start:stop` of a Zarr array. From old to new, they lie in three places.
+    """The rows `start:stop` of a Zarr array. From old to new: in `files`, `shards` and `tail`.
 
     Attributes:
         files: The shards on disk, for the blocks before `resident`. `None` in RAM.
@@ -30,7 +30,7 @@ class Array:
         shards: The compressed chunks from that block on, in the order of `Layout.keys`.
         tail: The last rows, raw, which do not fill a chunk yet.
         encoded_tail: The same rows as padded chunks, once `settled` has made them.
-        first_real: Earlier rows in `shards` may be padding, since it was opened after they left.
+        first_real: Earlier rows in `shards` may be padding: they were evicted before it was opened.
     """
 
     layout: Layout
@@ -55,12 +55,12 @@ class Array:
 
     @classmethod
     def on_disk(cls, files: ShardFiles, start: int, stop: int) -> Self:
-        """An array for reading alone, which keeps nothing in memory."""
+        """Returns a read-only array, which keeps no rows in memory."""
         resident = files.layout.blocks(start, stop).stop
         return replace(cls.empty(files.layout, files), start=start, stop=stop, resident=resident)
 
     def reopened(self, keep_from: int) -> Self:
-        """This array on disk with its last, open block in memory, so that it can grow.
+        """Returns this on-disk array with its last, open block in memory, so that it can grow.
 
         Args:
             keep_from: The first row that the block must keep. It may be one that is evicted.
@@ -85,7 +85,7 @@ class Array:
         return replace(copy, files=None, resident=first, shards=shards, first_real=self.start)
 
     def append(self, pieces: Pieces) -> Self:
-        """This array with more rows. It keeps no reference to the C-ordered `pieces`."""
+        """Returns the array with more rows. It keeps no reference to the C-ordered `pieces`."""
         layout = self.layout
         pieces = [p.reshape(len(p), layout.lanes, *layout.row_shape) for p in pieces if len(p)]
         if not pieces:
@@ -104,7 +104,7 @@ class Array:
         return replace(self, stop=stop, shards=shards, tail=tail, encoded_tail=())
 
     def drop_before(self, start: int) -> Self:
-        """This array without the rows before `start`, or the shards that held only those."""
+        """Returns the array without the rows before `start`, or the shards that held only those."""
         if start <= self.start:
             return self
         block, across = start // self.layout.shard_rows, self.layout.shards_across
@@ -120,7 +120,7 @@ class Array:
         )
 
     def spill(self, name: str, writer: str) -> tuple[Self, dict[str, bytes]]:
-        """This array without its full shards in memory, and the files to write in their place."""
+        """Returns the array without its full shards in memory, and the files to write for them."""
         full = self.stop // self.layout.shard_rows
         if full == self.resident:
             return self, {}
@@ -130,7 +130,7 @@ class Array:
         return replace(self, file_sizes=sizes, resident=full, shards=rest), files
 
     def settled(self) -> Self:
-        """This array with its tail encoded as well."""
+        """Returns the array with `encoded_tail` filled in."""
         if self.encoded_tail or not len(self.tail):
             return self
         missing = self.layout.chunk_rows - len(self.tail)
@@ -182,7 +182,7 @@ class Array:
 
         Raises:
             IndexError: A row is not in `start:stop`.
-            Evicted: The writer has deleted a row's file since this value was made.
+            Evicted: The writer has deleted a row's file since this `Array` was made.
             DamagedStore: A row cannot be read intact.
         """
         return read_all([Cells(self, rows, lanes, where)])[0]
@@ -219,7 +219,7 @@ class Array:
         return out
 
     def _read_left(self, read: kernel.Read, reasons: NDArray[np.uint8]) -> None:
-        """Reads the rows that the kernel has left, or raises what is wrong with them."""
+        """Reads the rows that the kernel skipped, or raises the reason that they cannot be read."""
         at = np.flatnonzero(reasons)
         rows, lanes = read.rows[at], np.zeros_like(at) if read.lanes is None else read.lanes[at]
         if (reasons == kernel.OUTSIDE).any():

@@ -20,7 +20,7 @@ _AT_ONCE = 256  # Requests that are made together, and share a deadline.
 
 
 class Bucket(Folder):
-    """A bucket has no lock. A second writer takes over, and the first stops at its next write."""
+    """A folder in a bucket. It has no lock: a new writer takes over, and the old one then fails."""
 
     _listed: Mapping[str, Self] = {}  # The subfolders with a commit, as of the last listing.
     _just_listed = False
@@ -33,7 +33,7 @@ class Bucket(Folder):
         self._last_read: tuple[bytes | None, bytes | None] = (None, None)
 
     def is_root(self) -> bool:
-        """If it is, the `stores` that are asked for next come from the same listing."""
+        """Like `Folder.is_root`. If true, the next call of `stores` reuses its listing."""
         self._just_listed = False
         self._just_listed = super().is_root()
         return self._just_listed
@@ -60,7 +60,7 @@ class Bucket(Folder):
         """In a bucket, a folder is only a prefix of keys."""
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        """The commit goes first, and no other file goes unless the store is still ours."""
+        """Writes the commit first. Other files are written only if the store is still ours."""
         if METADATA in files:
             self._write_commit(files[METADATA])
         elif files:
@@ -122,7 +122,7 @@ class Bucket(Folder):
         request: Callable[[str], ts.Future[Any]],
         nbytes: Callable[[str], int] = lambda _: 0,
     ) -> list[Any]:
-        """Makes a request for each key, many at a time, and gives the results."""
+        """Makes a request for each key, many at a time, and returns the results."""
         todo, results = iter(keys), []
         while batch := list(islice(todo, _AT_ONCE)):
             with as_os_errors(self.path):
@@ -133,7 +133,7 @@ class Bucket(Folder):
     def _finish(
         self, requests: Mapping[str, ts.Future[Any]], deadline: Deadline, *, ranged: bool = False
     ) -> list[Any]:
-        """The results of requests, by their keys. None is tried again once this has raised."""
+        """Waits for the requests, and returns their results. On an error, it cancels the rest."""
         try:
             # Wait for all, so that no write is still under way when another's failure is raised.
             late = [key for key, request in requests.items() if not deadline.is_met_by(request)]
@@ -156,7 +156,7 @@ class Bucket(Folder):
     def _finish_long(
         self, request: ts.Future[Any], key: str, short: Callable[[ts.KvStore], ts.Future[Any]]
     ) -> Any:
-        """A request shows no progress. So one of unknown length may last while short ones work."""
+        """Waits for a request of unknown length for as long as `short` test requests succeed."""
         half = self._patience / 2
         try:
             while not Deadline(half).is_met_by(request):
@@ -170,7 +170,7 @@ class Bucket(Folder):
         """A file's generation, and its bytes if it exists and `unless` is not that generation."""
         (result,) = self._each([key], lambda key: self.kvstore.read(key, if_not_equal=unless))
         generation = result.stamp.generation
-        if not generation:  # As for HTTP 412. It must not pass for a missing file.
+        if not generation:  # As for HTTP 412. It must not be mistaken for a missing file.
             raise OSError(
                 f"{self.path / key} was withheld, for a condition that the request did not have. "
                 "Check the endpoint, and any proxy before it."
@@ -178,7 +178,7 @@ class Bucket(Folder):
         return generation, result.value if result.state == "value" else None
 
     def _read_commit(self) -> tuple[bytes | None, bytes | None]:
-        """Readers ask after each read, so the record is downloaded only if it has changed."""
+        """Returns the commit's generation and bytes. It is downloaded only if it has changed."""
         last = self._last_read
         generation, file = self._read(METADATA, unless=last[0])
         self._last_read = last = last if generation == last[0] else (generation, file)
@@ -203,7 +203,7 @@ class Bucket(Folder):
             raise self._not_written(generation)
 
     def _not_written(self, generation: bytes | None) -> OSError:
-        """Why we cannot write, given the generation that the commit has now."""
+        """Returns the error for a refused write, given the commit's current generation."""
         if generation == self._generation:
             return OSError(
                 f"{self.path / METADATA} has not changed, but the server refused to replace it on "

@@ -12,7 +12,7 @@ from stitcher_storage.stamp import NOBODY
 
 FORMAT_VERSION = 3
 NAMESPACE = "episode_stitcher"
-UNSTAMPED_ONLY: Mapping[str, int] = {NOBODY: MAX_ROWS}  # Whom format 1 trusts.
+UNSTAMPED_ONLY: Mapping[str, int] = {NOBODY: MAX_ROWS}  # In format 1, no file has a stamp.
 
 _ARRAY_NAME = re.compile(r"([a-z]+/)?[a-z][\w.~-]*", re.ASCII)
 
@@ -22,15 +22,15 @@ class NewerFormat(ValueError):
 
 
 class InvalidCommit(ValueError):
-    """The record passes its checksum, so it is as it was written, and yet it makes no sense."""
+    """The record passes its checksum, but its content is invalid: it was written wrongly."""
 
 
 class Extent(NamedTuple):
     """An array's layout and its valid rows.
 
     Attributes:
-        trusted: For each writer whose files may be read, the first row that may not be: from
-            there on, another writer has continued the array.
+        trusted: For each writer whose files may be read, the row at which to stop reading them,
+            because another writer has continued the array from there.
     """
 
     layout: Layout
@@ -48,7 +48,7 @@ class Mark(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """An earlier commit, whose `rows` of each array are kept from being deleted."""
+    """An earlier commit, whose `rows` of each array are protected from deletion."""
 
     generation: int
     rows: Mapping[str, range]
@@ -59,11 +59,11 @@ class Commit:
     """A consistent state of a store.
 
     Attributes:
-        history: For each writer that has had the store, oldest first, its random name and the
-            last of its generations that still stands. A rollback shortens it, which is how
-            stale readers and stale checkpoints are found out. Generations ascend through it.
+        history: For each of the store's writers, oldest first, its random name and its last
+            generation that was not rolled back. A rollback shortens the list, which is how stale
+            readers and checkpoints are detected. Generations ascend through it.
         attributes: Whatever JSON the store's user wants published in the same step.
-        checkpoints: Those that are kept, oldest first.
+        checkpoints: The checkpoints that are kept, oldest first.
     """
 
     history: tuple[tuple[str, int], ...] = ()
@@ -77,7 +77,7 @@ class Commit:
         return Mark(writer, generation, {name: e.stop for name, e in self.arrays.items()})
 
     def descends_from(self, mark: Mark) -> bool:
-        """Whether the rows of that commit, where they are still held, are unchanged in this."""
+        """Whether this commit continues `mark`'s, so that the rows they share are the same."""
         return dict(self.history).get(mark.writer, -1) >= mark.generation
 
     def kept_rows(self, name: str) -> list[range]:
@@ -103,7 +103,7 @@ class Commit:
         return replace(self, history=history, arrays=arrays, attributes=attributes)
 
     def as_checkpoint(self) -> Self:
-        """This commit, as the newest of its own checkpoints."""
+        """Returns this commit with itself added as its newest checkpoint."""
         rows = {name: range(extent.start, extent.stop) for name, extent in self.arrays.items()}
         return replace(self, checkpoints=(*self.checkpoints, Checkpoint(self.history[-1][1], rows)))
 
@@ -112,7 +112,7 @@ class Commit:
         return replace(self, checkpoints=self.checkpoints[-count:] if count else ())
 
     def rolled_back(self, mark: Mark) -> Self:
-        """This commit without all that came after `mark`, which is then its newest checkpoint.
+        """Returns this commit rolled back to `mark`, which becomes its newest checkpoint.
 
         Evicted rows come back if that checkpoint was kept. If not, a later one may have some.
         """
@@ -146,7 +146,7 @@ class Commit:
 
     @classmethod
     def from_file(cls, file: bytes) -> Self | None:
-        """Parses a root `zarr.json`. Gives `None` for one that some other program wrote.
+        """Parses a root `zarr.json`. Returns `None` for one that some other program wrote.
 
         Raises:
             NewerFormat: This release cannot read it.

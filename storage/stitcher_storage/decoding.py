@@ -1,6 +1,6 @@
-"""Whole chunks to rows, thousands of chunks to a call.
+"""Decodes whole chunks to rows, thousands of chunks in a call.
 
-A thread that lets go of the GIL can wait 5 ms to get it back, so a decoder gets joined frames.
+A thread that releases the GIL can wait 5 ms to get it back, so frames are joined for one call.
 """
 
 import functools
@@ -20,7 +20,7 @@ Frames: TypeAlias = Sequence[bytes | memoryview]
 
 _ZSTD = Zstd(level=1)
 
-# numcodecs does not say how much it decoded. This goes last, and must land at the very end.
+# numcodecs does not say how much it decoded. This marker is decoded last, and must land at the end.
 _END = os.urandom(kernel.SLACK)
 _END_FRAME = _ZSTD.encode(_END)
 
@@ -51,7 +51,7 @@ def decode_in_place(layout: Layout, frames: Frames) -> NDArray[Any]:
     out = _allocate(len(frames) * size)
 
     def fill(part: slice) -> None:
-        # What a decoder writes past the end lands on this part's last chunk, so that goes in after.
+        # A decoder writes past its end, onto this part's last chunk. So decode that one afterwards.
         last = part.stop - 1
         room = out[part.start * size : last * size + len(_END)]
         _decode_into(layout, room, frames[part.start : last])
@@ -64,7 +64,7 @@ def decode_in_place(layout: Layout, frames: Frames) -> NDArray[Any]:
 
 
 def _allocate(size: int) -> NDArray[np.uint8]:
-    """With room for what a decoder writes past the end."""
+    """Allocates `size` bytes, plus room for what a decoder writes past the end."""
     return kernel.aligned((size + len(_END),), "uint8", size + len(_END))
 
 

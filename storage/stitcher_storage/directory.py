@@ -25,8 +25,8 @@ class Directory(Folder):
     """A folder on a local or a network file system.
 
     Args:
-        options: Those of a spec of TensorStore's `file` driver, which reads the shards. Writing
-            follows `file_io_sync`, and needs no locks.
+        options: A spec of TensorStore's `file` driver, which reads the shards. Writing follows its
+            `file_io_sync`, and needs no locks.
     """
 
     _has_page_cache: bool | None = None
@@ -169,7 +169,7 @@ class Directory(Folder):
             sync_path(folder)
 
     def _for_each(self, keys: Sequence[str], change: Callable[[str, str], None]) -> None:
-        """Changes files side by side, each by way of its own path behind the writer's fence."""
+        """Changes files in parallel, each through a staging path in the writer's private folder."""
 
         def run(key: str, staged: str) -> None:
             try:

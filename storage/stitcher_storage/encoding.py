@@ -1,7 +1,7 @@
-"""Rows to the compressed chunks of shards, on every core.
+"""Compresses rows into the chunks of shards, on every core.
 
-A thread that lets go of the GIL can wait 5 ms to get it back, so a call compresses thousands of
-chunks. With zstd they also share one context, which takes as long to make as a chunk to compress.
+A thread that releases the GIL can wait 5 ms to get it back, so a call compresses thousands of
+chunks. With zstd they share one context, which takes as long to make as a chunk to compress.
 """
 
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def encode(layout: Layout, start: int, rows: Pieces) -> list[Shard]:
 
 
 def content_bytes(layout: Layout, chunks: NDArray[Any]) -> int:
-    """What `[chunk, rows, ...]` of one lane takes in the codec of a layout, without the frames."""
+    """Returns the compressed size of one lane's `[chunk, rows, ...]`, without frame overhead."""
     count, length, row_shape = len(chunks), chunks.shape[1], chunks.shape[2:]
     sizes: dict[str, Any] = {"row_shape": row_shape, "chunk_rows": length}
     sizes |= {"shard_rows": count * length, "lanes": 1, "chunk_lanes": 1, "shard_lanes": 1}
@@ -65,7 +65,7 @@ def _encode_box(layout: Layout, rows: Pieces, band: slice, columns: slice) -> Se
     if layout.codec == "lz4":
         return kernel.encode(layout, rows, columns)
     rows = [piece[:, lanes] for piece in rows]
-    if layout.chunk_is_row:  # They are in order as they lie.
+    if layout.chunk_is_row:  # The rows are already in chunk order.
         return [frame for x in rows for frame in _zstd(layout, x, np.arange(len(x) * wide))]
     by_column = []
     for piece in rows:
@@ -82,7 +82,7 @@ def _encode_box(layout: Layout, rows: Pieces, band: slice, columns: slice) -> Se
 
 
 def _zstd(layout: Layout, array: NDArray[Any], order: NDArray[np.int64]) -> Sequence[Any]:
-    """Cuts a C-ordered array into chunks, and gives those that `order` numbers as zstd frames."""
+    """Cuts a C-ordered array into chunks, and compresses those listed in `order` with zstd."""
     zstd = zstandard.ZstdCompressor(layout.zstd_level, write_checksum=True)
     size = layout.chunk_bytes
     data, starts = array.reshape(-1).view(np.uint8).data, order.ravel() * size

@@ -1,4 +1,4 @@
-"""Turns what TensorStore raises into our own errors. A failed request is never damage."""
+"""Translates TensorStore's errors into ours. A failed request never counts as a damaged store."""
 
 import contextlib
 import errno
@@ -56,7 +56,7 @@ def as_os_errors(path: Path | str, *, ranged: bool = False) -> Iterator[None]:
     """A context for calls to TensorStore about `path`, in which each failure is an `OSError`.
 
     Args:
-        ranged: Whether they may ask for a part of a file. Only then can it be a `ShortFile`.
+        ranged: Whether the calls may read byte ranges. Only then can it raise `ShortFile`.
     """
     try:
         yield

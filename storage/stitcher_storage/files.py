@@ -1,4 +1,4 @@
-"""Reading an array's shard files. It gives the right rows, or says what happened to them."""
+"""Reads an array's shard files, checked against the commit. Evicted or damaged rows raise."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ class Fault(NamedTuple):
 
 
 class _WrongFile(DamagedStore):
-    """A file's stamp does not vouch for the rows that are wanted of it."""
+    """A file's stamp does not cover the requested rows, or names a writer that is not trusted."""
 
 
 class ShardFiles:
@@ -86,14 +86,14 @@ class ShardFiles:
         return self._read_file_by_file(*cells).reshape(-1, layout.lanes, *layout.row_shape)
 
     def load(self, shard: int, rows: range) -> Shard:
-        """A whole shard, still compressed, once its share of `rows` has proved to be sound."""
+        """Returns a whole shard, still compressed, after checking its part of `rows`."""
         file = range_reads.read_file(self._directory, self._key(shard)) or b""
         if bad := self._bad_chunks(file, shard, rows):
             raise self._explain(shard, *bad[0], DamagedStore())
         return Shard.from_file(file, self.layout.shard_chunks)
 
     def faults(self, shard: int, rows: range) -> list[Fault]:
-        """Decodes one shard's share of `rows`, and gives each chunk that cannot be read."""
+        """Decodes one shard's part of `rows`, and returns a fault for each unreadable chunk."""
         file = range_reads.read_file(self._directory, self._key(shard)) or b""
         if not (bad := self._bad_chunks(file, shard, rows)):
             return []
@@ -110,7 +110,7 @@ class ShardFiles:
         """The bytes of chunks: from the page cache where it has them, and else from TensorStore.
 
         Args:
-            rows_in: Gives the rows that are wanted of a shard.
+            rows_in: Returns the rows that are requested from a shard.
         """
         check_fork()
         layout, folder = self.layout, self._directory
@@ -138,7 +138,7 @@ class ShardFiles:
         return frames
 
     def _get_to_know(self, shards: set[int]) -> KnownFiles:
-        """The known files, with those of these shards that are stamped and have a sound index."""
+        """Adds the files of these shards to the known ones, if stamped and with an intact index."""
         known, folder, chunks = self._known, self._directory, self.layout.shard_chunks
         keys, new = {self._key(i): i for i in shards if i not in known.files}, {}
         for key, (_, stamp, index) in range_reads.read_footers(folder, list(keys), chunks).items():
@@ -168,14 +168,14 @@ class ShardFiles:
         return range(stamp.start, min(stamp.stop, self._trusted.get(stamp.writer, 0)))
 
     def _trust_later_writers(self) -> None:
-        """A writer that has gone on from our commit writes our rows again, and then its own."""
+        """Trusts writers that resumed from our commit, for our rows, which they write again."""
         now, ours = self._directory.commit(), self._mark.stops.get(self._name, 0)
         if now and now.descends_from(self._mark) and (extent := now.arrays.get(self._name)):
             later = {writer: min(stop, ours) for writer, stop in extent.trusted.items()}
             self._trusted = {**later, **self._trusted}
 
     def _read_file_by_file(self, rows: Ints, lanes: Ints) -> NDArray[Any]:
-        """A read has failed. This finds the file at fault, if there still is one."""
+        """Retries a failed read one file at a time, so that an error names the file at fault."""
         values, shards = kernel.empty_rows(self.layout, len(rows)), self._shard_of(rows, lanes)
         order = np.argsort(shards, kind="stable")
         for at in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
@@ -189,7 +189,7 @@ class ShardFiles:
         return values
 
     def _bad_chunks(self, file: bytes, shard: int, rows: range) -> list[tuple[range, range]]:
-        """The rows and the lanes of each chunk of a file that fails to give its share of `rows`."""
+        """Returns the rows and lanes of each chunk of a file whose part of `rows` is unreadable."""
         layout, (rows, lanes) = self.layout, self._box(shard, rows)
         boxes = list(product(_cells(rows, layout.chunk_rows), _cells(lanes, layout.chunk_lanes)))
         corners = np.array([(x.start, y.start) for x, y in boxes]).T
@@ -206,7 +206,7 @@ class ShardFiles:
         return bad
 
     def _explain(self, shard: int, rows: range, lanes: range, error: DamagedStore) -> Exception:
-        """What has happened to a part of a file that cannot be read."""
+        """Returns the error, `Evicted` or `DamagedStore`, for an unreadable part of a file."""
         key, where = self._key(shard), describe(self.layout, rows, lanes)
         if not self._commit_now().holds(self._name, rows.start):
             return Evicted(
@@ -225,7 +225,7 @@ class ShardFiles:
         )
 
     def _commit_now(self) -> Commit:
-        """The store's last commit. Raises `Evicted` if its rows are no longer ours."""
+        """Returns the store's last commit. Raises `Evicted` if it does not descend from ours."""
         commit = self._directory.commit()
         if commit is None or not commit.descends_from(self._mark):
             raise Evicted(

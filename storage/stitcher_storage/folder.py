@@ -1,4 +1,4 @@
-"""What a store needs from the place that holds it. `Directory` and `Bucket` are such places."""
+"""`Folder`: the interface to where a store is kept. `Directory` and `Bucket` implement it."""
 
 from __future__ import annotations
 
@@ -39,34 +39,34 @@ _LITTER = re.compile(
 
 
 def is_litter(name: str) -> bool:
-    """Whether systems and tools leave such an entry in a folder that its user sees as empty."""
+    """Whether this entry is clutter from an OS or a tool, such as `.DS_Store`."""
     return bool(_LITTER.fullmatch(name))
 
 
 class _Unreadable(Exception):
-    """A commit's file is no longer as it was written."""
+    """A commit's file is damaged, or cannot be read from the disk."""
 
 
 class Url(str):
-    """The name of something in a bucket, which grows by `/` as a `Path` does."""
+    """The name of something in a bucket. Like a `Path`, it is joined with `/`."""
 
     def __truediv__(self, name: str) -> Url:
         return Url(f"{self}/{name}")
 
 
 class Folder(ABC):
-    """The folder of a store, or of several. Making one reads and writes nothing."""
+    """The folder of a store, or of several. Constructing one does no I/O."""
 
     path: Path | Url
     _parsed: tuple[bytes, Commit | None] = (b"", None)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy opens the folder anew when it is first read."""
+        """A copy reopens the folder when it is first read."""
         return {k: v for k, v in vars(self).items() if k not in ("footers", "_kvstore")}
 
     @cached_property
     def footers(self) -> dict[str, Any]:
-        """Where `range_reads` keeps the ends of the shards that it has read."""
+        """The cache in which `range_reads` keeps the footers of shards."""
         return {}
 
     @property
@@ -77,7 +77,7 @@ class Folder(ABC):
     def commit(self) -> Commit | None:
         """The commit on disk now, or `None` if the folder holds no store.
 
-        If its file is missing or damaged, the copy stands in.
+        If its file is missing or damaged, the copy is used.
         """
         try:
             commit = self._parse(METADATA)
@@ -95,7 +95,7 @@ class Folder(ABC):
             raise DamagedStore(f"{self.path / COPY} is damaged, and is the only one.") from error
 
     def newest_commit(self) -> Commit | None:
-        """`commit`, or its copy if that is newer. A writer deletes what its commit lacks."""
+        """Returns `commit`, or its copy if newer: a writer deletes files not in its commit."""
         if commit := self.commit():
             with contextlib.suppress(_Unreadable, DamagedStore, ValueError):
                 copy = self._parse(COPY)
@@ -104,7 +104,7 @@ class Folder(ABC):
         return commit
 
     def damaged_commit_files(self) -> list[str]:
-        """The keys of the commit and of its copy, unless they are sound."""
+        """Returns the keys of those of the commit and its copy that are damaged or missing."""
 
         def is_sound(key: str) -> bool:
             with contextlib.suppress(_Unreadable, DamagedStore, RecursionError, ValueError):
@@ -149,7 +149,7 @@ class Folder(ABC):
         """The result of a request to `kvstore`, or else an `OSError`.
 
         Args:
-            nbytes: About how many it asks for, or `None` for a whole file of unknown size.
+            nbytes: About how many bytes it asks for, or `None` for a whole file of unknown size.
         """
         with as_os_errors(self.path / key, ranged=True):
             return request.result()
@@ -176,7 +176,7 @@ class Folder(ABC):
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """The entries of a subfolder, without litter."""
+        """Lists the entries of a subfolder, except those that `is_litter` matches."""
 
     @abstractmethod
     def shard_sizes(self, keys: Iterable[str], chunks: int) -> list[int]:
@@ -192,7 +192,7 @@ class Folder(ABC):
 
     @abstractmethod
     def claim(self) -> Commit | None:
-        """Locks a store or an empty folder, and gives its commit. No file changes.
+        """Locks a store or an empty folder, and returns its commit. No file changes.
 
         Raises:
             FileExistsError: The folder holds something else. It is left untouched.

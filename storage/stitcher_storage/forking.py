@@ -1,4 +1,4 @@
-"""Stops a forked process before TensorStore aborts it, which would hang the pool that it is in."""
+"""Raises in a forked process before TensorStore can abort it, which would hang its pool."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ USE_SPAWN = (
     'DataLoader(multiprocessing_context="spawn") in PyTorch.'
 )
 
-_had_threads = _lost_threads = False  # At the last fork; and in this process, for good.
+_had_threads = _lost_threads = False  # At the last fork; and in this forked process, permanently.
 
 
 def check_fork() -> None:

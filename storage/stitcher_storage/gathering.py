@@ -1,4 +1,4 @@
-"""Picks rows out of whole chunks: those in zstd, and those that the kernel has not at hand."""
+"""Picks rows out of whole chunks: zstd chunks, and LZ4 chunks that the kernel skipped."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +18,7 @@ def gather(
     """`array[rows, lanes]`, as a new array.
 
     Args:
-        frames_of: Gives the bytes of the chunks that `Layout.chunk_of` numbers.
+        frames_of: Returns the bytes of chunks, given their numbers from `Layout.chunk_of`.
     """
     chunks = layout.chunk_of(rows, lanes)
     if layout.chunk_is_row:

@@ -101,7 +101,7 @@ class Layout:
         planes, so that one lane's steps still lie together.
 
         Args:
-            chunk_rows: In place of the default. Small rows only take one that is longer.
+            chunk_rows: Overrides the default. For small rows, it can only make chunks longer.
             padded: Whether rows are dense bytes with spare room, which is zeros. They count as
                 large at any size, and get longer chunks: most of such a chunk is its first row.
         """
@@ -115,7 +115,7 @@ class Layout:
             cells = floor_pow2(_SMALL_CHUNK_BYTES[codec] // row_bytes)
             if codec == "lz4":
                 chunk_lanes = min(cells // min(64, max_rows), floor_pow2(_MOST_PLANES // row_bytes))
-            else:  # Whoever asks for long chunks wants few bytes, and gets wide ones too.
+            else:  # Asking for long chunks means favouring size, so make them wide too.
                 chunk_lanes = cells // (16 if (chunk_rows or 0) >= 32 else 32)
             chunk_lanes = min(lanes, max(chunk_lanes, 1))
             chunk_rows = min(floor_pow2(max(cells // chunk_lanes, chunk_rows or 1)), max_rows)
@@ -267,7 +267,7 @@ class Layout:
 
 
 def _level(row_bytes: int) -> int:
-    """Small rows are few bytes, so a harder search costs little."""
+    """Returns the zstd level. Small rows are few bytes, so a higher level costs little."""
     return 5 if row_bytes < _SMALL_ROW_BYTES else 3
 
 

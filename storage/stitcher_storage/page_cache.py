@@ -1,4 +1,4 @@
-"""The files of an array that the kernel may take chunks from, if Linux has those cached.
+"""The files of an array that the kernel may read directly, from Linux's page cache.
 
 The kernel opens a file anew for each batch, and reads it only if it still has the stamp that was
 checked here. TensorStore reads whatever is not cached, many chunks at a time. From a warm disk, a
@@ -36,7 +36,7 @@ class KnownFile(NamedTuple):
 
 
 class KnownFiles(NamedTuple):
-    """Some files, by the numbers of their shards. Threads share it, so it never changes."""
+    """An immutable set of checked files, by shard number, which threads share."""
 
     files: Mapping[int, KnownFile] = {}
     for_kernel: kernel.Shards = kernel.NO_SHARDS

@@ -1,4 +1,4 @@
-"""Runs a few jobs side by side.
+"""Runs a few jobs in parallel, on a shared thread pool.
 
 That uses more cores, and it also hides the GIL: beside a busy thread, jobs that each wait 5 ms to
 get it back then wait at the same time.
@@ -59,7 +59,7 @@ def parts(count: int, size: int, *, among: int = 1) -> list[slice]:
 
 
 def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
-    """The result of each job. If they handle many bytes, idle helpers run some of them.
+    """Runs the jobs and returns their results. Idle helpers take some if `nbytes` is large.
 
     The caller runs the first, which should be the largest: the allocator keeps, for each thread,
     about the most that it has ever used.
@@ -88,7 +88,7 @@ def run_all(jobs: Sequence[Callable[[], T]], *, nbytes: int) -> list[T]:
     try:
         if errors:
             raise errors[0]
-    finally:  # Or a cycle through their frames would keep all that the jobs have read.
+    finally:  # Otherwise a cycle through tracebacks would keep the jobs' data alive.
         errors.clear()
     return [results[i] for i in range(len(jobs))]
 
@@ -109,7 +109,7 @@ def on_each_helper(job: Callable[[], None]) -> None:
 
     def run() -> None:
         job()
-        meet()  # Or one helper could take all the turns.
+        meet()  # Otherwise one helper could run every copy of the job.
 
     with contextlib.suppress(RuntimeError):
         for _ in range(count):

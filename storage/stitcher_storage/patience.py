@@ -12,7 +12,7 @@ from typing import Any
 
 from stitcher_storage.lazy_tensorstore import ts
 
-SECONDS = 60.0  # For an answer, under our own retries.
+SECONDS = 60.0  # The time to wait for an answer, with our default retries.
 SLOW_LINK = 2**18  # Bytes a second. What is sent or fetched adds its time at this rate.
 
 # These pause for about 50 s in all. TensorStore's own default is a quarter of an hour.
@@ -23,14 +23,14 @@ _UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 
 class Deadline:
-    """The time by which some requests, for so many bytes in all, must have their answers."""
+    """The time by which some requests, for `nbytes` bytes in all, must be answered."""
 
     def __init__(self, patience: float, nbytes: int = 0) -> None:
         self.seconds = patience + nbytes / SLOW_LINK
         self._end = time.monotonic() + self.seconds
 
     def is_met_by(self, request: ts.Future[Any]) -> bool:
-        """Waits for the request to end, well or badly, and tells whether it did so in time."""
+        """Waits for the request to succeed or fail, and returns whether it did so in time."""
         try:
             request.exception(timeout=max(self._end - time.monotonic(), 0))
         except TimeoutError:
@@ -39,7 +39,7 @@ class Deadline:
 
 
 def patience_for(kvstore: ts.KvStore) -> float:
-    """The seconds to wait for an answer. They grow with any retries or pauses beyond ours."""
+    """Returns the seconds to wait for an answer: more if the spec's retries exceed ours."""
     spec = kvstore.spec(unbind_context=True).to_json(include_defaults=True)
     scales = [1.0]
     for name, retries in (spec | spec.get("context", {})).items():

@@ -1,6 +1,6 @@
 """Reads chunks of shards through TensorStore, from any disk or bucket, many at a time.
 
-A file can be replaced between two requests. So a chunk counts only if it came from the same
+A file can be replaced between two requests. So a chunk is used only if it came from the same
 generation of the file as the index and the stamp.
 """
 
@@ -16,9 +16,9 @@ from stitcher_storage.folder import Folder
 from stitcher_storage.lazy_tensorstore import ts
 from stitcher_storage.shard import ENTRY_BYTES, Part, footer_bytes, split_footer
 
-_CACHE_BYTES = 2**26  # Of a store's footers.
+_CACHE_BYTES = 2**26  # The limit on a store's cached footers.
 _GAP_BYTES = 2**12  # Chunks that lie this close share a request.
-_MOST_BYTES = 2**40  # No chunk ends beyond this. One that is absent claims to.
+_MOST_BYTES = 2**40  # No real chunk ends beyond this, but an absent one's index entry does.
 _ENTRY = struct.Struct("<QQ")
 
 
@@ -56,7 +56,7 @@ def pick_chunks(file: bytes, chunks: int, entries: Sequence[int]) -> Part:
 
 
 def read_footers(folder: Folder, keys: Sequence[str], chunks: int) -> dict[str, Footer]:
-    """Those that are known from earlier reads, or can be read and are intact."""
+    """Returns these files' footers, cached or read. Missing and damaged ones are left out."""
     cache, size = folder.footers, footer_bytes(chunks)
     footers = {key: footer for key in keys if (footer := cache.get(key))}
     if unknown := [key for key in keys if key not in footers]:
@@ -75,7 +75,7 @@ def read_footers(folder: Folder, keys: Sequence[str], chunks: int) -> dict[str, 
 def _read_chunks(
     folder: Folder, footers: Mapping[str, Footer], wanted: Mapping[str, Sequence[int]]
 ) -> dict[str, Part]:
-    """The chunks of those files that still have these footers. The other footers are forgotten."""
+    """Reads chunks of the files that still have these footers, and uncaches the other footers."""
     spans = {key: _spans(footer.entries, wanted[key]) for key, footer in footers.items()}
     runs = {key: _runs(x) for key, x in spans.items() if max(x)[1] <= _MOST_BYTES}
     requests = [(key, run) for key in runs for run, _ in runs[key]]
@@ -102,7 +102,7 @@ def _spans(index: bytes, entries: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def _runs(spans: Sequence[tuple[int, int]]) -> list[tuple[slice, list[int]]]:
-    """Few ranges of bytes that cover the spans, each with the numbers of those in it."""
+    """Merges nearby spans into byte ranges, each with the indices of the spans in it."""
     runs: list[tuple[slice, list[int]]] = []
     for i in sorted(range(len(spans)), key=spans.__getitem__):
         start, stop = spans[i]

@@ -1,4 +1,4 @@
-"""What becomes of evicted shards: they are deleted, or kept for as long as a checkpoint needs."""
+"""Tracks evicted shards, which are deleted, or kept for as long as a checkpoint needs them."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -13,7 +13,7 @@ Blocks: TypeAlias = dict[tuple[str, int], Mapping[str, int | bytes]]
 
 
 class Retention:
-    """The evicted shards of one store that are still there.
+    """The evicted shards of one store that have not been deleted yet.
 
     Attributes:
         to_delete: The keys of the files that can go, once a commit no longer has them.
@@ -36,7 +36,7 @@ class Retention:
         return cls(kept)
 
     def take(self, name: str, array: Array, start: int, last: Commit, writer: str) -> None:
-        """Takes the blocks that an array is about to drop, as it evicts the rows before `start`."""
+        """Keeps, or lists for deletion, the blocks that evicting rows before `start` drops."""
         layout, across = array.layout, array.layout.shards_across
         blocks = range(array.start // layout.shard_rows, start // layout.shard_rows)
         for i, block in enumerate(blocks):
@@ -55,7 +55,7 @@ class Retention:
             self.nbytes += _size(files)
 
     def keep_only(self, commit: Commit) -> None:
-        """Lets go of what this commit's checkpoints do not need."""
+        """Releases the blocks that this commit's checkpoints do not need."""
         for block in [block for block in self._kept if not _is_kept(commit, *block)]:
             files = self._kept.pop(block)
             self.to_delete += [key for key, file in files.items() if isinstance(file, int)]

@@ -31,7 +31,7 @@ def footer_bytes(chunks: int) -> int:
 
 
 def split_footer(file: bytes, chunks: int) -> tuple[bytes, bytes]:
-    """The stamp's place and the index of a file that ends so. An index with damage is empty."""
+    """Returns the stamp's bytes and the index at a file's end. A damaged index comes as empty."""
     index = file[-index_bytes(chunks) :]
     stamp = file[-footer_bytes(chunks) : -index_bytes(chunks)]
     if len(index) == index_bytes(chunks):
@@ -56,7 +56,7 @@ class Shard:
         body: Its first `size` bytes are the chunks. They never move or change, since the kernel
             may be reading them. A growing shard writes into the room behind them.
         index: Chunk `i` lies at offset `index[2 * i]` and has length `index[2 * i + 1]`.
-        filled: One number, which all shards of one `body` share: the size of the largest.
+        filled: The bytes of `body` in use, in a list that all shards of that `body` share.
     """
 
     body: memoryview
@@ -70,7 +70,7 @@ class Shard:
 
     @classmethod
     def of(cls, box: Sequence[Sequence[Any]], top: int, shape: tuple[int, int]) -> Self:
-        """A shard of `shape` chunks. It has those of `box`, from the left of its row `top` on."""
+        """Builds a shard of `shape` chunks, with the grid `box` at its left from row `top` on."""
         frames = list(chain.from_iterable(box))
         sizes = np.fromiter(map(len, frames), np.uint64, len(frames))
         index = np.full((*shape, 2), _ABSENT, np.uint64)

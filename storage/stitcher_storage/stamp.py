@@ -1,8 +1,8 @@
 """The stamp in each shard file, which says who wrote it and which of its rows are real.
 
 Checksums cannot tell a file from an older version of itself, or from another store's: those are
-intact too. So a reader takes a file's chunks and its stamp together, and asks the commit how far
-that writer is to be trusted. The stamp lies just before the index, where Zarr readers never look.
+intact too. So a reader takes a file's chunks and its stamp together, and checks the stamp against
+the commit's `Extent.trusted`. The stamp lies just before the index, where Zarr readers never look.
 """
 
 import struct
@@ -18,14 +18,14 @@ NOBODY = ""  # The writer of a file with no stamp, as in format 1.
 
 
 class Stamp(NamedTuple):
-    """`writer` wrote the file, and the rows `start:stop` of its array. Any others are padding."""
+    """Says that `writer` wrote the file, with the array's rows `start:stop`. Others are padding."""
 
     writer: str
     start: int
     stop: int
 
     def to_bytes(self, key: str) -> bytes:
-        """Its checksum covers the file's `key` in the store, so it is good for no other file."""
+        """Serializes it. The checksum covers the file's `key`, so it fits no other file."""
         fields = _FIELDS.pack(bytes.fromhex(self.writer), self.start, self.stop)
         return fields + _seal(fields, key)
 
@@ -34,7 +34,7 @@ UNSTAMPED = Stamp(NOBODY, 0, MAX_ROWS)
 
 
 def read_stamp(data: bytes, key: str) -> Stamp | None:
-    """That of a file with these bytes before its index. `None` if it is damaged or misplaced."""
+    """Parses the bytes before a file's index. `None` if the stamp is damaged or misplaced."""
     if not data.endswith(_MAGIC):
         return UNSTAMPED
     fields = data[: _FIELDS.size]

@@ -1,7 +1,7 @@
 """A set of arrays that grow, shrink and are published together.
 
-On disk the order is always: shards, each array's `zarr.json`, the commit, then deletions. A
-shard that is rewritten keeps every committed row. So the last commit is whole at every moment.
+On disk the order is always: shards, each array's `zarr.json`, the commit, then deletions. A shard
+that is rewritten keeps every committed row. So the last commit is readable at every moment.
 """
 
 import importlib
@@ -31,19 +31,19 @@ if TYPE_CHECKING:
     import zarr
 
 _WRITE_BYTES = 2**26  # How much is handed to the disk at once.
-_PLAUSIBLE_LOSS = 1024  # With this many files of an array missing, the commit is not believed.
+_PLAUSIBLE_LOSS = 1024  # A commit that claims more files of an array is checked against a listing.
 
 
 class Store:
-    """The writing side of a store, for one thread. Other threads read the values in `arrays`.
+    """The writing side of a store, for one thread. Other threads may read `arrays`.
 
     `Store()` is an empty store in RAM.
 
     Attributes:
-        arrays: The current arrays. Each change makes a new mapping of new values.
+        arrays: The current, immutable arrays. Each change makes a new mapping.
         writer: The random name that this object signs its commits and its files with.
-        deleting: Held while files are deleted. A reader that holds it is never overtaken.
-        evicted: The evicted shards that are still there.
+        deleting: A lock held while files are deleted. A reader that holds it loses no file.
+        evicted: The evicted shards that have not been deleted yet.
         is_writing: `False` from `opened` until `start_writing`.
     """
 
@@ -78,7 +78,7 @@ class Store:
 
     @classmethod
     def in_ram(cls, folder: Folder, commit: Commit) -> Self:
-        """A store in RAM that goes on from a commit. The folder is only read."""
+        """Loads a commit into a store in RAM, which continues from it. The folder is only read."""
         store = cls()
         store.arrays = {name: x.in_ram() for name, x in open_arrays(folder, commit).items()}
         own = tuple(x for x in commit.checkpoints if x.generation == commit.mark.generation)
@@ -86,7 +86,7 @@ class Store:
         return store
 
     def start_writing(self) -> None:
-        """Makes the commit that was opened the folder's own, and removes all that lies outside."""
+        """Publishes the commit that was opened, and deletes the files that it does not use."""
         if self.is_writing or not (folder := self.folder):
             return
         commit, before = self._last, folder.newest_commit() or Commit()
@@ -128,7 +128,7 @@ class Store:
         self.arrays = {**self.arrays, **grown}
 
     def evict(self, starts: Mapping[str, int]) -> None:
-        """Drops the rows before these. Files that no checkpoint keeps go with the next commit."""
+        """Drops rows before `starts`. The next commit deletes files that no checkpoint keeps."""
         for name, start in starts.items():
             if name in self.arrays:
                 self.evicted.take(name, self.arrays[name], start, self._last, self.writer)
@@ -138,7 +138,7 @@ class Store:
         """Publishes every row so far, with `attributes`. On disk, it is durable on return.
 
         Args:
-            keep: Makes it a checkpoint, and keeps the rows of so many of the newest.
+            keep: Makes it a checkpoint, and keeps the rows of the newest `keep` checkpoints.
         """
         assert self.is_writing, "only a store that has started writing may commit"
         jobs = [array.settled for array in self.arrays.values()]
@@ -162,7 +162,7 @@ class Store:
 
     def save(self, folder: Folder) -> None:
         """Copies a store in RAM, just committed, to a claimed and empty folder."""
-        Store.opened(folder, Commit()).start_writing()  # Cut short, the copy is an empty store.
+        Store.opened(folder, Commit()).start_writing()  # If interrupted, the copy is empty.
         self._write_arrays(folder, self.arrays, groups=True)
         _write(folder, self.evicted.files())
         folder.publish(self._last)
@@ -243,7 +243,7 @@ def _first_needed(commit: Commit, name: str) -> int:
 
 
 def _still_trusted(commit: Commit, name: str) -> dict[str, int]:
-    """An array's writers so far, for one that goes on from here. Those with no row left go."""
+    """Returns an array's `trusted` for a new writer, without the writers that have no row left."""
     _, start, stop, trusted = commit.arrays[name]
     oldest = min([start, *(rows.start for rows in commit.kept_rows(name))])
     limits = {writer: min(limit, stop) for writer, limit in trusted.items()}

@@ -13,7 +13,7 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, err
 
 
 def write_file(path: str, data: bytes, *, sync: bool) -> None:
-    """It makes as few system calls as it can, since each lets go of the GIL."""
+    """Writes a file in as few system calls as possible, since each releases the GIL."""
     at_once = getattr(os, "O_SYNC", 0) if sync and not hasattr(fcntl, "F_FULLFSYNC") else 0
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | BINARY | at_once, 0o666)
     try:
@@ -38,7 +38,7 @@ def sync_path(path: str | os.PathLike[str]) -> None:
 
 
 def _sync(descriptor: int) -> None:
-    """On macOS, `fsync` and `O_SYNC` stop at the drive's cache, and `F_FULLFSYNC` does not."""
+    """Syncs with `F_FULLFSYNC` where it exists: macOS's `fsync` stops at the drive's cache."""
     if (full := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
         try:
             fcntl.fcntl(descriptor, full)

@@ -1,4 +1,4 @@
-"""Brings the shards of format 1 into format 2, by stamping them where they lie."""
+"""Upgrades the shards of format 1 to format 2, by adding a stamp to each file."""
 
 from collections.abc import Iterator
 

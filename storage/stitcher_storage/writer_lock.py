@@ -1,4 +1,4 @@
-"""Keeps a folder to one writer, even where locks do nothing or do not exist.
+"""Ensures that a folder has one writer, even where file locks do not work.
 
 Locks turn a second writer away, where they work. The *fence* always works. Each writer has a
 private folder, through which it moves every file that it writes or deletes. A new writer removes
@@ -26,13 +26,13 @@ except ImportError:  # As on Windows, which then has the fence alone.
     fcntl = None  # type: ignore[assignment]
 
 _PRIVATE = re.compile(r"[0-9a-f]{32}")
-_ATTEMPTS = 100  # At removing a folder whose writer is still adding files to it.
+_ATTEMPTS = 100  # Tries at removing a folder whose writer is still adding files to it.
 _GROUP = group_file({})  # Zarr readers warn of a folder that is no group.
 _held: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
 
 
 class WriterLock:
-    """Making one takes the locks that exist, and changes nothing. `take_over` puts up the fence.
+    """Takes a store's file locks, and changes nothing. `take_over` then sets up the fence.
 
     Attributes:
         private: This writer's own folder, once it has taken over.
@@ -45,10 +45,10 @@ class WriterLock:
         self._locked_file: int | None = None
         _held.add(self)
         try:
-            # The folder's is the only lock that writers of format 1 take. Windows opens no folder.
+            # Writers of format 1 lock only the folder. Windows cannot open a folder.
             self._identity = os.fstat(self._lock(store, os.O_RDONLY)) if fcntl else store.stat()
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                # On NFS and Lustre, other machines see this one.
+                # On NFS and Lustre, other machines see this file's lock.
                 self._locked_file = self._lock(self._file, os.O_RDWR)
         except BaseException:
             self.release()
@@ -64,7 +64,7 @@ class WriterLock:
                 file.seek(0)
                 file.write(_GROUP)
                 file.truncate()
-        # Ours first: of two that start at once, at least one then sees the other.
+        # Create ours first: of two writers that start at once, at least one then sees the other.
         private = self.private = self._file.parent / uuid.uuid4().hex
         private.mkdir()
         try:
@@ -76,7 +76,7 @@ class WriterLock:
                 self._remove(other)
 
     def fence(self) -> Path:
-        """Gives the private folder. Raises `StoreLocked` if the store's is not the one locked."""
+        """Returns the private folder. Raises `StoreLocked` if the store was moved or removed."""
         assert self.private
         try:
             same_store = os.path.samestat(self._identity, self._store.stat())
@@ -110,7 +110,7 @@ class WriterLock:
         self.forget()
 
     def forget(self) -> None:
-        """Closes the locked files. The kernel drops a lock when no process has it open."""
+        """Closes the locked files. The OS drops a lock when no process has its file open."""
         while self._descriptors:
             os.close(self._descriptors.pop())
 
@@ -126,7 +126,7 @@ class WriterLock:
         return descriptor
 
     def _remove(self, private: Path) -> None:
-        """Renaming would not do: on NFS, its writer would follow the folder to its new name."""
+        """Deletes another writer's folder. On NFS, that writer could still use a renamed one."""
         for _ in range(_ATTEMPTS):
             shutil.rmtree(private, ignore_errors=True)
             if not private.exists():

@@ -1,6 +1,6 @@
 """The compiled kernel, which encodes LZ4 chunks and gathers single rows out of them.
 
-This is the one module that hands it pointers. Calls let go of the GIL, but for brief ones.
+Only this module passes it pointers. All but brief calls release the GIL.
 """
 
 import ctypes
@@ -18,14 +18,14 @@ from stitcher_storage.kernel import library
 from stitcher_storage.layout import MAX_ROWS, Ints, Layout, Mask
 
 FRAME_BYTES, SLACK = 28, 64  # As in kernel.h.
-OUTSIDE = 4  # Among the reasons for which `gather` leaves a row: the array does not have it.
+OUTSIDE = 4  # The reason that `gather` gives for skipping a row that the array does not have.
 
-_ALIGNMENT = 64  # The CPU back end of JAX adopts memory so aligned without a copy.
+_ALIGNMENT = 64  # JAX's CPU back end uses memory with this alignment without a copy.
 _LAYOUT, _SHARD, _ROWS, _READ = (struct.Struct(f"{words}q") for words in (7, 7, 7, 8))
-# A row's work, counted in decoded bytes: finding its chunk, and taking that from a file.
+# The cost of a row, in units of decoded bytes: finding its chunk, and reading that from a file.
 _ROW_WORK, _FILE_WORK = 2**11, 2**15
 _THREAD_WORK = 2**21  # About 0.2 ms. For less, starting a thread gains nothing.
-# About 1 ms. A briefer call keeps the GIL, which saves a batch 10 ms beside a busy Python thread.
+# About 1 ms. A shorter call holds the GIL, which saves a batch 10 ms beside a busy Python thread.
 _BRIEF_WORK = 2**24
 
 _lib, _brief = library.load(), library.load(ctypes.PyDLL)
@@ -60,9 +60,9 @@ class Read(NamedTuple):
     """`out = array[rows, lanes]`, with zeros outside the mask `where`.
 
     Attributes:
-        array: From `describe_array`.
+        array: The array, from `describe_array`.
         files: Those of the array's files that the kernel may read.
-        out: C-ordered, with as many rows.
+        out: The result, C-ordered, with one row for each of `rows`.
     """
 
     layout: Layout
@@ -75,14 +75,14 @@ class Read(NamedTuple):
 
 
 def describe_shard(index: memoryview, size: int, body: memoryview) -> Pointer:
-    """One in memory, whose chunks are the first `size` bytes of `body`."""
+    """Describes a shard in memory, whose chunks are the first `size` bytes of `body`."""
     return Pointer(
         _SHARD.pack(0, 0, MAX_ROWS, _address(index), size, _address(body), 0), (index, body)
     )
 
 
 def describe_file(path: bytes, index: bytes, size: int, stamp: bytes, real: range) -> Pointer:
-    """A shard's file, which is read only while this stamp follows its `size` bytes of chunks."""
+    """Describes a shard's file, which is read only if `stamp` follows `size` bytes of chunks."""
     path += b"\0"
     places = _address(index), size, _address(stamp), _address(path)
     return Pointer(_SHARD.pack(0, real.start, real.stop, *places), (path, index, stamp))
@@ -91,7 +91,7 @@ def describe_file(path: bytes, index: bytes, size: int, stamp: bytes, real: rang
 def describe_array(
     layout: Layout, rows: range, memory_start: int, shards: Shards, tail: NDArray[Any]
 ) -> Pointer:
-    """An array whose rows from `memory_start` on lie in these shards, but for the last few."""
+    """Describes an array whose rows from `memory_start` on are in `shards`, and then in `tail`."""
     tail = np.ascontiguousarray(tail)
     bounds = rows.start, memory_start, rows.stop - len(tail), rows.stop
     places = _ROWS.pack(*bounds, _address(tail), shards.address, len(shards.table))
@@ -99,7 +99,7 @@ def describe_array(
 
 
 def empty_rows(layout: Layout, count: int) -> NDArray[Any]:
-    """Room for rows, which JAX can adopt."""
+    """Allocates `count` rows, aligned so that JAX can use them without a copy."""
     return aligned((count, *layout.row_shape), layout.dtype, count * layout.row_bytes)
 
 
@@ -109,10 +109,10 @@ def aligned(shape: tuple[int, ...], dtype: str, nbytes: int) -> NDArray[Any]:
 
 
 def gather(reads: Sequence[Read]) -> list[NDArray[np.uint8]] | None:
-    """Does all these reads at once, on as many cores as pay.
+    """Does all these reads in one call, on as many cores as the work justifies.
 
     Returns:
-        `None` if every row was read. Otherwise, for each read, why each row was left, or 0.
+        `None` if every row was read. Otherwise, for each read, why each row was skipped, or 0.
     """
     counts = [len(read.rows) for read in reads]
     left = np.zeros(sum(counts), np.uint8)
@@ -137,7 +137,7 @@ def gather(reads: Sequence[Read]) -> list[NDArray[np.uint8]] | None:
 
 
 def fetch(files: Shards, shards: Ints, entries: Ints) -> list[memoryview]:
-    """These chunks of files, in any codec. One that is not in the page cache is empty."""
+    """Reads these chunks from files, in any codec. One that is not in the page cache is empty."""
     chunks, sizes = np.stack([shards, entries], -1, dtype=np.int64), np.empty(len(shards), np.int64)
     ask = partial(_lib.fetch, files.address, len(files.table), _address(chunks), len(chunks))
     ask(_address(sizes), None, 0)
@@ -159,11 +159,11 @@ def encode(layout: Layout, rows: Sequence[NDArray[Any]], columns: slice) -> list
     scratch = np.empty(_brief.encode_scratch(_layout(layout)), np.uint8)
     places = map(_address, (out, ends, scratch))
     _lib.encode(_layout(layout), _address(steps), down, columns.start, wide, *places)
-    return _split(out[: ends[-1]].copy(), ends)  # The copy lets the spare room go.
+    return _split(out[: ends[-1]].copy(), ends)  # The copy frees the unused room.
 
 
 def decode(layout: Layout, frames: Sequence[bytes | memoryview], out: NDArray[np.uint8]) -> bool:
-    """Checks chunks and decodes them, one after the other. It gives `False` at a damaged one."""
+    """Checks chunks and decodes them into `out`, in order. Returns `False` at a damaged one."""
     assert out.flags.c_contiguous
     assert len(out) >= len(frames) * layout.chunk_bytes + SLACK
     sizes = np.fromiter(map(len, frames), np.int64, len(frames))

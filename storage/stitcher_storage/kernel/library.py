@@ -20,7 +20,7 @@ def build(compiler: Sequence[str], target: Path = FILE) -> None:
 
 
 def load(kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
-    """The library. One from other source is refused, since it may lay its structs out otherwise."""
+    """Loads the library. It refuses one built from other source, whose structs may differ."""
     fix = "Install episode-stitcher again with pip, which builds it: `pip install -e .` in a clone."
     try:
         library = kind(os.fspath(FILE))
