@@ -18,7 +18,7 @@ bool file_read(const File *file, uint8_t *out, int64_t offset, int64_t size) {
     return syscall(SYS_preadv2, (long)file->descriptor, &to, 1L, offset, 0L, (long)NO_WAIT) == size;
 }
 
-/* Makes this shard's file the open one, or none for NULL. False unless it has the known stamp. */
+/* Opens this shard's file in place of the last, or none for NULL. False if its stamp differs. */
 bool file_switch(File *file, const Shard *shard) {
     if (file->shard == shard) return file->descriptor >= 0;
     if (file->descriptor >= 0) close(file->descriptor);
@@ -45,7 +45,7 @@ bool file_switch(File *file, const Shard *shard) {
 }
 #endif
 
-/* The shard of this number, among some in rising order, or NULL. */
+/* Finds the shard with this number in a sorted array, or returns NULL. */
 const Shard *shard_find(const Shard *shards, int64_t count, int64_t number) {
     if (!count) return NULL;
     const int64_t guess = number - shards->number; /* Mostly there is no gap. */
@@ -71,7 +71,7 @@ bool shard_span(const Shard *shard, int64_t entry, int64_t *offset, int64_t *siz
 /* Copies chunks of any codec out of files, one after the other.
  *
  * chunks: a shard's number and an entry of its index, for each.
- * sizes: gets each chunk's size, or 0 for one that is not at hand.
+ * sizes: gets each chunk's size, or 0 for one that cannot be read from the page cache.
  * out: `room` bytes. With NULL nothing is read, and the sizes say how much room to give.
  */
 EXPORT void fetch(const Shard *files, int64_t file_count, const int64_t (*chunks)[2], int64_t count,

@@ -76,7 +76,7 @@ bool frame_open(const Layout *layout, const uint8_t *frame, int64_t size, uint8_
     return true;
 }
 
-/* Writes a chunk's frame, and gives its size: at most `FRAME_BYTES` more than the chunk's. */
+/* Writes a chunk's frame, and returns its size: at most `FRAME_BYTES` more than the chunk's. */
 static int64_t write_frame(const Layout *layout, const uint8_t *chunk, uint8_t *out,
                            History *history) {
     const int64_t decoded = chunk_bytes(layout);
@@ -113,7 +113,7 @@ static void collect(const Layout *layout, const uint8_t *const *steps, int64_t l
     }
 }
 
-/* That of the source that this was built from. */
+/* The digest of the source that this library was built from. */
 EXPORT int source_digest(void) { return SOURCE_DIGEST; }
 
 EXPORT int64_t encode_scratch(const Layout *layout) {
@@ -137,7 +137,7 @@ EXPORT void encode(const Layout *layout, const uint8_t *const *steps, int64_t do
     }
 }
 
-/* Checks and decodes frames that follow each other, as chunks that do. False at a damaged one.
+/* Checks consecutive frames, and decodes them into consecutive chunks. False at a damaged one.
  *
  * out: has `SLACK` more bytes than the chunks need. Planes stay planes.
  */

@@ -4,7 +4,7 @@
 
 #include "kernel.h"
 
-/* As in array.py. Its rows `start:stop` lie in files, then in memory, then in the tail. */
+/* As in array.py. Rows `start:stop` are in files, then in shards in memory, then in the tail. */
 typedef struct {
     Layout layout;
     int64_t start, memory_start, tail_start, stop;
@@ -25,7 +25,7 @@ typedef struct {
     uint8_t *left; /* Zeros. It gets the `Reason` of each row that is not read. */
 } Read;
 
-/* Its file is unknown, changed or not cached; its chunk is damaged; there is no such row. */
+/* Why a row is skipped: its file is unknown, changed or not cached; damage; or no such row. */
 typedef enum { NOT_AT_HAND = 1, DAMAGED = 2, OUTSIDE = 4 } Reason;
 
 /* A row to read: its chunk, counted shard by shard, and its place in the `Read`. */
@@ -41,12 +41,12 @@ static int64_t shard_chunks(const Layout *layout) {
     return layout->shard_rows / layout->chunk_rows * (layout->shard_lanes / layout->chunk_lanes);
 }
 
-/* Which of some parts has a number. It is mixed first, since wanted chunks come in strides. */
+/* Assigns a number to one of `parts`. It is hashed first, since wanted chunks come in strides. */
 static int64_t owner(int64_t number, int64_t parts) {
     return (int64_t)(((uint64_t)number * 0x9E3779B97F4A7C15u >> 32) * (uint64_t)parts >> 32);
 }
 
-/* Does this part's rows that need no chunk, and lists the others as jobs. Gives how many. */
+/* Fills this part's rows that need no chunk, and lists the others as jobs. Returns how many. */
 static int64_t list_jobs(const Read *read, int64_t part, int64_t parts, Job *jobs, int *reasons) {
     const Array array = read->array;
     const Layout layout = array.layout;
@@ -105,7 +105,7 @@ static void prefetch(const Read *read, int64_t chunks, const Job *job, bool only
         __builtin_prefetch(shard->index + 16 * (chunk % chunks));
     } else if (shard && !shard->path && shard_span(shard, chunk % chunks, &offset, &size)) {
         const int64_t end = offset + size;
-        /* Of a chunk that did not compress, only the header and the row: 1.8 times as fast. */
+        /* Of an uncompressed chunk, prefetch only the header and the row: 1.8 times as fast. */
         if (!layout->planes && size == layout->chunk_rows * layout->row_bytes + FRAME_BYTES) {
             __builtin_prefetch(shard->bytes + offset);
             offset += read->rows[job->place] % layout->chunk_rows * layout->row_bytes;
@@ -116,7 +116,7 @@ static void prefetch(const Read *read, int64_t chunks, const Job *job, bool only
     }
 }
 
-/* Begins to decode a chunk. A file's is first copied to the end of `scratch`, and checked. */
+/* Begins to decode a chunk. One from a file is first copied to the end of `scratch` and checked. */
 static int open_chunk(const Layout *layout, const Shard *shard, int64_t entry, File *file,
                       uint8_t *scratch, Decoder *decoder) {
     int64_t offset, size;
@@ -155,7 +155,7 @@ static void do_jobs(const Read *read, const Job *jobs, int64_t count, uint8_t *s
     const Shard *shard = NULL;
     File file = {NULL, -1};
     Decoder decoder;
-    int failure = 0; /* That of the current chunk. */
+    int failure = 0; /* The current chunk's `Reason`, or 0. */
     for (int64_t i = 0; i < count; i++) {
         const int64_t chunk = jobs[i].chunk, place = jobs[i].place;
         const int64_t row = read->rows[place], lane = read->lanes ? read->lanes[place] : 0;
@@ -213,7 +213,7 @@ EXPORT int64_t gather_scratch(int64_t most_rows, int64_t most_chunk_bytes) {
     return 2 * most_rows * (int64_t)sizeof(Job) + (chunk_and_frame / LINE + 1) * LINE;
 }
 
-/* Does some reads on so many threads. Gives all the `Reason`s for which it has left rows, or 0. */
+/* Does the reads on `threads` threads. Returns the OR of the `Reason`s of skipped rows, or 0. */
 EXPORT int gather(const Read *reads, int64_t read_count, int64_t threads, uint8_t *scratch,
                   int64_t room) {
     Work work = {reads, read_count, min(threads, MOST_THREADS), scratch, room, 0, 0, 0};

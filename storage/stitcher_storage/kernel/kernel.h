@@ -60,7 +60,7 @@ typedef struct {
 
 enum { HASH_BITS = 14, WINDOW = 1 << 16 };
 
-/* The encoder's memory of where it has seen what. */
+/* The encoder's hash chains: the positions at which each hash was seen. */
 typedef struct {
     int32_t newest[1 << HASH_BITS];
     uint16_t older[WINDOW];

@@ -31,7 +31,7 @@ static inline void copy_match(uint8_t *to, int64_t distance, int64_t length) {
         /* Each copy of a short pattern doubles it, until wide steps no longer overlap. */
         for (; to - from < 32 && to < end; to += to - from) memmove(to, from, 32);
     }
-    for (; to < end; to += 64, from += 64) { /* One call for it all takes Atari 40% longer. */
+    for (; to < end; to += 64, from += 64) { /* A single call takes 40% longer on Atari. */
         memcpy(to, from, 32);
         memcpy(to + 32, from + 32, 32);
     }
@@ -97,7 +97,7 @@ typedef struct {
     const uint8_t *in;
     int64_t limit;  /* No match goes past this. */
     int64_t stride; /* The distance to the same place in the row before. */
-    int64_t last;   /* That of the last match. */
+    int64_t last;   /* The distance of the last match. */
     int64_t noted;  /* The positions before this are in `history`, or were passed over. */
     int shift;
     History *history;
@@ -163,7 +163,7 @@ static inline uint8_t *write_length(uint8_t *out, int64_t length) {
     return out;
 }
 
-/* Writes a sequence, and gives its end. NULL if that might not be before `end`. */
+/* Writes a sequence, and returns its end. NULL if it might not fit before `end`. */
 static inline uint8_t *write_sequence(uint8_t *out, const uint8_t *end, const uint8_t *literals,
                                       int64_t count, Match match) {
     if (count + (count + match.length) / 255 + 5 >= end - out) return NULL;
@@ -178,7 +178,7 @@ static inline uint8_t *write_sequence(uint8_t *out, const uint8_t *end, const ui
     return write_length(out, extra);
 }
 
-/* Compresses `size` bytes, whose rows are `stride` long, into fewer. Gives how many, or else 0. */
+/* Compresses `size` bytes in rows of `stride` bytes. Returns the new size, or 0 if not smaller. */
 int64_t lz4_encode(const uint8_t *in, int64_t size, int64_t stride, uint8_t *out,
                    History *history) {
     int bits = 8;
@@ -189,7 +189,7 @@ int64_t lz4_encode(const uint8_t *in, int64_t size, int64_t stride, uint8_t *out
     int64_t written = 0, at = 1;
     while (at + LAST_MATCH <= size) {
         Match match = find_match(&search, at);
-        if (!match.distance) { /* The longer nothing matches, the more is passed over. */
+        if (!match.distance) { /* The longer nothing matches, the more bytes are skipped. */
             note_up_to(&search, at + 1);
             search.noted = at += 1 + (at - written) / 64;
             continue;
