@@ -33,8 +33,6 @@ nav:
           - drawing.md
           - sampling.md
           - world-models.md
-          - pool.md
-          - jit.md
           - mixing.md
       - Look inside:
           - inspecting.md

@@ -1,4 +1,4 @@
-"""The implementation, in one wing for each stage of the flow. Nothing here is public.
+"""The implementation, in one subpackage for each stage of the flow. Nothing here is public.
 
     api
     write | read | inspect
@@ -8,5 +8,5 @@
     packing
     base
 
-A wing imports only those below it. See docs/architecture.md.
+Each imports only those below it. See docs/architecture.md.
 """

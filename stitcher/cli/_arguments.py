@@ -58,12 +58,12 @@ def parser() -> argparse.ArgumentParser:
     add("--csv", action="store_true", help="print CSV")
     _add_selection(episodes)
 
-    show = command("_reading:show", "Draw an episode, as a filmstrip or an animation.", data=False)
+    show = command("_reading:show", "Show an episode, as a filmstrip or an animation.", data=False)
     show.add_argument("id", type=int, help="the episode's id or, with --running, its lane")
-    show.add_argument("--running", action="store_true", help="draw the episode that runs in a lane")
+    show.add_argument("--running", action="store_true", help="show the episode that runs in a lane")
     show.add_argument("-o", "--output", help="a .png or .gif file (default: episode-ID.png)")
     show.add_argument("--force", action="store_true", help="replace that file if it exists")
-    text = "a leaf of obs to draw, with dots between nested keys; repeat it for a row of each"
+    text = "a leaf of obs to show, with dots between nested keys; repeat it for a row of each"
     show.add_argument("--key", action="append", help=text)
     text = "leaves to plot beneath, such as obs.position action reward (default: all small ones)"
     show.add_argument("--series", nargs="*", metavar="LEAF", help=text)
@@ -72,7 +72,7 @@ def parser() -> argparse.ArgumentParser:
     _add_derive(show)
 
     runs = "[LABEL=]path", "a store, or a folder whose stores are seeds"
-    plot = command("_curves:plot", "Draw returns over one run or several.", data=False, path=runs)
+    plot = command("_curves:plot", "Plot returns over one run or several.", data=False, path=runs)
     add = plot.add_argument
     add("more", nargs="*", metavar=runs[0], help="more runs; those with one label are seeds")
     add("-o", "--output", default="returns.png", help="a .png, .pdf or .svg file")
@@ -149,7 +149,7 @@ def _add_frames(parser: argparse.ArgumentParser) -> None:
 
 def _add_memory(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--plot", metavar="FILE", help="also draw a .pdf, .svg or .png file")
+    add("--plot", metavar="FILE", help="also plot to a .pdf, .svg or .png file")
     add("--force", action="store_true", help="replace that file if it exists")
     add("--steps", type=_positive, metavar="N", help="at most N (default: 131,072, or 1 GiB)")
     add("--only", nargs="+", metavar="ROW", help="only these rows, such as own auto flashbax")

@@ -80,7 +80,8 @@ def check_target(name: str, source: str) -> Path:
             f"{name} already exists{holds}. Delete it first, or choose another name."
         )
     if target.is_mount() or target == Path.cwd():
-        raise ValueError(f"{name} is in use, and cannot be replaced. Name a new folder in it.")
+        kind = "a mount point" if target.is_mount() else "the current folder"
+        raise ValueError(f"{name} is {kind}, and cannot be replaced. Name a new folder in it.")
     return target
 
 

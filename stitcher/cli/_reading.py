@@ -46,7 +46,7 @@ def show(args: argparse.Namespace) -> None:
     output = new_file(args.output or name, (".png", ".gif"), force=args.force)
     is_gif = output.suffix.lower() == ".gif"
     if is_gif and args.series is not None:
-        raise ValueError("--series are drawn beneath a filmstrip. Name a .png file.")
+        raise ValueError("--series are plotted beneath a filmstrip. Name a .png file.")
     episode = _episode(args)
     from stitcher import plots  # It may not be installed.
 
@@ -93,4 +93,4 @@ def export(args: argparse.Namespace) -> None:
         return
     print(f"Wrote {count:,} episodes of {steps:,} steps to {printable(target)}")
     if last := sum(map(len, chosen)) - steps:
-        print(f"{last:,} last rows have no next observation, so Minari holds just their own.")
+        print(f"{last:,} last rows have no next observation, so only their obs is exported.")

@@ -20,6 +20,10 @@ def to_zarr(
     All rows are concatenated along the dimension `step`. Per-episode values, such as the length and
     the final observation, lie along `episode`. The folder appears only when it is complete.
 
+    A variable is named after its leaf, as in `obs.position`, with `_` for special characters. Its
+    attributes `leaf` and `source_dtype` are exact. `episode_index` and `t` give each row's episode
+    and step. `final_obs` is zeros where `has_final` is false.
+
     Args:
         episodes: Any sequence of episodes with the same trees, shapes and dtypes. A whole store,
             from `stitcher.open` or `buffer.episodes`, includes its running episodes, as truncated.
@@ -58,6 +62,10 @@ def to_minari(
 
     Minari needs an observation after the last action. Where that is not known, a terminated
     episode gets zeros, and a truncated one ends a row earlier: as in a `Batch`.
+
+    Row t of `infos["goal"]` is the goal beside observation t, and row t of `infos["extras"]` comes
+    from the step that led to it. Each episode's metadata has `has_final`, `source_id`, `lane`,
+    `start` and `evicted`. Dataclasses become dicts, and complex numbers are refused.
 
     Args:
         episodes: Any sequence of episodes with the same trees, shapes and dtypes. A whole store,

@@ -122,7 +122,7 @@ def _open(
         else:
             source = collection.open(source)
     if key is not None:
-        raise ValueError("key names an array of a .npz file, and this is none.")
+        raise ValueError("key names an array of a .npz file, but the source is not such a file.")
     if isinstance(source, Segment):
         raise TypeError("Give a segment's obs, or add it to an EpisodeBuffer and give that.")
     source = source.episodes if isinstance(source, EpisodeBuffer) else source

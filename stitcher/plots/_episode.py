@@ -185,7 +185,7 @@ def animation(
     def pictures() -> Iterator[Image.Image]:
         images = map(side_by_side, zip(*(x.images(chosen) for x in views.values()), strict=True))
         shots = enumerate(zip(images, frames.captions(chosen), strict=True))
-        bar = tqdm(shots, "Drawing", len(chosen), leave=False, delay=1, disable=not progress)
+        bar = tqdm(shots, "Rendering", len(chosen), leave=False, delay=1, disable=not progress)
         corners = frames.goal_images(notes.goal, chosen) if notes.goal_is_large else None
         latest: list[str] = []
         for i, (pixels, caption) in bar:

@@ -104,7 +104,7 @@ def lanes(
 def _snapshot_of(episodes: Episodes) -> Snapshot:
     snapshot = episodes._snapshot  # noqa: SLF001
     if snapshot is None or not snapshot.steps:
-        raise ValueError("There is nothing to draw: no step is stored yet. Call buffer.flush().")
+        raise ValueError("There is nothing to plot: no step is stored yet. Call buffer.flush().")
     return with_all_episodes(snapshot)
 
 
@@ -112,11 +112,11 @@ def _of_one_store(episodes: Tabular) -> tuple[Snapshot, EpisodeRanges, Mask]:
     """Returns the latest snapshot, each episode's held rows, and a mask of the running ones."""
     sources, _ = episodes._sources()  # noqa: SLF001
     if not sources:
-        raise ValueError("There is nothing to draw: no episode has finished, or none was selected.")
+        raise ValueError("There is nothing to plot: no episode has finished, or none was selected.")
     if len({source.snapshot.writer for source in sources}) > 1:
         raise ValueError(
             "Lanes belong to one store, and these episodes are from several, or from before and "
-            "after a store was resumed. Draw those of each in turn."
+            "after a store was resumed. Plot those of each in turn."
         )
     held = [
         ranges._replace(start=snapshot.finished.first_held(ranges))

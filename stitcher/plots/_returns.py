@@ -76,12 +76,12 @@ def returns(
         seeds = [x.take(~x.table["running"]) for run in runs for x in run.stores().values()]
         if not all(len(x.places) for x in seeds):
             raise ValueError(
-                f"There is nothing to draw of {f'{label!r}' if label else 'a run'}: no episode has "
+                f"There is nothing to plot of {f'{label!r}' if label else 'a run'}: no episode has "
                 "finished, or none was selected. Leave it out."
             )
         groups[str(label)] = seeds
     if not groups:
-        raise ValueError('There is nothing to draw. Give some runs, as in {"ppo": episodes}.')
+        raise ValueError('There is nothing to plot. Give some runs, as in {"ppo": episodes}.')
     most = max(min(len(x.places) for x in seeds) for seeds in groups.values())
     ended = np.concatenate([x.table["ended"] for seeds in groups.values() for x in seeds])
     edges = borders(ended, bins or min(max(most // _IN_A_BIN, 1), _BINS))
@@ -108,7 +108,7 @@ def _are_runs(value: object) -> bool:
 def _several(groups: Mapping[str, list[Table]]) -> Figure:
     first, *others = (table for seeds in groups.values() for table in seeds)
     if any(list(table) != list(first) for table in others):
-        raise ValueError("These runs have different achievements. Draw one game at a time.")
+        raise ValueError("These runs have different achievements. Plot one game at a time.")
     main, rates = [x for x in _TITLES if x in first], [x for x in first if x.startswith("rate.")]
     never = [x for x in rates if not any((table[x] > 0).any() for table in (first, *others))]
     rates = [x for x in rates if x not in never]
@@ -167,9 +167,9 @@ def _one_run(episodes: Tabular, bins: int | None, progress: bool) -> Figure:
         running = read_run(episodes.running, progress=progress).table
     if not len(run.places) + len(running["id"]):
         raise ValueError(
-            "There is nothing to draw: no step is stored yet. Call buffer.flush()."
+            "There is nothing to plot: no step is stored yet. Call buffer.flush()."
             if isinstance(episodes, EpisodeSequence)
-            else "There is nothing to draw: no episode has finished, or none was selected."
+            else "There is nothing to plot: no episode has finished, or none was selected."
         )
     table = run.take(~run.table["running"]).table
     parts = [name for name in table if name.startswith("return") and name != "return"]

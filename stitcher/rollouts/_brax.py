@@ -22,6 +22,10 @@ class BraxEnv:
     you need it only to set the time limit or the action repeat. Other attributes, such as
     `action_size`, are forwarded to `env`.
 
+    `info` has the state's `metrics` and `info`. Its `"time_out"` is not read, since some
+    environments set it at a fall. A termination on the time limit's own step is `terminated`. As in
+    Brax, a repeated action ends an episode only if its last repeat does.
+
     Args:
         env: From `brax.envs.create` or `get_environment`, or from Playground's `registry.load` or
             `wrap_for_brax_training`. It is not changed.

@@ -29,6 +29,11 @@ class Environment(Protocol):
     `step` need not reset. If it does, `info["final_observation"]` must be the observation before
     the reset. An environment that never resets may return five values, with one `done`, as Craftax
     does.
+
+    With five values, `info["truncation"]` and `info["TimeLimit.truncated"]` count as
+    `info["truncated"]`. With Craftax, an ending that a wrapper adds is truncated, unless it sets
+    that to false. Craftax with `auto_reset=True`, and classes with `AutoReset` or `OptimisticReset`
+    in their names, are taken to reset themselves.
     """
 
     def reset(self, key: jax.Array, /) -> tuple[PyTree, PyTree]:

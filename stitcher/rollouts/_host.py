@@ -30,6 +30,10 @@ class GymnasiumCollector:
     Everything runs on the host. The policy gets NumPy arrays, and is called as it is: jit it
     yourself.
 
+    With same-step resets, the final observation is `info["final_obs"]`: one for each lane, or a
+    whole batch as in Isaac Lab. With resets disabled, the collector resets the lanes that ended. An
+    asynchronous `batch_size` is refused: add those steps with `lanes=`.
+
     Args:
         buffer: A buffer with `autoreset="next_step"` if the environment resets on the next step, as
             it does by default, or `"same_step"` if it resets in the same step or not at all.

@@ -24,6 +24,9 @@ class OptimisticResetVecEnvWrapper:
     observation and the kind of ending to `info`. `reset` and `step` are pure, for your own `jit`,
     `scan` and `vmap`. Other attributes, such as `action_space`, are forwarded to `env`.
 
+    A reset replaces the whole state, including a logging wrapper's part. A seed gives different
+    worlds than in the baselines.
+
     Args:
         env: One lane that does not reset itself, such as Craftax with `auto_reset=False`, under any
             wrappers. Its `step` returns `(obs, state, reward, done, info)`, or the six values of an

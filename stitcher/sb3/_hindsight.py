@@ -42,6 +42,11 @@ class HindsightReplayBuffer(BaseReplayBuffer, HerReplayBuffer):  # type: ignore[
 
     It takes the arguments of `HerReplayBuffer`, and these in `replay_buffer_kwargs`:
 
+    Like SB3's, it keeps a row's `done` when it changes the goal. Infos from `copy_info_dict` are
+    not compressed. Under `VecNormalize`, an n-step return is clipped as a whole. Where it truncates
+    an episode itself, it stores the last state as one more row, which is never drawn. A loaded
+    buffer keeps its own `buffer_size`, and repeats its draws only in a model with the same `seed`.
+
     Args:
         n_steps: The number of rewards to sum in each row, all under the row's sampled goal.
         gamma: The model's discount. Needed if `n_steps > 1`.

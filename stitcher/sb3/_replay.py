@@ -25,6 +25,9 @@ class ReplayBuffer(BaseReplayBuffer):
     It replaces SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer`, and samples the
     same batches from the same seed. It takes their arguments, with these in `replay_buffer_kwargs`:
 
+    Observations under 64 bytes are stored raw. As in SB3, an n-step return stops at a `done`, a
+    timeout or the newest step, but not at the reset of a second `learn()`.
+
     Args:
         optimize_memory_usage: Has no effect, since each state is stored once anyway.
         handle_timeout_termination: Whether a row that ends at a time limit is drawn as not done.

@@ -19,7 +19,7 @@ from stitcher.rollouts import Collector
 WIDTH, LANES, LENGTH = 400, 3, 5
 DECLARED = Patched(Bits(), 2)
 
-pytestmark = pytest.mark.filterwarnings("ignore:The (plan|packing) of .* has stopped paying")
+pytestmark = pytest.mark.filterwarnings("ignore:The (plan|packing) of .* has too many outliers")
 
 
 class Run:
@@ -212,7 +212,7 @@ def test_a_goal_set_reads_a_mask_that_overflows():
     assert_same_bits(ours.sample(256), plain.sample(256))
 
 
-def test_a_warning_comes_once_when_the_plan_stops_paying_and_not_for_rare_outliers():
+def test_a_warning_comes_once_for_many_outliers_and_not_for_rare_outliers():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         filled(*Run(odd=1).segments(), pack="auto").close()
@@ -220,7 +220,7 @@ def test_a_warning_comes_once_when_the_plan_stops_paying_and_not_for_rare_outlie
         assert not caught
         filled(*Run(odd=WIDTH).segments(), pack="auto").close()
     (warning,) = caught
-    assert "The plan of obs has stopped paying" in str(warning.message)
+    assert "The plan of obs has too many outliers" in str(warning.message)
     assert warning.filename.endswith("helpers.py")
 
 

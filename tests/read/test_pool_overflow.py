@@ -12,7 +12,7 @@ import stitcher
 from helpers import assert_same_bits, filled, run_python
 from stitcher.packing import Bits, Patched
 
-pytestmark = pytest.mark.filterwarnings("ignore:The (plan|packing) of .* has stopped paying")
+pytestmark = pytest.mark.filterwarnings("ignore:The (plan|packing) of .* has too many outliers")
 
 KEY, WIDTH, DECLARED = jax.random.key(0), 800, Patched(Bits(), 2)
 GOALS = stitcher.Hindsight(lambda achieved, goal, _: (achieved == goal).all(-1).astype(np.float32))

@@ -14,7 +14,7 @@ from read.test_pool_overflow import DECLARED, add, is_odd, segment, shapes
 from read.test_pool_take import is_zeros, many, names, prioritized
 
 KEY = jax.random.key(0)
-pytestmark = pytest.mark.filterwarnings("ignore:The packing of .* has stopped paying")
+pytestmark = pytest.mark.filterwarnings("ignore:The packing of .* has too many outliers")
 
 
 @pytest.mark.long

@@ -79,7 +79,7 @@ def test_a_codec_that_is_asked_for_holds_for_all_that_batches_read():
 def test_the_codec_changes_no_batch(tmp_path, form):
     segment = counting(0, 203, lanes=5)  # Nearly every value is an outlier of these bits.
     options = {"relabel": FUTURE, "capacity": 600, "pack": Patched(Bits(), 2)}
-    with pytest.warns(UserWarning, match="stopped paying"):
+    with pytest.warns(UserWarning, match="too many outliers"):
         buffers = [
             filled(segment, codec=codec, path=path, **options)
             for codec, path in (("zstd", None), ("lz4", None), ("lz4", tmp_path))

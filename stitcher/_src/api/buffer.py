@@ -272,6 +272,10 @@ class EpisodeBuffer(Reader):
         `keep_checkpoints` tokens stay valid however much is added after them. A token from a buffer
         in RAM is valid for any store that `save` writes afterwards.
 
+        Draws wait while it writes the priorities that changed. It writes them all the first time,
+        and after many have changed. If they cannot be restored, as with another `prioritize`, all
+        rows start equal, with a warning.
+
         Args:
             timeout: The seconds to wait for the writer, or `None` for no limit.
         """

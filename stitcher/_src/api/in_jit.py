@@ -208,6 +208,9 @@ class ReaderInJit:
     ) -> Pool:
         """As `EpisodeBuffer.refill`. Carry the pool through a scan, and it is written in place.
 
+        It adds nothing if a `RateLimit` would make it wait. It cannot detect a function that closes
+        over the pool.
+
         Args:
             pool: A pool with no sharding.
             rows: How many to replace. It cannot be traced.
@@ -345,7 +348,13 @@ class ReaderInJit:
 
 
 class InJit(ReaderInJit):
-    """A buffer's methods, for use inside a jitted function. They run in program order."""
+    """A buffer's methods, for use inside a jitted function. They run in program order.
+
+    `add` must be traced before `sample`, unless the buffer already has a segment. With x64 off, a
+    64-bit NumPy constant is stored in 32 bits if that is exact. Under `pmap`, `add` needs a mapped
+    run of `Runs`. Under a transfer guard, wait with `buffer.wait()`, since `jax.effects_barrier()`
+    makes a transfer of its own.
+    """
 
     def add(
         self, segment: Segment, *, lanes: ArrayLike | None = None, timeout: float | None = TIMEOUT

@@ -86,6 +86,9 @@ class Reader:
             next_obs = s_{t+m}
             discount = gamma^m, or 0 if it is terminated or s_{t+m} is not known
 
+        Once steps are being evicted, `stack=n` leaves out the oldest n - 1 rows of each lane, whose
+        earlier frames may be gone.
+
         Args:
             batch_size: A size, or a shape such as `(32, 256)` for scanned updates. Every leaf of
                 the batch starts with it.
@@ -247,6 +250,9 @@ class Reader:
 
     def refill(self, pool: Pool, rows: int, *, timeout: float | None = TIMEOUT) -> Pool:
         """Returns the pool with its oldest rows replaced. `added` is 0 if nothing could be drawn.
+
+        If it fails, the old pool stays usable, unless it is larger than 256 MiB. A row with more
+        outliers than the pool has slots changes the pool's shapes, until that row is replaced.
 
         Args:
             pool: It is donated, so use the returned pool from then on.

@@ -48,9 +48,9 @@ def refuse_tracing(call: str) -> None:
         raise ValueError(
             f"{call} is being traced by jit, scan, vmap or the like. It runs on the host, so it "
             f"would run once, now, and never when the program does. Either call {call} outside, "
-            "or use in_jit.add, in_jit.can_sample, in_jit.pool, in_jit.refill, "
-            "in_jit.update_priorities and in_jit.sample, which also says whether a batch is ready. "
-            "Under vmap, give each seed its own buffer with stitcher.Runs."
+            "or use in_jit.add, in_jit.truncate, in_jit.can_sample, in_jit.read, in_jit.pool, "
+            "in_jit.refill, in_jit.update_priorities and in_jit.sample, which also says whether a "
+            "batch is ready. Under vmap, give each seed its own buffer with stitcher.Runs."
         )
 
 

@@ -18,6 +18,9 @@ MAX_LENGTH = 2**24
 class Window:
     """Which runs of steps `sample(window=...)` draws. They may span many segments.
 
+    With `full` and `relabel`, a last row with no next state does not count, since a new goal cannot
+    be scored there. So store `final_obs`, or no full window of two rows or more ends in a death.
+
     Attributes:
         length: L, the rows of a window. With `start="episode"`, `None` fits the longest episode
             that is held, rounded up to a power of two so that your update seldom compiles again.

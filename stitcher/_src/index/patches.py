@@ -81,7 +81,7 @@ class Outliers(NamedTuple):
         if np.count_nonzero(poor) <= _POOR_SHARE * len(counts):
             return None
         return (
-            f"The {'plan' if leaf.auto else 'packing'} of {leaf.label} has stopped paying: "
+            f"The {'plan' if leaf.auto else 'packing'} of {leaf.label} has too many outliers: "
             f"{poor.mean():.0%} of a segment's rows had {counts[poor].mean():,.0f} outliers on "
             f"average, and a row has {leaf.slots:,} slots. Nothing is lost, but it costs bytes and "
             "time. For the next run, take a packing from stitcher.advise(buffer.episodes)."

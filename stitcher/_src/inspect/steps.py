@@ -87,7 +87,7 @@ def find_leaves(schema: Schema, argument: str, names: Sequence[str] | bool) -> l
         if (size := math.prod(x.leaf.host_shape)) >= _FRAME:
             raise ValueError(
                 f"{argument} asks for {x.name}, a frame of {size:,} numbers. Name smaller leaves, "
-                f"such as {', '.join(x.name for x in small)}. plots.filmstrip draws frames."
+                f"such as {', '.join(x.name for x in small)}. plots.filmstrip shows frames."
             )
     return list(dict.fromkeys(found))
 

@@ -24,6 +24,8 @@ class Pool:
     Get one from a buffer's `pool`, pass it to your jitted functions as an argument, and renew its
     rows with `refill`. Its fields are internal.
 
+    With x64 off, a packed 64-bit leaf is held unpacked, in 32 bits.
+
     Attributes:
         rings: One ring of rows for each buffer or sampler that it draws from.
         shares: A mixture's shares. Otherwise empty.
