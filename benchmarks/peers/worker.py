@@ -25,7 +25,7 @@ class Worker:
             p.stem: np.asarray(np.load(p, mmap_mode="c")) for p in Path(folder).glob("*.npy")
         }
         self.steps, self.lanes = self.data["done"].shape
-        make, module, _ = LIBRARIES[name]
+        make, module, *_ = LIBRARIES[name]
         self.make, self.time = partial(make, env=env) if module == "stitcher" else make, 0
 
     def fill(self) -> dict[str, Any]:
