@@ -13,7 +13,7 @@ import pytest
 
 import manual
 from helpers import run_python
-from stitcher import NotReady
+from stitcher import EpisodeBuffer, NotReady, Segment
 from stitcher.packing import Bits
 
 pytestmark = pytest.mark.slow
@@ -500,6 +500,25 @@ def test_the_code_in_the_manual_learns_to_flip_bits(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = manual.run(*manual.blocks("docs/sb3.md", "py")[2:])
     assert names["success"] >= 0.9
+
+    # The page's settings for a JAX learner, on the same VecEnv.
+    env, rng = names["env"], np.random.default_rng(0)
+    with EpisodeBuffer(1000, autoreset="same_step", relabel=names["hindsight"]) as buffer:
+        obs = env.reset()
+        for action in rng.integers(12, size=(30, 4)):
+            after, reward, done, infos = env.step(action)
+            last = [info.get("terminal_observation") for info in infos]
+            final = {
+                key: np.stack([last[i][key] if done[i] else x[i] for i in range(4)])[None]
+                for key, x in after.items()
+            }
+            row = {key: x[None] for key, x in obs.items()}, action[None], reward[None], done[None]
+            buffer.add(Segment(*row, final_obs=final))
+            obs = after
+    batch = buffer.sample(256, to="numpy")
+    reached = (batch.next_obs["achieved_goal"] == batch.obs["desired_goal"]).all(-1)
+    assert 0 < reached.sum() < 256
+    assert np.array_equal(batch.reward, reached - 1.0)
 
 
 def test_a_missing_sb3_says_what_to_install():
