@@ -26,14 +26,15 @@ nav:
   - Guides:
       - Store steps:
           - rollouts.md
+          - workers.md
           - datasets.md
           - packing.md
           - derive.md
       - Feed a learner:
           - drawing.md
           - sampling.md
-          - world-models.md
           - mixing.md
+          - world-models.md
       - Look inside:
           - inspecting.md
           - cli.md
@@ -42,7 +43,6 @@ nav:
       - Run on a cluster:
           - durability.md
           - scaling.md
-          - workers.md
   - Evidence:
       - learning.md
       - benchmarks.md
