@@ -48,9 +48,9 @@ class Sampler(Reader):
         seed: Makes its draws reproducible. Without one, no two samplers draw alike.
         prioritize: Draws rows by their priority to this power. `None` is uniform.
         refresh_seconds: For a path, how often to look for new commits before a draw. With `None`,
-        it looks only when it must wait for data, or finds its rows evicted. In a bucket, searching
-        for new stores lists every file, so that search slows to once a minute while no store
-        appears. `refresh` always searches.
+            it looks only when it must wait for data, or finds its rows evicted. In a bucket,
+            searching for new stores lists every file, so that search slows to once a minute while
+            no store appears. `refresh` always searches.
         derive: The function of each derived key of the stores, or `None` to leave that key out.
             Further keys may be new, such as the mask of another `GoalSet`. With a new mask or
             new own goals, every row's reward comes from `relabel`.

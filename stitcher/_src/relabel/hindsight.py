@@ -61,7 +61,7 @@ class Hindsight(Relabeler):
             - A dict that mixes strategies, such as `{"future": 0.8, "random": 0.2}`.
         k: The goals stored for each row.
         remaps: `False` stores no goals, and draws one each time that a row is sampled. Strategies
-        other than `"future"`, `"final"` and `"episode"` always work that way.
+            other than `"future"`, `"final"` and `"episode"` always work that way.
         fraction: The chance that a drawn row is relabeled: `k / (k + 1)` by default. Rows with
             no goal of their own are always relabeled.
         done_fn: `(achieved, goal, extras) -> bool[N]`. A row that reaches the goal it is drawn
@@ -70,7 +70,7 @@ class Hindsight(Relabeler):
             goal that is not reached, such an ending becomes a truncation. Needs `done_fn`.
         jit: Whether the functions run jitted on the device, or on NumPy arrays.
         reward_at: `"current"` passes s_t to `reward_fn` and `done_fn` in place of s_{t+1}, as
-        OGBench does. Goals of the strategy `"current"` are then always reached.
+            OGBench does. Goals of the strategy `"current"` are then always reached.
     """
 
     reward_fn: GoalFunction | None = None
