@@ -113,11 +113,9 @@ class Workload:
         return buffer
 
 
-def time_adding(
-    added: Iterable[stitcher.Segment], *, packed: bool, copy: bool = True, **options: Any
-) -> float:
-    """The seconds to add segments to a new buffer, through `flush`."""
-    with new_buffer(packed=packed, **options) as buffer:
+def time_adding(added: Iterable[stitcher.Segment], *, copy: bool = True, **options: Any) -> float:
+    """The seconds to add packed segments to a new buffer, through `flush`."""
+    with new_buffer(packed=True, **options) as buffer:
         start = time.perf_counter()
         for segment in added:
             buffer.add(segment, copy=copy)

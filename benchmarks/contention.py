@@ -21,7 +21,7 @@ def alone_and_beside(
 def slowdown(work: Workload) -> Iterator[Figure]:
     sample = partial(work.full.sample, unpack=False)
     for name, case, repeats in (
-        ("adding the packed recording", partial(time_adding, work.packed, packed=True), 1),
+        ("adding the packed recording", partial(time_adding, work.packed), 1),
         ("sample 256, still packed", partial(seconds, partial(sample, 256)), 15),
         ("sample (128, 256), still packed", partial(seconds, partial(sample, (128, 256))), 5),
     ):

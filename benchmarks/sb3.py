@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 import psutil
 
 import stitcher
-from benchmarks.figures import Figure, interleaved
+from benchmarks.figures import Figure, latencies
 
 if TYPE_CHECKING:
     from benchmarks.common import Workload
@@ -106,16 +105,13 @@ def memory(sizes: Sizes) -> Iterator[Figure]:
 def speed(name: str, make: Callable[..., Any], steps: int, sizes: Sizes) -> Iterator[Figure]:
     """Two models that differ in their buffer alone take turns to learn."""
     kinds = {"SB3's": None, "our": stitcher.sb3.ReplayBuffer}
-
-    def learn(model: Any) -> float:
-        start = time.perf_counter()
-        model.learn(steps, reset_num_timesteps=False)
-        return time.perf_counter() - start
-
     warm_up = sizes.played // 2
     models = {label: make(kind, sizes.played, warm_up) for label, kind in kinds.items()}
-    cases = {label: partial(learn, x.learn(warm_up)) for label, x in models.items()}
-    times = interleaved(cases, sizes.rounds)
+    cases = {
+        label: partial(x.learn(warm_up).learn, steps, reset_num_timesteps=False)
+        for label, x in models.items()
+    }
+    times = latencies(cases, sizes.rounds, 1)
     for label in kinds:
         yield Figure(f"{name}, with {label} buffer", steps / times[label], "steps/s")
     yield Figure(f"{name}: our speed over SB3's", times["SB3's"] / times["our"], "x")

@@ -32,12 +32,7 @@ def transfer(work: Workload) -> Iterator[Figure]:
 
     def into_buffer(route: Callable[[Any], Any]) -> float:
         fresh = jax.block_until_ready([copy(segment) for segment in work.packed])
-        return (
-            len(fresh)
-            * SEGMENT
-            * work.lanes
-            / time_adding(map(route, fresh), packed=True, copy=False)
-        )
+        return len(fresh) * SEGMENT * work.lanes / time_adding(map(route, fresh), copy=False)
 
     def to_device(route: Callable[[Any], Any]) -> float:
         return _gigabytes(rows) / seconds(lambda: jax.device_put(route(rows), ordinary))

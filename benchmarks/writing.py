@@ -27,7 +27,7 @@ def throughput(work: Workload) -> Iterator[Figure]:
     def rate(*, disk: bool) -> float:
         with tempfile.TemporaryDirectory() as folder:
             path = folder if disk else None
-            elapsed = time_adding(work.packed, packed=True, copy=False, path=path)
+            elapsed = time_adding(work.packed, copy=False, path=path)
         return work.steps * work.lanes / elapsed
 
     cases = {"RAM": partial(rate, disk=False), "disk": partial(rate, disk=True)}

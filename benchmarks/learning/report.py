@@ -19,7 +19,7 @@ REUSE_COLORS = dict(zip(bits.REUSES, ("#0072b2", "#009e73", "#d55e00"), strict=T
 LEARNED = 0.9
 
 
-def panels(count: int, width: float = 9) -> tuple[Figure, Any]:
+def panels(count: int, width: float) -> tuple[Figure, Any]:
     figure = Figure((width, 3.3), dpi=130, layout="constrained")
     axes = figure.subplots(1, count, sharey=True, squeeze=False)[0]
     axes[0].set_ylabel("Success (%)")

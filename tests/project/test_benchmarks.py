@@ -66,6 +66,7 @@ def test_benchmarks_run(tmp_path, monkeypatch):
     packed, unpacked = (figures[f"raw / stored bytes, {kind}"] for kind in kinds)
     assert packed > 5 * unpacked > 200
     assert figures["Craftax-Symbolic-v1: flashbax: resident"] == pytest.approx(33_072, rel=0.2)
+    assert "resuming, and the first batch" in figures
     assert (tmp_path / "out/Craftax-Symbolic-v1.png").exists()
 
     assert "rows that equal the recording" in run("benchmarks.scale", "--steps=100000")
